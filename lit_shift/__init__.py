@@ -1,0 +1,34 @@
+"""Fast classifiers for PyTorch Lightning.
+
+Importing this package registers its models with timm. It compiles nothing and loads no Lightning.
+"""
+
+import importlib
+from types import ModuleType
+
+from lit_shift.functional import self_check as _self_check
+from lit_shift.functional.shift import address_shift, channel_shift
+from lit_shift.inference import optimize_for_inference
+from lit_shift.models import ShiftConv2d
+from lit_shift.native.loaders import CudaLoader as _CudaLoader
+from lit_shift.wta import HashedSGD, WTAHashHead, swap_head, targets
+
+__version__ = "0.1.0"
+__all__ = [
+    "HashedSGD",
+    "ShiftConv2d",
+    "WTAHashHead",
+    "address_shift",
+    "channel_shift",
+    "optimize_for_inference",
+    "swap_head",
+    "targets",
+]
+
+_CudaLoader.faults = staticmethod(_self_check.faults)
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name in ("data", "training"):
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

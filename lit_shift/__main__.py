@@ -1,0 +1,3 @@
+from lit_shift.cli.main import main
+
+main()

@@ -1,0 +1,103 @@
+"""Decides, call by call, between the native kernels and plain PyTorch."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lit_shift.native import loaders
+from lit_shift.native.loaders import INSTRUCTION_SETS, KernelError, setting
+
+BACKENDS = ("auto", "native", "reference")
+LOADERS: dict[str, loaders.Loader] = {"cpu": loaders.CpuLoader(), "cuda": loaders.CudaLoader()}
+
+
+def requested() -> str:
+    return setting("LIT_SHIFT_BACKEND", BACKENDS, default="auto")
+
+
+def kernels(x: Tensor | None = None) -> Any:
+    """The raw kernels of `schemas` for the device of `x`, or the CPU, built on first use."""
+    LOADERS["cpu" if x is None else x.device.type].load()
+    return torch.ops.lit_shift_kernels
+
+
+@torch.compiler.assume_constant_result
+def available(device_type: str) -> bool:
+    """Whether tensors on this kind of device go to the native kernels."""
+    backend = requested()
+    if backend == "reference" or device_type == "meta":
+        return False
+    if device_type not in LOADERS:
+        if backend == "native":
+            raise KernelError(f"LIT_SHIFT_BACKEND=native, but there are no {device_type} kernels")
+        return False
+    loader = LOADERS[device_type]
+    try:
+        loader.make_ready()
+    except KernelError as error:
+        if backend == "native":
+            raise
+        if not loader.warned:
+            loader.warned = True
+            advice = "Using plain PyTorch, which is several times slower. See `lit-shift doctor`."
+            warnings.warn(f"{error}\n{advice}", RuntimeWarning, stacklevel=2)
+        return False
+    return True
+
+
+@torch.compiler.assume_constant_result
+def _has_cuda_kernels(device_type: str) -> bool:
+    return isinstance(LOADERS.get(device_type), loaders.CudaLoader)
+
+
+def on_gpu(x: Tensor) -> bool:
+    """Whether the kernels for `x` are those of ops/cuda/."""
+    return _has_cuda_kernels(x.device.type)
+
+
+def working_type(x: Tensor, wanted: torch.dtype) -> torch.dtype:
+    """The type in which the kernels for `x` take data of type `wanted`."""
+    return wanted if on_gpu(x) and wanted in (torch.bfloat16, torch.float16) else torch.float32
+
+
+def runs_elsewhere(x: Tensor) -> bool:
+    """Whether ops on `x` are being recorded by FX, a trace or an export."""
+    # In torch 2.11, `is_exporting()` is true under torch.compile too.
+    exporting = torch.compiler._is_exporting_flag
+    return isinstance(x, torch.fx.Proxy) or torch.jit.is_tracing() or exporting
+
+
+def serves(x: Tensor) -> bool:
+    """Whether an op on `x` goes to the native kernels.
+
+    Graphs that will run elsewhere, and the transforms that a custom op does not support, get plain
+    PyTorch.
+    """
+    if runs_elsewhere(x):
+        return False
+    if torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0:
+        return False
+    return x.dtype in (torch.float32, torch.bfloat16, torch.float16) and available(x.device.type)
+
+
+def instruction_set() -> str:
+    return INSTRUCTION_SETS[kernels().current_level()]
+
+
+def supported_instruction_sets() -> tuple[str, ...]:
+    return INSTRUCTION_SETS[: kernels().best_level() + 1]
+
+
+@contextmanager
+def using_instruction_set(name: str) -> Iterator[None]:
+    """Switches the whole process to another instruction set, for checks and benchmarks."""
+    before = kernels().current_level()
+    kernels().select_level(INSTRUCTION_SETS.index(name))
+    try:
+        yield
+    finally:
+        kernels().select_level(before)

@@ -1,0 +1,125 @@
+"""Compiles a folder of sources through torch.utils.cpp_extension, once per cache key."""
+
+import hashlib
+import os
+import platform
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from filelock import FileLock
+
+from lit_shift._bundled import bundled
+from lit_shift.native import toolkit
+
+# The target version restricts the sources to the stable ABI of torch 2.10.
+FLAGS = (
+    "-std=c++20",
+    "-O3",
+    "-ffp-contract=fast",
+    "-fvisibility=hidden",
+    "-DTORCH_TARGET_VERSION=0x020A" + "0" * 12,
+)
+
+HEADERS, SOURCES = (".h", ".cuh"), (".cpp", ".cu")
+
+
+def cache_root() -> Path:
+    if chosen := os.environ.get("LIT_SHIFT_CACHE"):
+        return Path(chosen).expanduser().absolute()
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "lit_shift"
+
+
+@dataclass(frozen=True)
+class Library:
+    """The shared library made of `root/name` and the headers directly in `root`."""
+
+    name: str
+    root: Path
+    flags: tuple[str, ...] = FLAGS
+    cuda_flags: tuple[str, ...] = ()
+
+    def files(self) -> list[Path]:
+        found = [*self.root.glob("*.h"), *(self.root / self.name).rglob("*")]
+        return sorted(
+            f for f in found if f.suffix in HEADERS + SOURCES and not f.name.startswith(".")
+        )
+
+    def path(self) -> Path:
+        """Where the library is cached. The compiler is no part of the key: loading needs none."""
+        system = (sys.platform, platform.machine(), platform.libc_ver())
+        build = (torch.__version__, torch.version.git_version, torch.version.cuda)
+        flags = (self.flags, self.cuda_flags)
+        sources = [(f.relative_to(self.root).as_posix(), f.read_bytes()) for f in self.files()]
+        key = hashlib.sha256(repr((system, build, flags, sources)).encode()).hexdigest()[:20]
+        return cache_root() / f"{self.name}-{key}.so"
+
+    def load(self) -> Path:
+        """Loads the library, after building it unless some process already has."""
+        path = self.path()
+        if not path.exists():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            # The operating system releases this lock when its holder dies.
+            with FileLock(path.with_suffix(".lock")):
+                if not path.exists():
+                    self._build_and_load(path)
+                    return path
+        try:
+            torch.ops.load_library(str(path))
+        except OSError as error:
+            cause = error.__cause__ or error
+            raise OSError(f"{cause}. Delete {path} to have it built again.") from error
+        return path
+
+    def _build_and_load(self, path: Path) -> None:
+        from torch.utils import cpp_extension
+
+        compiler = cpp_extension.get_cxx_compiler()
+        if not shutil.which(compiler.split()[0]):
+            raise OSError(f"no C++ compiler: {compiler!r} is not on PATH. Install g++ or set CXX.")
+        if self.cuda_flags:
+            # torch keeps its guess in this global, and reads it while it writes the build file.
+            cpp_extension.CUDA_HOME = toolkit.home(cpp_extension.CUDA_HOME)
+        print(f"lit_shift: compiling the {self.name} kernels into {path.parent}", file=sys.stderr)
+        # A killed build's compilers may still be writing, so each attempt has its own folder.
+        prefix = f"{path.stem}.build-"
+        for abandoned in path.parent.glob(prefix + "*"):
+            shutil.rmtree(abandoned, ignore_errors=True)
+        with tempfile.TemporaryDirectory(prefix=prefix, dir=path.parent) as work, _ninja_on_path():
+            built = cpp_extension.load(
+                f"lit_shift_{self.name}",
+                [str(file) for file in self.files() if file.suffix in SOURCES],
+                extra_cflags=list(self.flags),
+                extra_cuda_cflags=list(self.cuda_flags),
+                build_directory=work,
+                is_python_module=False,
+            )
+            with open(built, "rb+") as library:
+                os.fsync(library.fileno())
+            os.replace(built, path)
+
+
+@contextmanager
+def _ninja_on_path() -> Iterator[None]:
+    """torch looks for ninja on PATH, which lacks it in an environment that was not activated."""
+    import ninja
+
+    before = os.environ.get("PATH", os.defpath)
+    os.environ["PATH"] = os.pathsep.join(filter(None, [before, ninja.BIN_DIR]))
+    try:
+        yield
+    finally:
+        os.environ["PATH"] = before
+
+
+CPU = Library("cpu", bundled("ops"))
+
+
+def cuda_library() -> Library:
+    """A function, because its flags depend on the GPUs that the process sees."""
+    return Library("cuda", bundled("ops"), cuda_flags=toolkit.flags())

@@ -1,0 +1,54 @@
+"""The raw kernels, as torch.ops.lit_shift_kernels. They allocate nothing and have no autograd.
+
+The bindings in ops/ check each argument's shape and type.
+"""
+
+import torch
+
+CPU_SCHEMAS = (
+    "best_level() -> int",
+    "current_level() -> int",
+    "select_level(int level) -> ()",
+    "has_bfloat16() -> bool",
+    """network(Tensor x, Tensor[] program, bool bfloat16, Tensor? weight, Tensor? bias,
+        Tensor(a!) buffer, Tensor(b!) out) -> int""",
+)
+# Both devices have these.
+SCHEMAS = (
+    "shift(Tensor x, Tensor offsets, Tensor(a!) out) -> ()",
+    "shift_grad(Tensor grad, Tensor offsets, Tensor(a!) dx) -> ()",
+    """shift_conv(Tensor x, Tensor weight, Tensor? bias, Tensor offsets, int groups, int stride,
+        Tensor(a!) out) -> ()""",
+    """shift_conv_input_grad(Tensor grad, Tensor weight, Tensor offsets, int groups, int stride,
+        Tensor(a!) dx) -> ()""",
+    """shift_conv_weight_grad(Tensor grad, Tensor x, Tensor offsets, int groups, int stride,
+        Tensor(a!) dw) -> ()""",
+    """blocks(Tensor x, Tensor(a!)[] tensors, Tensor? keep, int groups, int[] strides,
+        bool measure1, bool measure2, float eps1, float eps2) -> ()""",
+    """blocks_grad(Tensor x, Tensor[] tensors, Tensor? keep, int groups, int[] strides,
+        bool measure1, bool measure2, float eps1, float eps2, Tensor grad, Tensor(a!)[] flows,
+        Tensor(b!)[] parameter_grads) -> ()""",
+    "stem(Tensor x, Tensor(a!)[] layer, int stride, bool measure, float eps, Tensor(b!) out) -> ()",
+    """stem_grad(Tensor x, Tensor[] layer, int stride, bool measure, float eps, Tensor out,
+        Tensor grad, Tensor(a!)[] grads) -> ()""",
+    """wta_hash(Tensor rows, Tensor? centre, Tensor coordinates, Tensor? dirty, int join, int radix,
+        bool abstain, Tensor(a!) codes, Tensor(b!)? spreads) -> ()""",
+    "wta_tables(Tensor codes, Tensor(a!) starts, Tensor(b!) members) -> ()",
+    """wta_lookup(Tensor x, Tensor coordinates, Tensor codes, Tensor terms, int classes,
+        Tensor? forced, int[] order, Tensor(a!) active) -> ()""",
+    """wta_votes(Tensor keys, Tensor starts, Tensor members, Tensor? forced, int[] order,
+        Tensor(a!) active) -> ()""",
+    "sparse_linear(Tensor x, Tensor weight, Tensor? bias, Tensor active, Tensor(a!) out) -> ()",
+    "sparse_input_grad(Tensor grad, Tensor weight, Tensor active, Tensor(a!) dx) -> ()",
+    """sparse_weight_grad(Tensor grad, Tensor x, Tensor active, Tensor? by_class,
+        Tensor(a!) dw) -> ()""",
+    """sparse_weight_norms(Tensor grad, Tensor x, Tensor active, Tensor? by_class,
+        Tensor(a!) norms) -> ()""",
+    """sparse_sgd(Tensor grad, Tensor x, Tensor active, Tensor? by_class, float rate,
+        float momentum, float decay, bool nesterov, Tensor(a!) weight, Tensor(b!)? velocity,
+        Tensor(c!) dirty) -> ()""",
+)
+
+_library = torch.library.Library("lit_shift_kernels", "DEF")
+for _schema in CPU_SCHEMAS + SCHEMAS:
+    _library.define(_schema)

@@ -1,0 +1,6 @@
+#if defined(__x86_64__)
+#define LIT_SHIFT_ISA avx2
+#define LIT_SHIFT_LANES 8
+#define LIT_SHIFT_TARGET "avx2,fma,popcnt"
+#include "instantiate.h"
+#endif

@@ -1,0 +1,6 @@
+#if defined(__x86_64__)
+#define LIT_SHIFT_ISA avx512
+#define LIT_SHIFT_LANES 16
+#define LIT_SHIFT_TARGET "avx2,fma,popcnt,avx512f,avx512bw,avx512dq,avx512vl"
+#include "instantiate.h"
+#endif

@@ -1,0 +1,4 @@
+// 128-bit vectors of whatever the compiler targets by default: SSE2 or NEON.
+#define LIT_SHIFT_ISA baseline
+#define LIT_SHIFT_LANES 4
+#include "instantiate.h"

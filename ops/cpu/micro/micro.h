@@ -1,0 +1,120 @@
+// The micro-kernels: every vectorised loop, built once per instruction set and reached through
+// one table. They see rows of floats, so a shift is nothing but a row pointer.
+#pragma once
+
+#include <vector>
+
+#include "../../shift_shapes.h"
+#include "network.h"
+#include "wta.h"
+
+namespace lit_shift::cpu {
+
+// Memory that will be needed next. The two tiled kernels ask for one cache line of it in each step
+// of their inner loops, so that the loads overlap with arithmetic instead of following it.
+class Prefetch {
+ public:
+  struct Cursor {
+    std::uintptr_t address, step;
+
+    void advance() {
+      __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
+      address += step;
+    }
+  };
+
+  void clear() { ranges_.clear(), next_ = 0; }
+  void add(const float* begin, Index size) { ranges_.push_back({begin, size}); }
+
+  // A cursor over the next `lines` cache lines, which may run past a range's end. With nothing to
+  // fetch it rests on `idle`, which spares the loop a branch.
+  static Cursor take(Prefetch* from, Index lines, const void* idle) {
+    if (!from || from->next_ == from->ranges_.size())
+      return {reinterpret_cast<std::uintptr_t>(idle), 0};
+    Range& range = from->ranges_[from->next_];
+    const Cursor cursor{reinterpret_cast<std::uintptr_t>(range.begin), 64};
+    if ((range.size -= lines * 16) > 0) range.begin += lines * 16;
+    else ++from->next_;
+    return cursor;
+  }
+
+ private:
+  struct Range {
+    const float* begin;
+    Index size;
+  };
+  std::vector<Range> ranges_;
+  std::size_t next_ = 0;
+};
+
+// v = bias[m] + sum_k weight[m*row_step + k*depth_step] * src[k][p], for m < rows and p < pixels.
+// Then, in this order: ReLU; zero where gate[m][p] <= 0; add dst[m][p]; store to dst[m][p].
+struct Product {
+  const float* weight;
+  Index row_step, depth_step;
+  Index rows, depth, pixels;
+  const float* const* src;
+  float* const* dst;
+  Prefetch* prefetch = nullptr;
+  const float* bias = nullptr;
+  bool relu = false;
+  const float* const* gate = nullptr;
+  bool add = false;                        // every row adds to dst ...
+  const unsigned char* add_row = nullptr;  // ... or only the flagged ones
+};
+
+// out[i*b_rows + j] += sum_s sum_p a[s*a_rows + i][p] * b[s*b_rows + j][p].
+struct Correlation {
+  const float* const* a;
+  const float* const* b;
+  Index a_rows, b_rows, samples, pixels;
+  double* out;
+  Prefetch* prefetch = nullptr;
+  bool lower = false;  // only j <= i is needed; entries above the diagonal hold anything
+};
+
+// Batch-norm's backward as an affine map: dz = slope*dy + bend*(z - mean) + offset.
+struct NormGrad {
+  float slope, bend, mean, offset;
+};
+
+struct Micro {
+  void (*multiply)(const Product&);
+  void (*correlate)(const Correlation&);
+
+  // out[r] += sum_s sum_p table[s*rows + r][p]
+  void (*sum_rows)(const float* const* table, Index samples, Index rows, Index pixels, double* out);
+  // sum (x - mean)^2
+  double (*spread)(const float* x, Index n, float mean);
+  // out = x - mean
+  void (*centre)(const float* x, Index n, float mean, float* out);
+  // out = relu(scale*z + shift + residual); residual may be null, and out may be z
+  void (*activate)(const float* z, Index n, float scale, float shift, const float* residual,
+                   float* out);
+
+  // ReLU's gradient: dy = grad, zeroed where out <= 0; dy may be grad
+  void (*relu_grad)(const float* grad, const float* out, Index n, float* dy);
+  // The same, and sums = {sum dy, sum dy*(z - mean)}
+  void (*norm_sums)(const float* grad, const float* out, const float* z, Index n, float mean,
+                    float* dy, double* sums);
+  void (*norm_grad)(const float* dy, const float* z, Index n, NormGrad, float* dz);
+
+  // Copies the grid's pixels out of rows `pitch` floats apart; the transpose adds them to a plane.
+  void (*subsample)(const float* x, Grid, Index pitch, float* out, Index out_pitch);
+  void (*subsample_grad)(const float* values, Index values_pitch, Grid, Index pitch, float* x);
+  // 3x3 average, stride 2, zero padding 1, and its transpose
+  void (*pool)(const float* x, Grid, float* out);
+  void (*pool_grad)(const float* dy, Grid, float* dx);
+
+  WtaMicro wta;
+  NetworkMicro network;
+};
+
+// The table of the instruction set in use.
+const Micro& micro();
+
+namespace baseline { extern const Micro kMicro; }
+namespace avx2 { extern const Micro kMicro; }
+namespace avx512 { extern const Micro kMicro; }
+
+}  // namespace lit_shift::cpu

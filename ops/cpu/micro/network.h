@@ -1,0 +1,65 @@
+// The micro-kernels of whole-network inference.
+//
+// A map is rows of 32-bit words, one word for each pixel, typed as float. A word holds one float32
+// channel, or two neighbouring bfloat16 channels with the first in its low half. Rows are padded to
+// whole cache lines, and the padding holds anything, so the products need no masks.
+#pragma once
+
+#include "../../shift_shapes.h"
+
+namespace lit_shift::cpu {
+
+constexpr Index kLineWords = 16;
+constexpr Index kPackedChannels = 6;
+
+struct Rows {
+  const float* first;
+  Index pitch, count;
+};
+
+// dst = relu(bias + weights * the rows of all sources + residual), in whole lines.
+// For every kPackedChannels outputs, `weights` holds their biases and then a word each for each row.
+// A line beyond their end may be read.
+struct PackedProduct {
+  const float* weights;
+  const Rows* sources;
+  Index source_count, channels, pixels;
+  float* dst;
+  Index dst_pitch;
+  const float* residual = nullptr;  // with the pitch of dst
+};
+
+// Words [to, to + count) take every stride-th word from `from` on. The rest of a line's length
+// becomes zero, so pieces come in rising order.
+struct Piece {
+  Index to, from, count;
+};
+
+// In pixels [begin, end), each channel takes the next one's value, or the previous one's. The
+// channel at the open end takes `incoming`, whose first word is pixel `begin`.
+struct Carry {
+  float* rows;
+  Index pitch, count, begin, end;
+  const float* incoming;  // may be read a line beyond either end
+  bool forward;
+};
+
+struct NetworkMicro {
+  Index channels_per_word;
+  void (*multiply)(const PackedProduct&);
+  void (*multiply_floats)(const PackedProduct&);  // float32 sources and weights
+  void (*gather)(Rows, const Piece* pieces, Index count, Index stride, float* dst, Index pitch);
+  void (*carry)(const Carry&);
+  // Output rows [first, last) of each plane's 3x3 average.
+  void (*pool)(Rows, Grid, Index first, Index last, float* dst, Index pitch);
+  // Each channel's mean, and its plane, in float32.
+  void (*mean)(Rows, Index pixels, float* out);
+  void (*planes)(Rows, Index pixels, float* out);
+};
+
+// For bfloat16, null unless the instruction set in use has its dot products.
+const NetworkMicro* network_micro(bool bfloat16);
+
+namespace avx512_bf16 { extern const NetworkMicro kNetwork; }
+
+}  // namespace lit_shift::cpu

@@ -1,0 +1,31 @@
+// Where everything lies in the buffer, for one size of image.
+#pragma once
+
+#include <algorithm>
+
+#include "program.h"
+
+namespace lit_shift::cpu {
+
+constexpr Index lines_of(Index words) { return ceil_div(words, kLineWords); }
+
+// An odd number of lines, so that a column of rows spreads over all sets of the cache.
+constexpr Index pitch_of(Index pixels) { return (lines_of(pixels) | 1) * kLineWords; }
+
+constexpr Index kWidestTile = 16;  // lines
+
+// The most lines of pixels in a step's tile: what its second convolution reads should fit in L1.
+constexpr Index tile_lines(Index depth) { return std::clamp<Index>(96 / depth * 4, 4, kWidestTile); }
+
+// In words. A sample has the regions and then its features; a worker has `mid`, `gathered` and
+// `incoming`. Every size comes from the rows that the steps touch, so none can reach outside.
+struct Layout {
+  // Throws if the program is malformed.
+  Layout(const Program&, Index height, Index width);
+
+  Index regions[kRegions], features, sample;
+  Index gathered, incoming, worker;
+  Grid image, result;
+};
+
+}  // namespace lit_shift::cpu

@@ -1,0 +1,49 @@
+// One step of a network on one sample, cut into tasks that depend only on earlier steps.
+#pragma once
+
+#include "layout.h"
+
+namespace lit_shift::cpu {
+
+// A worker's view of the buffer.
+struct Memory {
+  const float* image;
+  float *sample, *scratch;
+};
+
+// A task is one group of the convolution, on one tile of pixels.
+class Tiles {
+ public:
+  Tiles(const Program&, const Layout&, const Step&, Grid, Memory, Index workers);
+
+  Index tasks() const { return tiles_ * step_.parts; }
+  void run(Index task) const;
+
+ private:
+  struct Tile {
+    Index begin, end;
+
+    Index pixels() const { return end - begin; }
+  };
+
+  Rows source(const Layer& layer, Index pixel = 0) const {
+    return {source_ + layer.row * pitch_ + pixel, pitch_, layer.depth};
+  }
+  void multiply(const Layer&, Rows, Index pixels, float* dst) const;
+  Index first_reader(Index pixel) const;
+  void make_rows(const Run&, Tile, bool adjacent, float* mid) const;
+  void stem(const Part&, Tile) const;
+  void conv(const Part&, Tile) const;
+  void pool(Index part, Tile) const;
+  void copy(const Part&, Tile) const;
+
+  const Program& program_;
+  const Step& step_;
+  const Grid grid_;
+  const float *source_, *shortcut_;
+  float *target_, *mid_, *gathered_, *incoming_;
+  Index pitch_, out_pixels_, out_pitch_, mid_pitch_, lines_, tiles_;
+  bool by_groups_;
+};
+
+}  // namespace lit_shift::cpu

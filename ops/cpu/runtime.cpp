@@ -1,0 +1,85 @@
+// Ties the kernels to torch's thread pool and to the processor's instruction set.
+#include "runtime.h"
+
+#include <torch/csrc/stable/library.h>
+#include <torch/csrc/stable/ops.h>
+
+#include <atomic>
+#if defined(__linux__)
+#include <sys/mman.h>
+#endif
+
+#include "micro/micro.h"
+
+namespace lit_shift::cpu {
+namespace {
+
+// The order is that of INSTRUCTION_SETS in lit_shift/native/backend.py.
+#if defined(__x86_64__)
+const Micro* const kLevels[] = {&baseline::kMicro, &avx2::kMicro, &avx512::kMicro};
+#else
+const Micro* const kLevels[] = {&baseline::kMicro};
+#endif
+
+Index best_level() {
+#if defined(__x86_64__)
+  __builtin_cpu_init();
+  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return 0;
+  const bool wide = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+                    __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+  return wide ? 2 : 1;
+#else
+  return 0;
+#endif
+}
+
+std::atomic<Index> level{best_level()};
+
+bool has_bfloat16() { return network_micro(true); }
+
+Index current_level() { return level; }
+
+void select_level(Index wanted) {
+  STD_TORCH_CHECK(0 <= wanted && wanted <= best_level(),
+                  "this processor lacks instruction set level ", wanted);
+  level = wanted;
+}
+
+}  // namespace
+
+const Micro& micro() { return *kLevels[level]; }
+
+const NetworkMicro* network_micro(bool bfloat16) {
+  if (!bfloat16) return &micro().network;
+#if defined(__x86_64__)
+  if (level == 2 && __builtin_cpu_supports("avx512bf16")) return &avx512_bf16::kNetwork;
+#endif
+  return nullptr;
+}
+
+Index thread_count() { return torch::stable::get_num_threads(); }
+
+void prefer_huge_pages([[maybe_unused]] float* data, [[maybe_unused]] Index size) {
+#if defined(MADV_HUGEPAGE)
+  constexpr std::uintptr_t kHuge = 2 << 20;
+  const auto begin = (reinterpret_cast<std::uintptr_t>(data) + kHuge - 1) & ~(kHuge - 1);
+  const auto end = reinterpret_cast<std::uintptr_t>(data + size) & ~(kHuge - 1);
+  if (begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
+#endif
+}
+
+void parallel(Index tasks, const std::function<void(Index, Index, Index)>& body) {
+  const Index workers = worker_count(tasks);
+  torch::stable::parallel_for(0, workers, 1, [&](Index first, Index last) {
+    for (Index w = first; w < last; ++w) body(w, tasks * w / workers, tasks * (w + 1) / workers);
+  });
+}
+
+STABLE_TORCH_LIBRARY_IMPL(lit_shift_kernels, CompositeExplicitAutograd, m) {
+  m.impl("best_level", TORCH_BOX(&best_level));
+  m.impl("current_level", TORCH_BOX(&current_level));
+  m.impl("has_bfloat16", TORCH_BOX(&has_bfloat16));
+  m.impl("select_level", TORCH_BOX(&select_level));
+}
+
+}  // namespace lit_shift::cpu

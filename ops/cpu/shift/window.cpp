@@ -1,0 +1,84 @@
+#include "window.h"
+
+#include <algorithm>
+#include <numeric>
+
+namespace lit_shift::cpu {
+
+Window::Window(const BlockShape& shape, Index first_row, Index count)
+    : first(first_row), overlaps(count) {
+  shape.grid.stride == 1 ? plan_whole(shape, count) : plan_strided(shape, count);
+}
+
+// Positions may lie before or after the sample; a plane there is that of its channel modulo mid.
+void Window::plan_whole(const BlockShape& shape, Index count) {
+  const Index pixels = shape.grid.pixels(), per_group = shape.mid / shape.groups;
+  for (Index c = first; c < first + count; ++c) rows.push_back(c * pixels + shape.shift.offsets[c]);
+  Index begin = *std::min_element(rows.begin(), rows.end());
+  Index end = *std::max_element(rows.begin(), rows.end()) + pixels;
+  const Index first_plane = floor_div(begin, pixels), origin = first_plane * pixels;
+  for (Index& row : rows) row -= origin;
+  begin -= origin, end -= origin;
+  size = ceil_div(end, pixels) * pixels;
+  // A plane that is mostly needed is cheaper to compute whole, in a tile with its neighbours.
+  if (begin < pixels / 2) begin = 0;
+  if (size - end < pixels / 2) end = size;
+
+  for (Index at = 0; at < size; at += pixels) {
+    const Index channel = floor_mod(first_plane + at / pixels, shape.mid);
+    const Index from = std::max(begin, at), length = std::min(end, at + pixels) - from;
+    if (!pieces.empty() && length == pixels && pieces.back().pixels == pixels && channel % per_group)
+      ++pieces.back().channels;
+    else
+      pieces.push_back({channel, 1, from - at, length, 0, from});
+  }
+
+  std::vector<Index> order(count);
+  std::iota(order.begin(), order.end(), 0);
+  std::sort(order.begin(), order.end(), [&](Index a, Index b) { return rows[a] < rows[b]; });
+  for (Index i = 1; i < count; ++i)
+    if (rows[order[i]] < rows[order[i - 1]] + pixels) overlaps[order[i]] = overlaps[order[i - 1]] = 1;
+  for (Index k : order) {
+    if (overlaps[k]) continue;
+    if (begin < rows[k]) unwritten.push_back({begin, rows[k]});
+    begin = rows[k] + pixels;
+  }
+  if (begin < end) unwritten.push_back({begin, end});
+}
+
+// A row's first pixels come from the plane it starts in, and the rest from the next plane.
+void Window::plan_strided(const BlockShape& shape, Index count) {
+  const Grid grid = shape.grid;
+  const Index pixels = grid.pixels(), outputs = grid.out_pixels();
+  size = count * outputs;
+  for (Index k = 0; k < count; ++k) rows.push_back(k * outputs);
+  for (const Index next : {0, 1}) {
+    for (Index k = 0; k < count; ++k) {
+      const Index start = (first + k) * pixels + shape.shift.offsets[first + k];
+      const Index left = pixels - floor_mod(start, pixels);  // in the first plane
+      const Index row = left / (grid.stride * grid.width), rest = left % (grid.stride * grid.width);
+      const Index split = std::min(
+          row * grid.out_width() + std::min(ceil_div(rest, grid.stride), grid.out_width()), outputs);
+      const Index pixel = next ? split : 0, length = next ? outputs - split : split;
+      const Index channel = floor_mod(floor_div(start, pixels) + next, shape.mid);
+      const Piece piece{channel, 1, pixel, length, next ? -left : pixels - left, rows[k] + pixel};
+      if (length == 0) continue;
+      Piece* last = pieces.empty() ? nullptr : &pieces.back();
+      if (last && last->shift == piece.shift && last->channel + last->channels == channel &&
+          last->at + last->channels * outputs == piece.at && channel % (shape.mid / shape.groups))
+        ++last->channels;
+      else
+        pieces.push_back(piece);
+    }
+  }
+}
+
+Windows::Windows(const BlockShape& shape, Index parts) {
+  const Index count = shape.mid / shape.groups / parts;
+  for (Index first = 0; first < shape.mid; first += count) {
+    all.emplace_back(shape, first, count);
+    size = std::max(size, ceil_div(all.back().size, 16) * 16);
+  }
+}
+
+}  // namespace lit_shift::cpu

@@ -1,0 +1,183 @@
+// Checks tensors and hands them to a device's kernels for the hashed head.
+// lit_shift/native/schemas.py declares these ops, and tensors.h says what must be defined first.
+#pragma once
+
+namespace lit_shift {
+namespace {
+
+template <class T>
+struct Matrix {
+  Index rows, columns;
+  T* data;
+
+  Matrix(const Tensor& tensor, const char* name) {
+    check_rank(tensor, name, 2);
+    rows = tensor.size(0), columns = tensor.size(1);
+    STD_TORCH_CHECK(columns > 0, name, " has no columns");
+    data = checked<T>(tensor, name, {rows, columns});
+  }
+
+  void check_below(Index limit, const char* name) const {
+    for (Index i = 0; kOnHost && i < rows * columns; ++i)
+      STD_TORCH_CHECK(0 <= data[i] && data[i] < limit, name, " ", data[i], " is not in [0, ", limit,
+                      ")");
+  }
+};
+
+Windows windows_of(const Tensor& coordinates, Index width, Index longest) {
+  const Matrix<std::int32_t> places(coordinates, "coordinates");
+  STD_TORCH_CHECK(0 < places.rows && places.rows <= 1 << 16 && places.columns <= longest,
+                  "coordinates must be up to 2^16 windows of up to ", longest, " places");
+  places.check_below(width, "coordinate");
+  return {width, places.rows, places.columns, places.data};
+}
+
+template <class Code>
+Code* codes_of(const Tensor& codes, const CodeLayout& layout) {
+  return checked<Code>(codes, "codes", {layout.blocks(), layout.per_row, 16, 4});
+}
+
+Tables tables_of(const Tensor& starts, const Tensor& members) {
+  const Matrix<std::int32_t> edges(starts, "starts"), classes(members, "members");
+  STD_TORCH_CHECK(edges.rows == classes.rows && 1 < edges.columns && edges.columns <= 32769,
+                  "starts must be [hashes, buckets + 1], with up to 32768 buckets");
+  STD_TORCH_CHECK(classes.columns <= 1 << 30, "too many classes");
+  return {edges.rows, edges.columns - 1, classes.columns, edges.data, classes.data};
+}
+
+// `order` is the multiplier, offset and turn of Choice::rank.
+Choice choice_of(Index classes, const OptionalTensor& forced, const std::vector<Index>& order,
+                 const Tensor& active) {
+  const Matrix<Index> out(active, "active");
+  STD_TORCH_CHECK(out.columns <= classes && classes <= 1 << 30, "cannot choose ", out.columns,
+                  " of ", classes, " classes");
+  const auto in_range = [&](Index value) { return 0 <= value && value < classes; };
+  STD_TORCH_CHECK(order.size() == 3 && std::all_of(order.begin(), order.end(), in_range),
+                  "order must be three numbers below the number of classes");
+  const Index count = forced ? Matrix<Index>(*forced, "forced").columns : 0;
+  return {out.rows, classes,  out.columns, count, checked<Index>(forced, "forced", {out.rows, count}),
+          order[0], order[1], order[2],    out.data};
+}
+
+Pairs pairs_of(const Tensor& active, Index classes, Index width, const OptionalTensor& by_class = {}) {
+  const Matrix<Index> chosen(active, "active");
+  chosen.check_below(classes, "class");
+  return {chosen.rows, chosen.columns, classes, width, chosen.data,
+          checked<Index>(by_class, "by_class", {active.numel()})};
+}
+
+float* per_pair(const Pairs& s, const Tensor& tensor, const char* name) {
+  return checked<float>(tensor, name, {s.batch, s.count});
+}
+
+float* per_sample(const Pairs& s, const Tensor& tensor, const char* name) {
+  return checked<float>(tensor, name, {s.batch, s.width});
+}
+
+// Calls body(matrix) on the tensor's device, with the matrix of the tensor's type.
+template <class Body>
+void with_matrix(const Tensor& tensor, const char* name, Body body) {
+  const Call call(tensor);
+  by_type(tensor, [&](auto zero) { body(Matrix<decltype(zero)>(tensor, name)); });
+}
+
+void wta_hash(Tensor rows, OptionalTensor centre, Tensor coordinates, OptionalTensor dirty,
+              Index join, Index radix, bool abstain, Tensor codes, OptionalTensor spreads) {
+  STD_TORCH_CHECK(0 < join && join <= 15 && 0 < radix && radix <= 128,
+                  "join must be in [1, 15] and radix in [1, 128]");
+  with_matrix(rows, "rows", [&](const auto& in) {
+    const Windows windows = windows_of(coordinates, in.columns, radix);
+    const CodeLayout layout{in.rows, ceil_div(windows.sections, join), join, radix};
+    const auto run = [&](auto* out) {
+      device::hash(windows, layout, in.data, checked<float>(centre, "centre", {in.columns}),
+                   checked<bool>(dirty, "dirty", {in.rows}), abstain, out,
+                   checked<float>(spreads, "spreads", {in.rows}));
+    };
+    if (codes.scalar_type() == ScalarType::Byte) run(codes_of<std::uint8_t>(codes, layout));
+    else run(codes_of<std::int16_t>(codes, layout));
+  });
+}
+
+void wta_tables(Tensor codes, Tensor starts, Tensor members) {
+  const Call call(codes);
+  const Tables tables = tables_of(starts, members);
+  const CodeLayout layout{tables.classes, tables.hashes, 0, 0};
+  device::fill_tables(layout, codes_of<std::int16_t>(codes, layout), tables);
+}
+
+void wta_lookup(Tensor x, Tensor coordinates, Tensor codes, Tensor terms, Index classes,
+                OptionalTensor forced, std::vector<Index> order, Tensor active) {
+  const Call call(x);
+  const Choice choice = choice_of(classes, forced, order, active);
+  const Windows windows = windows_of(coordinates, Matrix<float>(x, "x").columns, 16);
+  const CodeLayout layout{classes, ceil_div(windows.sections, 2), 2, 16};
+  const float* gain = checked<float>(terms, "terms", {2, classes});
+  device::select_by_lookup(windows, layout, checked<float>(x, "x", {choice.batch, windows.width}),
+                           codes_of<std::uint8_t>(codes, layout), {gain, gain + classes}, choice);
+}
+
+void wta_votes(Tensor keys, Tensor starts, Tensor members, OptionalTensor forced,
+               std::vector<Index> order, Tensor active) {
+  const Call call(keys);
+  const Tables tables = tables_of(starts, members);
+  const Choice choice = choice_of(tables.classes, forced, order, active);
+  const CodeLayout layout{choice.batch, tables.hashes, 0, 0};
+  device::select_by_votes(layout, codes_of<std::int16_t>(keys, layout), tables, choice);
+}
+
+void sparse_linear(Tensor x, Tensor weight, OptionalTensor bias, Tensor active, Tensor out) {
+  with_matrix(weight, "weight", [&]<class T>(const Matrix<T>& w) {
+    const Pairs s = pairs_of(active, w.rows, w.columns);
+    device::sparse_linear(s, per_sample(s, x, "x"), w.data, checked<T>(bias, "bias", {s.classes}),
+                          per_pair(s, out, "out"));
+  });
+}
+
+void sparse_input_grad(Tensor grad, Tensor weight, Tensor active, Tensor dx) {
+  with_matrix(weight, "weight", [&](const auto& w) {
+    const Pairs s = pairs_of(active, w.rows, w.columns);
+    device::sparse_input_grad(s, per_pair(s, grad, "grad"), w.data, per_sample(s, dx, "dx"));
+  });
+}
+
+void sparse_weight_grad(Tensor grad, Tensor x, Tensor active, OptionalTensor by_class, Tensor dw) {
+  with_matrix(dw, "dw", [&](const auto& w) {
+    const Pairs s = pairs_of(active, w.rows, w.columns, by_class);
+    device::sparse_weight_grad(s, per_pair(s, grad, "grad"), per_sample(s, x, "x"), w.data);
+  });
+}
+
+void sparse_weight_norms(Tensor grad, Tensor x, Tensor active, OptionalTensor by_class,
+                         Tensor norms) {
+  const Call call(x);
+  const Pairs s = pairs_of(active, norms.numel(), Matrix<float>(x, "x").columns, by_class);
+  device::sparse_weight_norms(s, per_pair(s, grad, "grad"), per_sample(s, x, "x"),
+                              checked<float>(norms, "norms", {s.classes}));
+}
+
+void sparse_sgd(Tensor grad, Tensor x, Tensor active, OptionalTensor by_class, double rate,
+                double momentum, double decay, bool nesterov, Tensor weight,
+                OptionalTensor velocity, Tensor dirty) {
+  with_matrix(weight, "weight", [&]<class T>(const Matrix<T>& w) {
+    const Pairs s = pairs_of(active, w.rows, w.columns, by_class);
+    device::sparse_sgd(s, per_pair(s, grad, "grad"), per_sample(s, x, "x"),
+                       {float(rate), float(momentum), float(decay), nesterov}, w.data,
+                       checked<T>(velocity, "velocity", {s.classes, s.width}),
+                       checked<bool>(dirty, "dirty", {s.classes}));
+  });
+}
+
+void bind_wta(torch::stable::detail::StableLibrary& m) {
+  m.impl("wta_hash", TORCH_BOX(&wta_hash));
+  m.impl("wta_tables", TORCH_BOX(&wta_tables));
+  m.impl("wta_lookup", TORCH_BOX(&wta_lookup));
+  m.impl("wta_votes", TORCH_BOX(&wta_votes));
+  m.impl("sparse_linear", TORCH_BOX(&sparse_linear));
+  m.impl("sparse_input_grad", TORCH_BOX(&sparse_input_grad));
+  m.impl("sparse_weight_grad", TORCH_BOX(&sparse_weight_grad));
+  m.impl("sparse_weight_norms", TORCH_BOX(&sparse_weight_norms));
+  m.impl("sparse_sgd", TORCH_BOX(&sparse_sgd));
+}
+
+}  // namespace
+}  // namespace lit_shift

@@ -1,0 +1,68 @@
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from lit_shift.native import backend
+from tests.support import KERNELS
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=60,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+if KERNELS == "emulated":
+    from tests.cuda import emulation
+
+    emulation.install()
+elif KERNELS == "cuda":
+    torch.set_default_device("cuda")
+    torch.backends.cudnn.allow_tf32 = False
+
+
+def pytest_collection_modifyitems(config, items):
+    """Tests of one set of kernels are left out of a run on the other."""
+    foreign = "gpu_kernels" if KERNELS == "cpu" else "cpu_kernels"
+    config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker(foreign)])
+    items[:] = [item for item in items if not item.get_closest_marker(foreign)]
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_cache(tmp_path_factory):
+    """Data sets are prepared into the cache, so the tests get one that shares only the kernels."""
+    kernels, own = backend.LOADERS["cpu"].load().parent, tmp_path_factory.mktemp("cache")
+    for path in {*kernels.glob("*.*")} - {*kernels.glob("*.lock")}:
+        (own / path.name).symlink_to(path)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("LIT_SHIFT_CACHE", str(own))
+        yield
+
+
+@pytest.fixture(autouse=True)
+def _native_and_seeded(monkeypatch):
+    """A failed build must fail the tests, not have them compare the reference with itself."""
+    monkeypatch.setenv("LIT_SHIFT_BACKEND", "native")
+    monkeypatch.delenv("PL_GLOBAL_SEED", raising=False)
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=backend.INSTRUCTION_SETS if KERNELS == "cpu" else [KERNELS])
+def _each_instruction_set(request):
+    if KERNELS != "cpu":
+        yield
+        return
+    if request.param not in backend.supported_instruction_sets():
+        pytest.skip(f"this processor lacks {request.param}")
+    with backend.using_instruction_set(request.param):
+        yield
+
+
+@pytest.fixture
+def cifar_folders(tmp_path):
+    from tests.samples import write_folders
+
+    return write_folders(tmp_path / "cifar")
