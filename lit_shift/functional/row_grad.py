@@ -1,0 +1,124 @@
+"""A weight gradient that is kept as its factors until something reads it.
+
+The gradient of row n is the sum of `grad[b, a] * x[b]` over the pairs with `active[b, a] == n`.
+Those factors are far smaller than the weight, and `HashedSGD` updates straight from them.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from lit_shift import native
+
+aten = torch.ops.aten
+
+
+class Factors(NamedTuple):
+    grad: Tensor  # [batch, count]
+    x: Tensor  # [batch, width]
+    active: Tensor  # [batch, count]
+
+    def padded(self, batch: int, count: int) -> "Factors":
+        """The same gradient; pairs whose `grad` is zero count for nothing."""
+        more = (0, count - self.grad.size(1), 0, batch - len(self.x))
+        return Factors(
+            F.pad(self.grad, more), F.pad(self.x, (0, 0, *more[2:])), F.pad(self.active, more)
+        )
+
+    def operands(self) -> tuple:
+        """For the kernels. Those of a GPU also take the pairs' order by class."""
+        by_class = self.active.flatten().argsort(stable=True) if native.on_gpu(self.x) else None
+        return *self, by_class
+
+    def dense(self, like: Tensor) -> Tensor:
+        """With the shape and type of the weight `like`."""
+        out = self.x.new_empty(like.shape, dtype=like.dtype)
+        native.kernels(self.x).sparse_weight_grad(*self.operands(), out.flatten(1))
+        return out
+
+    def norm(self, classes: int) -> Tensor:
+        squares = self.x.new_empty(classes)
+        native.kernels(self.x).sparse_weight_norms(*self.operands(), squares)
+        return squares.sum().sqrt()
+
+
+def joined(parts: Sequence[Factors]) -> Factors:
+    """The factors of the parts' sum."""
+    if len(parts) == 1:
+        return parts[0]
+    count = max(part.grad.size(1) for part in parts)
+    alike = [part.padded(len(part.x), count) for part in parts]
+    return Factors(*(torch.cat(tensors) for tensors in zip(*alike, strict=True)))
+
+
+@dataclass
+class _Content:
+    """Shared by a gradient and its detached aliases."""
+
+    parts: list[Factors]
+    refusal: str
+    dense: Tensor | None = None
+
+
+class RowGrad(Tensor):
+    """Stands in `weight.grad`. Accumulating two only lists their factors.
+
+    Any other operation first turns it into the dense gradient, so clipping, GradScaler, DDP and
+    other optimizers see the right values. With a `refusal`, that is an error with this message.
+    """
+
+    content: _Content
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @staticmethod
+    def __new__(cls, like: Tensor, content: _Content) -> "RowGrad":
+        self = Tensor._make_wrapper_subclass(cls, like.shape, dtype=like.dtype, device=like.device)
+        self.content = content
+        return self
+
+    @staticmethod
+    def of(weight: Tensor, factors: Factors, refusal: str) -> "RowGrad":
+        return RowGrad(weight, _Content([factors], refusal))
+
+    def factors(self) -> Factors | None:
+        """None once it has become dense."""
+        return joined(self.content.parts) if self.content.parts else None
+
+    def densified(self) -> Tensor:
+        content = self.content
+        if content.dense is None:
+            if content.refusal:
+                raise RuntimeError(content.refusal)
+            content.dense = joined(content.parts).dense(self)
+            content.parts = []
+        return content.dense
+
+    def _can_list(self, other: Any) -> bool:
+        """Factors are listed only while they are smaller than the dense gradient."""
+        if not (isinstance(other, RowGrad) and self.content.parts and other.content.parts):
+            return False
+        samples = sum(len(part.x) for part in self.content.parts + other.content.parts)
+        return samples <= len(self) or bool(self.content.refusal)
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        first = args[0]
+        if func is aten.detach.default:
+            return RowGrad(first, first.content)
+        adds = func in (aten.add.Tensor, aten.add_.Tensor) and not kwargs
+        if adds and isinstance(first, RowGrad) and first._can_list(args[1]):
+            parts = first.content.parts + args[1].content.parts
+            if func is aten.add.Tensor:
+                return RowGrad(first, _Content(parts, first.content.refusal))
+            first.content.parts = parts
+            return first
+        args, kwargs = tree_map_only(RowGrad, RowGrad.densified, (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"RowGrad(size={tuple(self.shape)})"

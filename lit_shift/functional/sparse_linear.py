@@ -1,0 +1,100 @@
+"""The logits of chosen classes: `out[b, a] = x[b] · weight[active[b, a]] + bias[active[b, a]]`.
+
+`weight` is [classes, width], or a 1×1 convolution's [classes, width, 1, 1].
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lit_shift import native
+from lit_shift.functional.higher_order import reference_backward
+from lit_shift.functional.row_grad import Factors, RowGrad
+
+
+def sparse_linear(
+    x: Tensor, weight: Tensor, bias: Tensor | None, active: Tensor, factored: str | None = None
+) -> Tensor:
+    """With `factored`, the weight's gradient is a `RowGrad` that has this refusal."""
+    if not (native.serves(x) and weight.dtype == native.working_type(x, weight.dtype)):
+        return sparse_linear_reference(x, weight, bias, active)
+    # Without gradients, the dispatcher's round trip through Python is a large part of a call.
+    op = sparse_linear_op if torch.is_grad_enabled() else _forward
+    return op(x.float(), weight, bias, active, factored)
+
+
+def sparse_linear_reference(
+    x: Tensor, weight: Tensor, bias: Tensor | None, active: Tensor
+) -> Tensor:
+    with torch.autocast(x.device.type, enabled=False):
+        out = (torch.embedding(weight.flatten(1), active) @ x.to(weight.dtype)[:, :, None]).squeeze(
+            2
+        )
+    return out if bias is None else out + bias[active]
+
+
+def _forward(
+    x: Tensor, weight: Tensor, bias: Tensor | None, active: Tensor, factored: str | None
+) -> Tensor:
+    out = x.new_empty(active.shape)
+    bias = None if bias is None else bias.contiguous()
+    matrix = weight.flatten(1).contiguous()
+    native.kernels(x).sparse_linear(x.contiguous(), matrix, bias, active.contiguous(), out)
+    return out
+
+
+sparse_linear_op = torch.library.custom_op("lit_shift::sparse_linear", _forward, mutates_args=())
+
+
+@sparse_linear_op.register_fake
+def _(x: Tensor, weight: Tensor, bias: Tensor | None, active: Tensor, factored: Any) -> Tensor:
+    return x.new_empty(active.shape)
+
+
+@torch.library.custom_op("lit_shift::sparse_linear_grad", mutates_args=())
+def sparse_linear_grad_op(
+    grad: Tensor, x: Tensor, weight: Tensor, active: Tensor, of_weight: bool
+) -> Tensor:
+    """The dense gradient of the weight, or else of the input."""
+    grad, active = grad.contiguous(), active.contiguous()
+    if of_weight:
+        return Factors(grad, x.contiguous(), active).dense(weight)
+    dx = x.new_empty(x.shape)
+    native.kernels(x).sparse_input_grad(grad, weight.flatten(1).contiguous(), active, dx)
+    return dx
+
+
+@sparse_linear_grad_op.register_fake
+def _(grad: Tensor, x: Tensor, weight: Tensor, active: Tensor, of_weight: bool) -> Tensor:
+    return weight.new_empty(weight.shape) if of_weight else x.new_empty(x.shape)
+
+
+def _save(ctx: Any, inputs: tuple, output: Tensor) -> None:
+    *tensors, ctx.factored = inputs
+    ctx.save_for_backward(*tensors)
+
+
+def _backward(ctx: Any, grad: Tensor) -> tuple:
+    x, weight, bias, active = ctx.saved_tensors
+    if torch.is_grad_enabled():
+        inputs = (x, weight, bias, active)
+        return *reference_backward(sparse_linear_reference, inputs, grad.to(weight.dtype)), None
+    want_x, want_weight, want_bias = ctx.needs_input_grad[:3]
+    dx = dw = dbias = None
+    if want_x:
+        dx = sparse_linear_grad_op(grad, x, weight, active, False)
+    if want_weight and ctx.factored is None:
+        dw = sparse_linear_grad_op(grad, x, weight, active, True)
+    elif want_weight:
+        # Copies, because a loader may reuse its buffer before the optimizer steps.
+        copies = (
+            t.detach().clone(memory_format=torch.contiguous_format) for t in (grad, x, active)
+        )
+        dw = RowGrad.of(weight, Factors(*copies), ctx.factored)
+    if want_bias:
+        dbias = grad.new_zeros(bias.shape).index_add_(0, active.flatten(), grad.flatten())
+    return dx, dw, dbias, None, None
+
+
+sparse_linear_op.register_autograd(_backward, setup_context=_save)

@@ -1,0 +1,175 @@
+from unittest import mock
+
+import pytest
+import torch
+from hypothesis import assume, given
+from hypothesis import strategies as st
+
+from lit_shift.functional.blocks import (
+    Settings,
+    blocks_grad_op,
+    blocks_op,
+    blocks_reference,
+    split_results,
+)
+from lit_shift.functional.stem import stem_grad_op, stem_op, stem_reference
+from tests.support import (
+    assert_matches_reference,
+    assert_near,
+    move_lists,
+    sides,
+    thread_counts,
+    using_threads,
+)
+
+# Large enough to keep a batch of two well conditioned, and to show if it were left out.
+EPS = 0.05
+
+
+def layer(out, depth, size=1):
+    weight = torch.randn(out, depth, size, size) / (size * depth**0.5)
+    return [weight, 1 + torch.randn(out) / 2, torch.randn(out) / 2]
+
+
+def random_stats(channels):
+    return torch.stack([torch.randn(channels) / 2, 0.5 + torch.rand(channels)])
+
+
+def clear_of_zero(reference, inputs):
+    """A ReLU input within rounding of zero has no one right gradient."""
+    nearest, relu = [1.0], torch.Tensor.relu
+
+    def watching(x):
+        nearest.extend(x[x != 0].abs().flatten().sort().values[:1].tolist())
+        return relu(x)
+
+    with mock.patch.object(torch.Tensor, "relu", watching):
+        reference(*(tensor.double() for tensor in inputs))
+    return min(nearest) > 3e-6
+
+
+def chain(channels, groups, moves, shapes, measure1=True, measure2=True):
+    """A shape is (middle width per group and slice, added width per group, stride)."""
+    parameters, fixed, rolls = [], [], []
+    for per_slice, added, _ in shapes:
+        depth = per_slice * len(moves) // 2
+        branch = added * groups or channels
+        parameters += layer(depth * groups, channels // groups) + layer(branch, depth)
+        fixed += [random_stats(depth * groups)] * (not measure1)
+        fixed += [random_stats(branch)] * (not measure2)
+        rolls.append(depth // 2)
+        channels += added * groups
+    strides, concats = [s[2] for s in shapes], [s[1] > 0 for s in shapes]
+    settings = Settings(rolls, strides, concats, moves, groups, measure1, measure2, EPS, 2 * EPS)
+    return parameters, fixed, settings
+
+
+def pair(fixed, keep, settings):
+    return (
+        lambda x, *p: blocks_op(x, list(p), fixed, keep, *settings)[-1],
+        lambda x, *p: blocks_reference(x, p, fixed, keep, *settings),
+    )
+
+
+block_shapes = st.one_of(
+    st.tuples(st.integers(1, 7), st.just(0), st.just(1)),
+    st.tuples(st.integers(1, 7), st.integers(1, 9), st.integers(1, 2)),
+)
+
+
+@pytest.mark.usefixtures("_each_instruction_set")
+@given(st.data(), st.integers(1, 4), sides, sides, move_lists, thread_counts)
+def test_blocks_match_reference(data, groups, height, width, moves, threads):
+    torch.manual_seed(data.draw(st.integers(0, 99)))
+    shapes = data.draw(st.lists(block_shapes, min_size=1, max_size=3))
+    measure = data.draw(
+        st.sampled_from([(True, True)] * 3 + [(True, False), (False, True), (False,) * 2])
+    )
+    batch = data.draw(st.integers(2 if any(measure) else 0, 3 if height * width > 100 else 70))
+    channels = groups * data.draw(st.integers(1, 9))
+    parameters, fixed, settings = chain(channels, groups, moves, shapes, *measure)
+    keep = torch.randint(2, (len(shapes), batch)) * 1.25 if data.draw(st.booleans()) else None
+    op, reference = pair(fixed, keep, settings)
+    inputs = [torch.randn(batch, channels, height, width), *parameters]
+    assume(clear_of_zero(reference, inputs))
+    with using_threads(threads):
+        assert_matches_reference(op, reference, inputs, 1e-4)
+
+
+@pytest.mark.usefixtures("_each_instruction_set")
+@given(st.data(), st.integers(1, 4), st.integers(1, 14), sides, sides, st.integers(1, 3))
+def test_stem_matches_reference(data, channels, outputs, height, width, stride):
+    torch.manual_seed(data.draw(st.integers(0, 99)))
+    stats = random_stats(outputs) if data.draw(st.booleans()) else None
+    x = torch.randn(data.draw(st.integers(2 if stats is None else 0, 4)), channels, height, width)
+
+    def reference(*parameters):
+        return stem_reference(x.double(), *parameters, stats, stride, EPS)
+
+    parameters = layer(outputs, channels, 3)
+    assume(clear_of_zero(reference, parameters))
+    with using_threads(data.draw(thread_counts)):
+        assert_matches_reference(
+            lambda *p: stem_op(x, *p, stats, stride, EPS)[0], reference, parameters, 1e-4
+        )
+
+
+def test_stem_gives_the_images_gradient_too():
+    assert_matches_reference(
+        lambda *t: stem_op(*t, None, 2, EPS)[0],
+        lambda *t: stem_reference(*t, None, 2, EPS),
+        [torch.randn(2, 3, 5, 4), *layer(4, 3, 3)],
+    )
+
+
+def test_a_large_mean_does_not_cancel_the_variance():
+    x = torch.randn(4, 8, 16, 16) + 1000
+    parameters, _, settings = chain(8, 2, [0, 1], [(6, 0, 1)])
+    stats = split_results(blocks_op(x, parameters, [], None, *settings))[0].stats1
+    middle = torch.conv2d(x.double(), parameters[0].double(), groups=2)
+    torch.testing.assert_close(
+        stats[1].double(), middle.var((0, 2, 3), correction=0), rtol=1e-4, atol=0
+    )
+
+
+@pytest.mark.usefixtures("_each_instruction_set")
+def test_nan_reaches_the_outputs_that_it_reaches_in_the_reference():
+    x = torch.randn(2, 8, 5, 7)
+    x[0, 3, 2, 2] = torch.nan
+    parameters, fixed, settings = chain(8, 2, [0, 1, -1, 0], [(3, 0, 1), (3, 2, 2)], False, False)
+    out, expected = (f(x, *parameters) for f in pair(fixed, None, settings))
+    assert out[0].isnan().any()
+    assert torch.equal(out.isnan(), expected.isnan())
+    assert_near(out[1], expected[1])
+
+
+@pytest.mark.parametrize("measure", [True, False])
+def test_second_derivatives_match_the_reference(measure):
+    parameters, fixed, settings = chain(4, 2, [0, 1], [(3, 0, 1), (2, 1, 2)], True, measure)
+
+    def penalty(blocks):
+        def call(x, *p):
+            return torch.autograd.grad(blocks(x, *p).square().sum(), x, create_graph=True)[0]
+
+        return call
+
+    functions = map(penalty, pair(fixed, None, settings))
+    assert_matches_reference(*functions, [torch.randn(3, 4, 5, 4), *parameters], 1e-4)
+
+
+@pytest.mark.parametrize("measure", [True, False])
+def test_opcheck(measure):
+    x = torch.randn(2, 4, 5, 3)
+    parameters, fixed, settings = chain(4, 2, [0, 1], [(3, 0, 1), (2, 1, 2)], measure, measure)
+    results = blocks_op(x, parameters, fixed, None, *settings)
+    torch.library.opcheck(
+        blocks_grad_op, (results[-1].cos(), x, parameters, results, None, *settings)
+    )
+    learned = [p.clone().requires_grad_() for p in parameters]
+    torch.library.opcheck(blocks_op, (x, learned, fixed, None, *settings))
+
+    parameters, stats = layer(5, 4, 3), None if measure else random_stats(5)
+    results = stem_op(x, *parameters, stats, 2, EPS)
+    saved = [x, *parameters, *results]
+    torch.library.opcheck(stem_grad_op, (results[0].cos(), saved, measure, 2, EPS))
+    torch.library.opcheck(stem_op, (x, *(p.requires_grad_() for p in parameters), stats, 2, EPS))

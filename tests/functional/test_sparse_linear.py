@@ -1,0 +1,138 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from lit_shift import native
+from lit_shift.functional.row_grad import Factors, RowGrad
+from lit_shift.functional.sparse_linear import (
+    sparse_linear,
+    sparse_linear_grad_op,
+    sparse_linear_op,
+    sparse_linear_reference,
+)
+from lit_shift.functional.sparse_sgd import Descent, sparse_sgd, sparse_sgd_reference
+from tests.support import assert_matches_reference, assert_near, thread_counts, using_threads
+
+sizes = st.tuples(
+    st.integers(0, 12),
+    st.integers(1, 11),
+    st.integers(1, 40),
+    st.sampled_from([1, 3, 15, 16, 17, 63, 64, 65, 150, 300]),
+)
+
+
+def dense_gradient(factors, classes):
+    spread = torch.zeros(len(factors.x), classes).double()
+    return spread.scatter_add_(1, factors.active, factors.grad.double()).T @ factors.x.double()
+
+
+@pytest.mark.usefixtures("_each_instruction_set")
+@given(sizes, st.booleans(), thread_counts)
+def test_values_and_gradients_match_the_reference(size, biased, threads):
+    batch, count, classes, width = size
+    active = torch.randint(classes, (batch, count))
+    inputs = [torch.randn(width, batch).T, torch.randn(classes, width), torch.randn(classes)]
+    with using_threads(threads):
+        assert_matches_reference(
+            lambda x, w, b=None: sparse_linear_op(x, w, b, active, None),
+            lambda x, w, b=None: sparse_linear_reference(x, w, b, active),
+            inputs[: 2 + biased],
+        )
+
+
+@pytest.mark.usefixtures("_each_instruction_set")
+@given(sizes, st.sampled_from([(0, False), (0.9, False), (0.9, True)]), thread_counts)
+def test_the_update_and_the_norm_match_the_reference(size, momentum, threads):
+    batch, count, classes, width = size
+    grad = torch.randn(batch, count) * (torch.rand(batch, count) < 0.8)
+    factors = Factors(grad, torch.randn(batch, width), torch.randint(classes, (batch, count)))
+    rule, dense = Descent(0.3, momentum[0], 0.1, momentum[1]), dense_gradient(factors, classes)
+    ours = [torch.randn(classes, width), torch.randn(classes, width) if momentum[0] else None]
+    theirs = [None if tensor is None else tensor.double() for tensor in ours]
+    dirty = torch.zeros(2, classes, dtype=torch.bool)
+    with using_threads(threads):
+        sparse_sgd(factors, rule, *ours, dirty[0])
+        assert_near(factors.norm(classes), dense.norm())
+    sparse_sgd_reference(dense, rule, *theirs, dirty[1])
+    assert torch.equal(*dirty)
+    for a, b in zip(ours, theirs, strict=True):
+        if a is not None:
+            assert_near(a, b)
+
+
+def operands():
+    learned = [torch.randn(shape, requires_grad=True) for shape in [(3, 5), (20, 5), (20,)]]
+    return *learned, torch.randint(20, (3, 4))
+
+
+def test_opcheck():
+    x, weight, bias, active = operands()
+    torch.library.opcheck(sparse_linear_op, (x, weight, bias, active, None))
+    for of_weight in (False, True):
+        arguments = (torch.randn(3, 4), x.detach(), weight.detach(), active, of_weight)
+        torch.library.opcheck(sparse_linear_grad_op, arguments)
+
+
+def test_second_derivatives():
+    x, weight, bias, active = operands()
+    results = []
+    for function in (sparse_linear, sparse_linear_reference):
+        out = function(x, weight, bias, active).square().sum()
+        (dx,) = torch.autograd.grad(out, x, create_graph=True)
+        results.append(torch.autograd.grad(dx.square().sum(), (x, weight, bias)))
+    torch.testing.assert_close(*results)
+
+
+def test_a_factored_gradient_accumulates_as_factors_and_reads_as_the_dense_one():
+    x, weight, bias, active = operands()
+    (once,) = torch.autograd.grad(sparse_linear(x, weight, bias, active).sum(), weight)
+    features = x.detach().clone()
+    for chosen in (active[:, :1], active[:, 1:]):
+        sparse_linear(features, weight, bias, chosen, "").sum().backward()
+    features.zero_()
+    assert isinstance(weight.grad, RowGrad)
+    assert len(weight.grad.factors().x) == 6
+    weight.grad.mul_(2)
+    assert weight.grad.factors() is None
+    sparse_linear(x, weight, bias, active, "").sum().backward()
+    assert_near(weight.grad, 3 * once)
+
+
+def test_factors_never_outgrow_the_dense_gradient():
+    x, weight, bias, active = operands()
+    for _ in range(8):
+        sparse_linear(x, weight, bias, active, "").sum().backward()
+    assert weight.grad.factors() is None
+
+
+@pytest.mark.gpu_kernels
+def test_a_gpu_gives_nan_for_a_class_out_of_range_and_stays_in_bounds():
+    x, weight, _, active = operands()
+    active[1, 2:] = torch.tensor([-1, 20])
+    out = sparse_linear(x, weight, None, active)
+    out.sum().backward()
+    assert torch.equal(out.isnan(), (active < 0) | (active >= 20))
+    assert x.grad[1].isnan().all() and weight.grad.isfinite().all()
+
+
+@pytest.mark.parametrize("wrong", [-1, 20])
+@pytest.mark.cpu_kernels
+def test_a_class_out_of_range_is_refused(wrong):
+    x, weight, bias, active = operands()
+    active[1, 2] = wrong
+    with pytest.raises(RuntimeError, match=rf"class {wrong} is not in \[0, 20\)"):
+        sparse_linear(x, weight, bias, active)
+
+
+@pytest.mark.cpu_kernels
+def test_the_selection_kernels_check_their_arguments():
+    x, active = torch.randn(2, 8), torch.empty(2, 3, dtype=torch.int64)
+    windows, codes = torch.arange(8).int().view(2, 4), torch.zeros(1, 1, 16, 4, dtype=torch.uint8)
+    lookup = native.kernels().wta_lookup
+    with pytest.raises(RuntimeError, match=r"coordinate 8 is not in \[0, 8\)"):
+        lookup(x, windows + 1, codes, torch.ones(2, 10), 10, None, [1, 0, 0], active)
+    with pytest.raises(RuntimeError, match=r"codes must have shape \[2, 1, 16, 4\]"):
+        lookup(x, windows, codes, torch.ones(2, 65), 65, None, [1, 0, 0], active)
+    with pytest.raises(RuntimeError, match="cannot choose 3 of 2 classes"):
+        lookup(x, windows, codes, torch.ones(2, 2), 2, None, [1, 0, 0], active)
