@@ -1,0 +1,95 @@
+// Launches, shared memory, conversions and sums across a block. Every block has kThreads threads,
+// and every sum has a fixed order, so results repeat bit for bit.
+#pragma once
+
+#include <algorithm>
+#include <stdexcept>
+#include <string>
+
+#include "runtime.h"
+
+#define LIT_SHIFT_DEVICE __device__ __forceinline__
+// Two blocks to a multiprocessor allow 128 registers; left to guess, the assembler spills.
+#define LIT_SHIFT_KERNEL __global__ void __launch_bounds__(kThreads, 2)
+#define LIT_SHIFT_UNROLL _Pragma("unroll")
+
+extern __shared__ __align__(128) unsigned char lit_shift_shared_memory[];
+
+namespace lit_shift::cuda {
+
+constexpr int kThreads = 256, kWarp = 32, kWarps = kThreads / kWarp;
+constexpr Index kMostShared = 48 << 10;
+
+inline void check(cudaError_t status) {
+  if (status != cudaSuccess)
+    throw std::runtime_error(std::string("lit_shift's CUDA kernels: ") + cudaGetErrorString(status));
+}
+
+template <class... Parameters, class... Arguments>
+void launch(void (*kernel)(Parameters...), Index blocks, Index shared_bytes, Arguments... arguments) {
+  if (blocks == 0) return;
+  if (blocks > INT32_MAX) throw std::runtime_error("the input needs more than 2^31 thread blocks");
+  cudaLaunchConfig_t config{};
+  config.gridDim = dim3(blocks), config.blockDim = dim3(kThreads);
+  config.dynamicSmemBytes = shared_bytes, config.stream = stream();
+  check(cudaLaunchKernelEx(&config, kernel, arguments...));
+}
+
+template <class T>
+void zero(T* data, Index size) {
+  if (size) check(cudaMemsetAsync(data, 0, size * sizeof(T), stream()));
+}
+
+template <class Layout>
+LIT_SHIFT_DEVICE Layout& shared() {
+  static_assert(sizeof(Layout) <= kMostShared);
+  return *reinterpret_cast<Layout*>(lit_shift_shared_memory);
+}
+
+LIT_SHIFT_DEVICE Index thread_index() { return Index(blockIdx.x) * kThreads + threadIdx.x; }
+
+LIT_SHIFT_DEVICE float widen(float x) { return x; }
+LIT_SHIFT_DEVICE float widen(__nv_bfloat16 x) { return __bfloat162float(x); }
+LIT_SHIFT_DEVICE float widen(__half x) { return __half2float(x); }
+
+template <class T>
+LIT_SHIFT_DEVICE T narrow(float x) {
+  if constexpr (std::is_same_v<T, __nv_bfloat16>) return __float2bfloat16(x);
+  else if constexpr (std::is_same_v<T, __half>) return __float2half(x);
+  else return x;
+}
+
+// Both let NaN through, as torch's ReLU and its gradient do.
+LIT_SHIFT_DEVICE float relu(float x) { return x < 0 ? 0 : x; }
+LIT_SHIFT_DEVICE float gated(float x, float gate) { return gate <= 0 ? 0 : x; }
+
+struct Add {
+  template <class T>
+  LIT_SHIFT_DEVICE T operator()(T a, T b) const { return a + b; }
+};
+
+// Over each aligned group of kWidth lanes. All lanes of the warp must call it, and all get it.
+template <int kWidth = kWarp, class T, class Join = Add>
+LIT_SHIFT_DEVICE T across_lanes(T x, Join join = {}) {
+  LIT_SHIFT_UNROLL for (int step = kWidth / 2; step; step /= 2) {
+    x = join(x, __shfl_xor_sync(0xffffffff, x, step));
+  }
+  return x;
+}
+
+// The same over the block. It takes the first kReduceBytes of shared memory.
+constexpr Index kReduceBytes = kWarps * sizeof(double);
+
+template <class T, class Join = Add>
+LIT_SHIFT_DEVICE T across_block(T x, Join join = {}) {
+  auto& parts = shared<T[kWarps]>();
+  x = across_lanes(x, join);
+  if (threadIdx.x % kWarp == 0) parts[threadIdx.x / kWarp] = x;
+  __syncthreads();
+  x = parts[0];
+  LIT_SHIFT_UNROLL for (int warp = 1; warp < kWarps; ++warp) x = join(x, parts[warp]);
+  __syncthreads();
+  return x;
+}
+
+}  // namespace lit_shift::cuda

@@ -1,0 +1,34 @@
+// The hashed head's CUDA kernels, with the arguments of ops/cpu/wta/kernels.h. T is the weight's
+// type; features, logits and sums are float32. The host cannot check values without waiting for
+// them, so the kernels pass over classes and coordinates that are out of range.
+#pragma once
+
+#include "../../wta_shapes.h"
+#include "../runtime.h"
+
+namespace lit_shift::cuda {
+
+// hash.cu. A bucket's members come in no fixed order, which no vote depends on.
+template <class T, class Code>
+void hash(const Windows&, const CodeLayout&, const T* rows, const float* centre, const bool* dirty,
+          bool abstain, Code* codes, float* spreads);
+void fill_tables(const CodeLayout&, const std::int16_t* codes, const Tables&);
+
+// lookup.cu, votes.cu. A sample's classes come in no fixed order; the caller sorts them.
+void select_by_lookup(const Windows&, const CodeLayout&, const float* x, const std::uint8_t* codes,
+                      Terms, const Choice&);
+void select_by_votes(const CodeLayout&, const std::int16_t* keys, const Tables&, const Choice&);
+
+// sparse.cu. The last three need the pairs' `by_class`.
+template <class T>
+void sparse_linear(const Pairs&, const float* x, const T* weight, const T* bias, float* out);
+template <class T>
+void sparse_input_grad(const Pairs&, const float* grad, const T* weight, float* dx);
+template <class T>
+void sparse_weight_grad(const Pairs&, const float* grad, const float* x, T* dw);
+void sparse_weight_norms(const Pairs&, const float* grad, const float* x, float* norms);
+template <class T>
+void sparse_sgd(const Pairs&, const float* grad, const float* x, Descent, T* weight, T* momentum,
+                bool* dirty);
+
+}  // namespace lit_shift::cuda

@@ -1,0 +1,74 @@
+"""Builds ops/cuda/ for the CPU, under AddressSanitizer, and puts it in the place of the kernels."""
+
+import os
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import torch
+
+from lit_shift.native import backend, build, loaders
+
+EMULATOR = Path(__file__).parent / "emulator"
+TORCH = Path(torch.__file__).parent
+CXX = os.environ.get("CXX", "g++")
+# The fibres' stacks are unknown to the sanitizer. GPUs fault on misaligned access, too.
+SANITIZED = ["-fsanitize=address,alignment", "-fno-sanitize-recover", "--param=asan-stack=0"]
+
+
+def compile_all(sources, folder):
+    def compile_one(source):
+        flags = ["-O1", "-g1", *SANITIZED] if source.suffix == ".cu" else ["-O1"]
+        flags += [f for f in build.FLAGS if f.startswith(("-std", "-D"))]
+        flags += ["-fPIC", "-Wno-unknown-pragmas", "-I", EMULATOR, "-isystem", TORCH / "include"]
+        command = [CXX, *flags, "-x", "c++", "-c", source, "-o", folder / f"{source.stem}.o"]
+        subprocess.run(command, check=True)
+
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        list(pool.map(compile_one, sources))
+
+
+def link(folder):
+    libraries = [f"-L{TORCH / 'lib'}", "-ltorch_cpu", "-lc10", *SANITIZED]
+    command = [CXX, "-shared", *folder.glob("*.o"), *libraries, "-o", folder / "emulated.so"]
+    subprocess.run(command, check=True)
+    return folder / "emulated.so"
+
+
+def build_library(folder):
+    sources = [
+        f for f in build.Library("cuda", build.CPU.root).files() if f.suffix in build.SOURCES
+    ]
+    compile_all([*sources, EMULATOR / "emulator.cpp"], folder)
+    return link(folder)
+
+
+def environment(library):
+    """For a process whose tests take CPU tensors to this library."""
+
+    def runtime(name):
+        return subprocess.check_output([CXX, f"-print-file-name={name}"], text=True).strip()
+
+    return {
+        "LIT_SHIFT_TEST_DEVICE": "emulated",
+        "LIT_SHIFT_TEST_LIBRARY": library,
+        "LD_PRELOAD": f"{runtime('libasan.so')} {runtime('libstdc++.so')}",
+        # New memory is filled with NaN. Recording each allocation's stack would be slow.
+        "ASAN_OPTIONS": "detect_leaks=0:malloc_context_size=0:malloc_fill_byte=255"
+        ":max_malloc_fill_size=4000000:alloc_dealloc_mismatch=0",
+        "OMP_NUM_THREADS": 1,
+    }
+
+
+class EmulatedLoader(loaders.CudaLoader):
+    def _load(self):
+        path = Path(os.environ["LIT_SHIFT_TEST_LIBRARY"])
+        torch.ops.load_library(path)
+        return path
+
+    def device(self):
+        return torch.device("cpu"), "the emulator"
+
+
+def install():
+    backend.LOADERS["cpu"] = EmulatedLoader()
