@@ -1,0 +1,208 @@
+"""Stem, block and chain. Each holds real layers, in running order, and fuses them if it can."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from timm.layers import DropPath
+from timm.models import checkpoint_seq
+from torch import Tensor, nn
+
+from lit_shift.functional.blocks import Settings, blocks_op, split_results
+from lit_shift.functional.stem import stem_op
+from lit_shift.models import fusion
+from lit_shift.models.layers import Shift, check_widths
+
+
+def _count(shape: Sequence[int], stride: int) -> int:
+    """The values per channel after a strided convolution."""
+    return shape[0] * -(-shape[2] // stride) * -(-shape[3] // stride)
+
+
+class Stem(nn.Module):
+    """3×3 convolution, batch-norm, ReLU."""
+
+    def __init__(self, in_channels: int, out_channels: int, stride: int, **factory: Any) -> None:
+        super().__init__()
+        self.stride = stride
+        self.conv = nn.Conv2d(in_channels, out_channels, 3, stride, 1, bias=False, **factory)
+        self.bn = nn.BatchNorm2d(out_channels, **factory)
+        self.act = nn.ReLU(inplace=True)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not torch.jit.is_scripting():  # noqa: SIM102  (TorchScript skips only this exact form)
+            if self._can_fuse(x):
+                return self._fused(x)
+        return self.act(self.bn(self.conv(x)))
+
+    def _can_fuse(self, x: Tensor) -> bool:
+        return (
+            fusion.fusable_input(x)
+            and fusion.is_stock_conv(self.conv, 3, self.stride, 1, x.device)
+            and x.size(1) == self.conv.in_channels
+            and not x.requires_grad
+            and fusion.is_stock_norm(self.bn, _count(x.shape, self.stride))
+            and fusion.is_stock(self.act, nn.ReLU)
+        )
+
+    def _fused(self, x: Tensor) -> Tensor:
+        norm = (self.bn.weight, self.bn.bias, fusion.fixed_stats(self.bn))
+        out, stats, _ = stem_op(
+            fusion.operand(x), self.conv.weight, *norm, self.stride, self.bn.eps
+        )
+        fusion.track([(self.bn, stats, _count(x.shape, self.stride))])
+        return out
+
+
+class AddressBlock(nn.Module):
+    """Grouped 1×1, batch-norm, ReLU, both shifts, grouped 1×1, batch-norm, shortcut, ReLU.
+
+    At equal width the input is added. A wider block places the input, average-pooled if strided,
+    before a branch that makes up the difference; stochastic depth never drops such a branch.
+    """
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        expansion: int,
+        stride: int,
+        groups: int,
+        directions: Sequence[str],
+        drop_path: float = 0.0,
+        **factory: Any,
+    ) -> None:
+        super().__init__()
+        self.concat = out_channels != in_channels
+        if stride not in (1, 2):
+            raise ValueError(f"a block's stride must be 1 or 2, got {stride}")
+        if out_channels < in_channels or (stride == 2 and not self.concat):
+            raise ValueError(
+                f"a block cannot narrow, and a strided one must widen; got {in_channels} to "
+                f"{out_channels} channels at stride {stride}"
+            )
+        check_widths(groups, in_channels=in_channels, out_channels=out_channels)
+        mid = expansion * in_channels
+        branch = out_channels - in_channels if self.concat else out_channels
+        self.stride, self.groups = stride, groups
+
+        self.conv1 = nn.Conv2d(in_channels, mid, 1, groups=groups, bias=False, **factory)
+        self.bn1 = nn.BatchNorm2d(mid, **factory)
+        self.act1 = nn.ReLU(inplace=True)
+        self.shift = Shift(mid, groups, directions)
+        self.conv2 = nn.Conv2d(mid, branch, 1, stride, groups=groups, bias=False, **factory)
+        self.bn2 = nn.BatchNorm2d(branch, **factory)
+        self.drop_path = DropPath(0.0 if self.concat else drop_path)
+        self.shortcut = nn.AvgPool2d(3, 2, 1) if stride == 2 else nn.Identity()
+        self.act2 = nn.ReLU(inplace=True)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not torch.jit.is_scripting():  # noqa: SIM102  (TorchScript skips only this exact form)
+            if fusion.fusable_input(x) and self.is_stock(x.shape, x.device):
+                return _fused([self], x)
+        y = self.shift(self.act1(self.bn1(self.conv1(x))))
+        y = self.drop_path(self.bn2(self.conv2(y)))
+        x = self.shortcut(x)
+        return self.act2(torch.cat([x, y], 1) if self.concat else x + y)
+
+    def output_shape(self, shape: Sequence[int]) -> list[int]:
+        channels = self.conv2.out_channels + (shape[1] if self.concat else 0)
+        return [shape[0], channels, *(-(-size // self.stride) for size in shape[2:])]
+
+    def is_stock(self, shape: Sequence[int], device: torch.device) -> bool:
+        """Whether the fused op does what the layers would, for an input of this shape."""
+        return (
+            fusion.is_stock_conv(self.conv1, 1, 1, self.groups, device)
+            and fusion.is_stock_conv(self.conv2, 1, self.stride, self.groups, device)
+            and shape[1] == self.conv1.in_channels
+            and fusion.is_stock_norm(self.bn1, _count(shape, 1))
+            and fusion.is_stock_norm(self.bn2, _count(shape, self.stride))
+            and fusion.is_stock(self.act1, nn.ReLU)
+            and fusion.is_stock(self.act2, nn.ReLU)
+            and fusion.is_stock(self.shift, Shift)
+            and fusion.is_stock(self.drop_path, DropPath)
+            and self.has_stock_shortcut()
+        )
+
+    def has_stock_shortcut(self) -> bool:
+        pool = self.shortcut
+        if self.stride == 1:
+            return fusion.is_stock(pool, nn.Identity)
+        return (
+            fusion.is_stock(pool, nn.AvgPool2d)
+            and (pool.kernel_size, pool.stride, pool.padding) == (3, 2, 1)
+            and (pool.ceil_mode, pool.count_include_pad, pool.divisor_override)
+            == (False, True, None)
+        )
+
+    def mode(self) -> tuple:
+        """What the blocks of one fused op must share."""
+        norms = (self.bn1.training, self.bn2.training, self.bn1.eps, self.bn2.eps)
+        return (self.shift.moves, self.groups, *norms)
+
+
+def _fused(blocks: Sequence[AddressBlock], x: Tensor) -> Tensor:
+    layers = [pair for b in blocks for pair in ((b.conv1, b.bn1), (b.conv2, b.bn2))]
+    parameters = [p for conv, norm in layers for p in (conv.weight, norm.weight, norm.bias)]
+    given = [fusion.fixed_stats(norm) for _, norm in layers]
+    fixed = [stats for stats in given if stats is not None]
+    keep = None
+    if any(block.drop_path.training and block.drop_path.drop_prob > 0 for block in blocks):
+        ones = x.new_ones(x.size(0), dtype=torch.float32)
+        keep = torch.stack([block.drop_path(ones) for block in blocks])
+    settings = Settings(
+        [block.shift.roll for block in blocks],
+        [block.stride for block in blocks],
+        [block.concat for block in blocks],
+        *blocks[0].mode(),
+    )
+    results = blocks_op(fusion.operand(x), parameters, fixed, keep, *settings)
+    measured = []
+    for block, own in zip(blocks, split_results(results), strict=True):
+        measured.append((block.bn1, own.stats1, _count(x.shape, 1)))
+        measured.append((block.bn2, own.stats2, _count(x.shape, block.stride)))
+        x = own.out
+    fusion.track(measured)
+    return x
+
+
+class Chain(nn.Sequential):
+    """Blocks, or chains of them, in sequence.
+
+    In training it runs them as one op, whose sweeps over memory each serve two neighbours. Without
+    gradients they run one by one, which frees each map as soon as it is used.
+    """
+
+    grad_checkpointing = False
+
+    def forward(self, input: Tensor) -> Tensor:
+        if not torch.jit.is_scripting():
+            if self.grad_checkpointing:
+                return checkpoint_seq(list(self), input)
+            blocks = self._fusable_blocks(input)
+            if blocks:
+                return _fused(blocks, input)
+        for module in self:
+            input = module(input)
+        return input
+
+    def _members(self) -> Iterator[nn.Module]:
+        for module in self:
+            if fusion.is_stock(module, Chain) and not module.grad_checkpointing:
+                yield from module._members()
+            else:
+                yield module
+
+    def _fusable_blocks(self, x: Tensor) -> list[AddressBlock]:
+        if not (fusion.fusable_input(x) and x.requires_grad and torch.is_grad_enabled()):
+            return []
+        blocks: list[AddressBlock] = []
+        shape: Sequence[int] = x.shape
+        for block in self._members():
+            if not (fusion.is_stock(block, AddressBlock) and block.is_stock(shape, x.device)):
+                return []
+            if blocks and block.mode() != blocks[0].mode():
+                return []
+            blocks.append(block)
+            shape = block.output_shape(shape)
+        return blocks

@@ -1,0 +1,104 @@
+"""Whether real layers may be bypassed by a fused op, and the bookkeeping that they would do.
+
+A fused op stands in for layers only while they are stock. Once one is hooked, pruned, replaced or
+reconfigured, its owner calls them one by one, so that the change has its effect.
+"""
+
+from collections.abc import Sequence
+from typing import Any, TypeGuard, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules import module as torch_module
+
+from lit_shift import native
+
+Layer = TypeVar("Layer", bound=nn.Module)
+
+
+def fusable_input(x: Tensor) -> bool:
+    """Input that a layer would refuse, or that is empty, is left to the layers."""
+    return (
+        native.serves(x)
+        and x.dim() == 4
+        and x.numel() > 0
+        and (x.dtype == torch.float32 or torch.is_autocast_enabled(x.device.type))
+        and not torch_module._global_forward_hooks
+        and not torch_module._global_forward_pre_hooks
+        and not torch_module._global_backward_hooks
+        and not torch_module._global_backward_pre_hooks
+    )
+
+
+def operand(x: Tensor) -> Tensor:
+    """The input in the type that the kernels work in: on a GPU, that of autocast."""
+    kind = x.device.type
+    wanted = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else x.dtype
+    return x.to(native.working_type(x, wanted))
+
+
+def is_stock(layer: nn.Module, kind: type[Layer]) -> TypeGuard[Layer]:
+    return type(layer) is kind and not (
+        layer._forward_hooks
+        or layer._forward_pre_hooks
+        or layer._backward_hooks
+        or layer._backward_pre_hooks
+        or "forward" in layer.__dict__
+    )
+
+
+def is_stock_conv(
+    conv: nn.Conv2d, size: int, stride: int, groups: int, device: torch.device
+) -> bool:
+    return (
+        is_stock(conv, nn.Conv2d)
+        and conv.bias is None
+        and conv.weight.dtype == torch.float32
+        and conv.weight.device == device
+        and (conv.kernel_size, conv.stride, conv.groups) == ((size, size), (stride, stride), groups)
+        and (conv.padding, conv.dilation) == ((size // 2, size // 2), (1, 1))
+        and conv.padding_mode == "zeros"
+    )
+
+
+def is_stock_norm(norm: nn.BatchNorm2d, count: int) -> bool:
+    """`count` is the number of values per channel; training on one is the layer's error."""
+    return (
+        is_stock(norm, nn.BatchNorm2d)
+        and norm.weight is not None
+        and norm.bias is not None
+        and norm.weight.dtype == torch.float32
+        and norm.track_running_stats
+        and norm.running_mean is not None
+        and norm.running_mean.dtype == torch.float32
+        and (count > 1 or not norm.training)
+    )
+
+
+def fixed_stats(norm: nn.BatchNorm2d) -> Tensor | None:
+    if norm.training:
+        return None
+    assert norm.running_mean is not None
+    assert norm.running_var is not None
+    return torch.stack([norm.running_mean, norm.running_var])
+
+
+def track(measured: Sequence[tuple[Any, Tensor, int]]) -> None:
+    """Updates running statistics as each (layer, its stats, values per channel) would by itself."""
+    rows: list[tuple] = []
+    for norm, stats, count in measured:
+        if norm.training:
+            kept = (norm.num_batches_tracked, norm.running_mean, norm.running_var)
+            rows.append((*kept, *stats.unbind(), count / (count - 1), norm.momentum))
+    if not rows:
+        return
+    batches, means, variances, new_means, biased, factors, rates = map(
+        list, zip(*rows, strict=True)
+    )
+    torch._foreach_add_(batches, 1)
+    running, new = means + variances, [*new_means, *torch._foreach_mul(biased, factors)]
+    if rates[0] is not None and rates == rates[:1] * len(rates):
+        torch._foreach_lerp_(running, new, rates[0])
+    else:
+        for old, value, rate, seen in zip(running, new, rates * 2, batches * 2, strict=True):
+            old.lerp_(value, 1 / seen if rate is None else rate)

@@ -1,0 +1,122 @@
+"""ShiftResNet, and the four networks on which the paper compares its shift with address shift.
+
+ShiftResNet is from Shift: A Zero FLOP, Zero Parameter Alternative to Spatial Convolutions.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from timm.layers import DropPath
+from timm.models import generate_default_cfgs, register_model
+from torch import Tensor, nn
+
+from lit_shift.functional.moves import FOUR_WAYS, NINE_WAYS
+from lit_shift.models.blocks import AddressBlock
+from lit_shift.models.configs import CIFAR100
+from lit_shift.models.layers import FeatureMapShift
+from lit_shift.models.staged import Stage, StagedNet, create
+
+
+def padded_block(*shape: Any, **options: Any) -> nn.Module:
+    """An `AddressBlock` with feature-map shift for its address shift."""
+    block: Any = AddressBlock(*shape, **options)
+    block.shift = FeatureMapShift(block.conv1.out_channels, options["directions"])
+    return block
+
+
+class ShiftBlock(nn.Module):
+    """1×1, batch-norm, ReLU, feature-map shift, 1×1, batch-norm, ReLU, and then the shortcut."""
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        expansion: int,
+        stride: int,
+        drop_path: float,
+        **factory: Any,
+    ) -> None:
+        super().__init__()
+        mid = expansion * out_channels
+        self.conv1 = nn.Conv2d(in_channels, mid, 1, bias=False, **factory)
+        self.bn1 = nn.BatchNorm2d(mid, **factory)
+        self.act1 = nn.ReLU(inplace=True)
+        self.shift = FeatureMapShift(mid, NINE_WAYS)
+        self.conv2 = nn.Conv2d(mid, out_channels, 1, stride, bias=False, **factory)
+        self.bn2 = nn.BatchNorm2d(out_channels, **factory)
+        self.act2 = nn.ReLU(inplace=True)
+        self.drop_path = DropPath(drop_path)
+        self.shortcut = nn.Sequential()
+        if stride != 1 or in_channels != out_channels:
+            self.shortcut.append(
+                nn.Conv2d(in_channels, out_channels, 1, stride, bias=False, **factory)
+            )
+            self.shortcut.append(nn.BatchNorm2d(out_channels, **factory))
+
+    def forward(self, x: Tensor) -> Tensor:
+        y = self.shift(self.act1(self.bn1(self.conv1(x))))
+        return self.drop_path(self.act2(self.bn2(self.conv2(y)))) + self.shortcut(x)
+
+
+default_cfgs = generate_default_cfgs(
+    {
+        "addressresnet_32_four.untrained": CIFAR100,
+        "addressresnet_32_nine.untrained": CIFAR100,
+        "shiftresnet_32_four.untrained": CIFAR100,
+        "shiftresnet_32_nine.untrained": CIFAR100,
+        "shiftresnet_20.untrained": CIFAR100,
+        "shiftresnet_56.untrained": CIFAR100,
+        "shiftresnet_110.untrained": CIFAR100,
+    }
+)
+
+
+def _compared(block: Callable[..., nn.Module], directions: Sequence[str]) -> dict[str, Any]:
+    stages = [Stage(16, 5, 1), Stage(32, 5, 2), Stage(64, 5, 2)]
+    return {
+        "block": block,
+        "groups": 1,
+        "directions": directions,
+        "stages": stages,
+        "stem_width": 16,
+    }
+
+
+def _original(depth: int) -> dict[str, Any]:
+    stages = [Stage(width, depth, stride, 6, 6) for width, stride in ((16, 1), (32, 2), (64, 2))]
+    return {"block": ShiftBlock, "stages": stages, "stem_width": 16}
+
+
+@register_model
+def addressresnet_32_four(pretrained: bool = False, **kwargs: Any) -> StagedNet:
+    return create("addressresnet_32_four", pretrained, _compared(AddressBlock, FOUR_WAYS), **kwargs)
+
+
+@register_model
+def addressresnet_32_nine(pretrained: bool = False, **kwargs: Any) -> StagedNet:
+    return create("addressresnet_32_nine", pretrained, _compared(AddressBlock, NINE_WAYS), **kwargs)
+
+
+@register_model
+def shiftresnet_32_four(pretrained: bool = False, **kwargs: Any) -> StagedNet:
+    return create("shiftresnet_32_four", pretrained, _compared(padded_block, FOUR_WAYS), **kwargs)
+
+
+@register_model
+def shiftresnet_32_nine(pretrained: bool = False, **kwargs: Any) -> StagedNet:
+    return create("shiftresnet_32_nine", pretrained, _compared(padded_block, NINE_WAYS), **kwargs)
+
+
+@register_model
+def shiftresnet_20(pretrained: bool = False, **kwargs: Any) -> StagedNet:
+    return create("shiftresnet_20", pretrained, _original(3), **kwargs)
+
+
+@register_model
+def shiftresnet_56(pretrained: bool = False, **kwargs: Any) -> StagedNet:
+    return create("shiftresnet_56", pretrained, _original(9), **kwargs)
+
+
+@register_model
+def shiftresnet_110(pretrained: bool = False, **kwargs: Any) -> StagedNet:
+    return create("shiftresnet_110", pretrained, _original(18), **kwargs)

@@ -1,0 +1,163 @@
+"""What all our networks share: a stem, stages of blocks, a classifier, and timm's interface."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from timm.layers import ClassifierHead, calculate_drop_path_rates
+from timm.models import build_model_with_cfg
+from timm.models._features import feature_take_indices
+from torch import Tensor, nn
+
+from lit_shift.models.blocks import Chain, Stem
+
+
+class Stage(NamedTuple):
+    """A stage's first block widens and carries the stride; the others keep their shape."""
+
+    width: int
+    depth: int
+    stride: int
+    first_expansion: int = 3
+    expansion: int = 3
+
+
+class StagedNet(nn.Module):
+    """A stem, stages of blocks, and a pooled linear classifier.
+
+    Args:
+        block: Called with the input's and the output's width, the expansion and the stride, and
+            with `drop_path`, `device` and `dtype` as keywords.
+        stages: Rows of (width, depth, stride, first block's expansion, other blocks' expansion).
+        stem_width: Channels of the 3×3 stem.
+        stem_stride: Its stride.
+        drop_rate: Dropout before the classifier.
+        drop_path_rate: Stochastic depth of the last block; it rises linearly from zero.
+    """
+
+    def __init__(
+        self,
+        block: Callable[..., nn.Module],
+        stages: Sequence[Sequence[int]],
+        stem_width: int,
+        stem_stride: int = 1,
+        in_chans: int = 3,
+        num_classes: int = 1000,
+        global_pool: str = "avg",
+        drop_rate: float = 0.0,
+        drop_path_rate: float = 0.0,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        factory: dict[str, Any] = {"device": device, "dtype": dtype}
+        rows = [Stage(*row) for row in stages]
+        if not rows or any(row.depth < 1 for row in rows):
+            raise ValueError(f"stages must be one or more rows with a depth of 1 or more: {stages}")
+        self.num_classes, self.in_chans = num_classes, in_chans
+
+        self.stem = Stem(in_chans, stem_width, stem_stride, **factory)
+        width, reduction = stem_width, stem_stride
+        # The stem is a feature level only where the first stage has another resolution.
+        self.first_stage_level = int(rows[0].stride > 1)
+        levels: list[dict[str, Any]] = [
+            {"num_chs": width, "reduction": reduction, "module": "stem"}
+        ]
+        self.feature_info = levels[: self.first_stage_level]
+
+        self.stages = Chain()
+        rates: Any = iter(calculate_drop_path_rates(drop_path_rate, sum(r.depth for r in rows)))
+        for index, row in enumerate(rows):
+            shapes = [(width, row.width, row.first_expansion, row.stride)]
+            shapes += [(row.width, row.width, row.expansion, 1)] * (row.depth - 1)
+            blocks = [block(*s, drop_path=next(rates), **factory) for s in shapes]
+            self.stages.append(Chain(*blocks))
+            width, reduction = row.width, reduction * row.stride
+            level = {"num_chs": width, "reduction": reduction, "module": f"stages.{index}"}
+            self.feature_info.append(level)
+
+        self.num_features = self.head_hidden_size = width
+        self.head = ClassifierHead(width, num_classes, global_pool, drop_rate, **factory)
+        for module in self.modules():
+            if isinstance(module, nn.Conv2d):
+                nn.init.kaiming_normal_(module.weight, nonlinearity="relu")
+
+    @torch.jit.ignore
+    def group_matcher(self, coarse: bool = False) -> dict[str, Any]:
+        blocks = r"^stages\.(\d+)" if coarse else r"^stages\.(\d+)\.(\d+)"
+        return {"stem": r"^stem", "blocks": blocks}
+
+    @torch.jit.ignore
+    def set_grad_checkpointing(self, enable: bool = True) -> None:
+        for stage in self.stages:
+            if isinstance(stage, Chain):
+                stage.grad_checkpointing = enable
+
+    @torch.jit.ignore
+    def get_classifier(self) -> nn.Module:
+        return self.head.fc
+
+    def reset_classifier(self, num_classes: int, global_pool: str | None = None) -> None:
+        self.num_classes = num_classes
+        self.head.reset(num_classes, global_pool)
+        weight = next(self.stem.parameters())
+        self.head.to(weight.device, weight.dtype).train(self.training)
+
+    def forward_intermediates(
+        self,
+        x: Tensor,
+        indices: int | list[int] | None = None,
+        norm: bool = False,
+        stop_early: bool = False,
+        output_fmt: str = "NCHW",
+        intermediates_only: bool = False,
+    ) -> list[Tensor] | tuple[Tensor, list[Tensor]]:
+        """Returns the levels of `feature_info` that `indices` names; an int takes the last few.
+
+        There is no final normalisation layer, so `norm` changes nothing.
+        """
+        if output_fmt != "NCHW":
+            raise ValueError(f"output_fmt must be 'NCHW', got {output_fmt!r}")
+        take, last = feature_take_indices(len(self.stages) + self.first_stage_level, indices)
+        x = self.stem(x)
+        intermediates = [x] if self.first_stage_level and 0 in take else []
+        for level, stage in enumerate(self.stages, self.first_stage_level):
+            if stop_early and level > last:
+                break
+            x = stage(x)
+            if level in take:
+                intermediates.append(x)
+        return intermediates if intermediates_only else (x, intermediates)
+
+    def prune_intermediate_layers(
+        self, indices: int | list[int] = 1, prune_norm: bool = False, prune_head: bool = True
+    ) -> list[int]:
+        """Drops the layers that the levels in `indices` do not need."""
+        take, last = feature_take_indices(len(self.stages) + self.first_stage_level, indices)
+        kept = last + 1 - self.first_stage_level
+        if prune_head or kept < len(self.stages):
+            self.num_features = self.head_hidden_size = self.feature_info[last]["num_chs"]
+            self.head.in_features = self.num_features
+            self.reset_classifier(0, "")
+        del self.stages[kept:]
+        return take
+
+    def forward_features(self, x: Tensor) -> Tensor:
+        return self.stages(self.stem(x))
+
+    def forward_head(self, x: Tensor, pre_logits: bool = False) -> Tensor:
+        return self.head(x, pre_logits=pre_logits)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.forward_head(self.forward_features(x))
+
+
+def create(name: str, pretrained: bool, settings: dict[str, Any], **kwargs: Any) -> StagedNet:
+    """`settings` are StagedNet's, and those of its `block`; `kwargs` override them."""
+    settings = {**settings, **kwargs}
+    options = {key: settings.pop(key) for key in ("groups", "directions") if key in settings}
+    settings["block"], stages = partial(settings["block"], **options), settings["stages"]
+    levels = len(stages) + (bool(stages) and Stage(*stages[0]).stride > 1)
+    features = {"out_indices": tuple(range(levels)), "flatten_sequential": True}
+    return build_model_with_cfg(StagedNet, name, pretrained, feature_cfg=features, **settings)
