@@ -1,0 +1,94 @@
+"""Finds the cheapest setting that reaches a recall."""
+
+import bisect
+import dataclasses
+import math
+import warnings
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from lit_shift.wta import seeded
+from lit_shift.wta.exact import exact_topk
+from lit_shift.wta.index import Index
+from lit_shift.wta.settings import MOST_SECTIONS, Settings
+
+HASH_COUNTS = (32, 64, 128, 192, 256, 384, 512, 1024)
+# Selections are made for about this many (sample, class) pairs at a time.
+PAIRS = 1 << 22
+
+
+class Calibration(NamedTuple):
+    settings: dict[str, Any]
+    recall: float  # on the held-out rows
+    held_out_rows: int
+    tuning_recall: float
+    cost: float  # the estimated work, as a share of the dense layer's
+
+
+def recall_of(index: Index, x: Tensor, best: Tensor, count: int) -> float:
+    """How often `best`, [rows, 1], is among a sample's `count` active classes."""
+    size = max(PAIRS // count, 1)
+    pieces = zip(x.split(size), best.split(size), strict=True)
+    return (
+        torch.cat([(index.select(a, count) == b).any(1) for a, b in pieces]).double().mean().item()
+    )
+
+
+def _cost(settings: Settings, classes: int, width: int) -> float:
+    """In reads of one weight. A look-up takes a tenth of that, and a vote about six."""
+    sections = settings.num_hashes * settings.sections
+    scoring = sections / 10
+    if settings.scoring == "votes":
+        scoring = 6 * settings.num_hashes / settings.buckets
+    work = classes * (scoring + 1) + 4 * sections * settings.window
+    return (work + (settings.num_active or 0) * width) / (classes * width)
+
+
+def calibrate(
+    x: Tensor, weight: Tensor, bias: Tensor | None, base: Settings, recall: float
+) -> Calibration:
+    if not 0 < recall <= 1:
+        raise ValueError(f"recall must be above 0 and at most 1, got {recall}")
+    if len(x) < 2 or not x.isfinite().all():
+        raise ValueError(f"calibration needs two or more rows, all finite; got {len(x)} rows")
+    (classes, width), half = weight.shape, len(x) // 2
+    if half * (1 - recall) < 1 - 1e-6 and recall < 1:
+        needed = 2 * math.ceil(1 / (1 - recall) - 1e-6)
+        message = f"{len(x)} rows cannot show a recall of {recall}; that takes {needed} or more"
+        warnings.warn(message, stacklevel=3)
+    shuffle = torch.from_numpy(seeded.splitmix64(base.seed, len(x)).argsort()).to(x.device)
+    x = x[shuffle]
+    best = exact_topk(x, weight, bias, 1)[1]
+    held_out, tuning = (x[:half], best[:half]), (x[half:], best[half:])
+    # Two standard errors above the goal, so that the choice holds on other rows.
+    goal = min(recall + 2 * math.sqrt(recall * (1 - recall) / len(tuning[0])), 1)
+    counts = sorted(
+        {min(round(2 ** (i / 4)), classes) for i in range(4 * classes.bit_length() + 1)}
+    )
+
+    found: list[tuple[float, Settings, Index]] = []
+    for hashes in (h for h in HASH_COUNTS if h * base.sections <= MOST_SECTIONS):
+        settings = dataclasses.replace(base, num_hashes=hashes, num_active=0)
+        if found and _cost(settings, classes, width) >= found[0][0]:
+            break
+        index = Index(settings, weight, bias)
+        enough = bisect.bisect_left(counts, goal, key=partial(recall_of, index, *tuning))
+        settings = dataclasses.replace(settings, num_active=counts[enough])
+        found = sorted(
+            [*found, (_cost(settings, classes, width), settings, index)], key=lambda f: f[0]
+        )[:1]
+
+    # Should the held-out rows disagree, more classes are taken until they do not.
+    _, settings, index = found[0]
+    for count in counts[counts.index(settings.num_active or 0) :]:
+        if (measured := recall_of(index, *held_out, count)) >= recall:
+            break
+    settings = dataclasses.replace(settings, num_active=count)
+    cost = _cost(settings, classes, width)
+    if cost >= 1:
+        warnings.warn(f"at a recall of {recall}, hashing saves nothing on this layer", stacklevel=3)
+    tuned = recall_of(index, *tuning, count)
+    return Calibration(dataclasses.asdict(settings), measured, half, tuned, cost)

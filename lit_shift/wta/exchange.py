@@ -1,0 +1,53 @@
+"""Averages a head's gradient over processes by sending its factors, which DDP cannot do."""
+
+from collections.abc import Iterable
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from lit_shift.functional.row_grad import Factors, joined
+
+REFUSAL = (
+    "with a process_group, HashedSGD averages the head's gradient in step(), so nothing may read "
+    "it earlier. Clip with HashedSGD's max_grad_norm, or leave process_group out."
+)
+
+
+def withhold_from_ddp(model: nn.Module, weights: Iterable[Tensor]) -> None:
+    """Takes effect when `model` itself is wrapped later."""
+    chosen = set(weights)
+    names = [name for name, parameter in model.named_parameters() if parameter in chosen]
+    # DDP looks for a parameter of the root module under ".name".
+    names += [f".{name}" for name in names if "." not in name]
+    before = getattr(model, "_ddp_params_and_buffers_to_ignore", [])
+    model.__dict__["_ddp_params_and_buffers_to_ignore"] = [*before, *names]
+
+
+def _gathered(tensor: Tensor, group: dist.ProcessGroup) -> list[Tensor]:
+    parts = [torch.empty_like(tensor) for _ in range(group.size())]
+    dist.all_gather(parts, tensor, group)
+    return parts
+
+
+def averaged(
+    grad: Tensor | Factors | None, weight: Tensor, group: dist.ProcessGroup
+) -> Tensor | Factors | None:
+    """The same on every process, bit for bit. It is dense if any process's is."""
+    own = [*grad.grad.shape, 0] if isinstance(grad, Factors) else [0, 0, grad is not None]
+    sizes = _gathered(torch.tensor(own, device=weight.device), group)
+    batch, count, any_dense = torch.stack(sizes).amax(0).tolist()
+    if any_dense:
+        if isinstance(grad, Factors):
+            grad = grad.dense(weight)
+        total = torch.zeros_like(weight) if grad is None else grad
+        dist.all_reduce(total, group=group)
+        return total.div_(group.size())
+    if not batch:
+        return None
+    if not isinstance(grad, Factors):
+        x = weight.new_empty(0, weight.size(1), dtype=torch.float32)
+        grad = Factors(x[:, :0], x, x[:, :0].long())
+    shares = Factors(grad.grad / group.size(), grad.x, grad.active).padded(batch, count)
+    everyone = zip(*(_gathered(tensor, group) for tensor in shares), strict=True)
+    return joined([Factors(*factors) for factors in everyone])

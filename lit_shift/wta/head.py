@@ -1,0 +1,304 @@
+"""A linear classifier that computes only the classes that a winner-take-all hash selects.
+
+Paper: Speeding Up Neural Networks for Large Scale Classification using WTA Hashing.
+"""
+
+import dataclasses
+import weakref
+from typing import Any, Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from lit_shift.functional.full_logits import full_logits
+from lit_shift.functional.sparse_linear import sparse_linear
+from lit_shift.native import runs_elsewhere
+from lit_shift.wta.calibration import Calibration, calibrate
+from lit_shift.wta.exact import exact_loss_terms, exact_topk
+from lit_shift.wta.index import Index, identity
+from lit_shift.wta.labels import Shown
+from lit_shift.wta.loss import CrossEntropy
+from lit_shift.wta.settings import resolve, whole
+
+
+class Runtime:
+    """What a head holds beside its weights and settings. A copy or a pickle starts afresh."""
+
+    def __init__(self) -> None:
+        self.index: Index | None = None
+        self.shown: Shown | None = None
+        self.optimizer: weakref.ref | None = None  # the HashedSGD that takes factored gradients
+        self.watcher: Any = None  # called with each hashed training step's features and classes
+
+    def __reduce__(self) -> tuple:
+        return Runtime, ()
+
+
+def _forget_index(head: "WTAHashHead", *_: Any) -> None:
+    head.runtime.index = None
+
+
+class WTAHashHead(nn.Linear):
+    """A replacement for `nn.Linear` as a classifier, with the same state dict.
+
+    | Call | In training mode | In eval mode |
+    |---|---|---|
+    | `head(x)` | exact; hashed under `lit_shift.targets` | exact; hashed if not `exact_eval` |
+    | `head.loss(x, y)` | hashed | exact |
+    | `head.topk(x, k)` | hashed unless `exact=True` | the same |
+
+    Settings left at None follow from the layer's size.
+
+    Args:
+        in_features: The width of the features.
+        num_classes: The number of logits.
+        bias: Whether to add a learned bias.
+        num_hashes: More hashes choose better, and take longer.
+        sections: Of each hash.
+        window: The coordinates that a section compares.
+        num_active: The classes that get exact logits, for each sample. Without it, a small layer
+            computes densely.
+        scoring: `lookup` sums the sample's values at a class's winning coordinates. `votes` is the
+            paper's: it counts collisions in hash tables.
+        rehash_every: The most training steps between two rehashes.
+        seed: Of the coordinates, and of the order among classes with equal scores.
+        exact_eval: Whether `head(x)` is exact in eval mode.
+    """
+
+    __jit_unused_properties__ = ["num_classes", "settings", "hashes"]  # noqa: RUF012
+
+    def __init__(
+        self,
+        in_features: int,
+        num_classes: int,
+        bias: bool = True,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+        *,
+        num_hashes: int | None = None,
+        sections: int | None = None,
+        window: int | None = None,
+        num_active: int | None = None,
+        scoring: Literal["lookup", "votes"] = "lookup",
+        rehash_every: int | None = None,
+        seed: int = 0,
+        exact_eval: bool = True,
+    ) -> None:
+        shape = whole("in_features", in_features, 1), whole("num_classes", num_classes, 1, 1 << 30)
+        given = {"num_hashes": num_hashes, "sections": sections, "window": window}
+        given |= {"num_active": num_active, "rehash_every": rehash_every, "seed": seed}
+        self._given: dict[str, Any] = {**given, "scoring": scoring, "exact_eval": exact_eval}
+        self._settings = resolve(*shape, self._given)
+        super().__init__(*shape, bias, device, dtype)
+        self.runtime = Runtime()
+        self.samples_seen = 0
+        self.register_load_state_dict_post_hook(_forget_index)
+
+    @classmethod
+    def from_linear(cls, linear: nn.Linear, **settings: Any) -> "WTAHashHead":
+        """A head with the very parameters of `linear`, so that ties and optimizers hold."""
+        classes, width = linear.weight.shape[:2]
+        head = cls(width, classes, device="meta")
+        head.configure(**settings)
+        return _adopt(head, linear)
+
+    def to_linear(self) -> nn.Module:
+        """The dense layer with this head's very parameters."""
+        return _adopt(nn.Linear(self.in_features, self.num_classes, device="meta"), self)
+
+    @property
+    def num_classes(self) -> int:
+        return self.weight.size(0)
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The settings in force, as plain values. `num_active` is None for a dense head."""
+        return dataclasses.asdict(self._settings)
+
+    @property
+    def hashes(self) -> bool:
+        return self._settings.num_active is not None
+
+    def configure(self, **settings: Any) -> None:
+        """Changes these settings, and keeps the others."""
+        given = {**self._given, **settings}
+        self._settings, self._given = resolve(self.in_features, self.num_classes, given), given
+        self.rehash()
+
+    def rehash(self) -> None:
+        """Has the next call hash all rows again. Needed only after editing rows through `.data`."""
+        _forget_index(self)
+
+    def calibrate(self, features: Tensor, recall: float = 0.999) -> Calibration:
+        """Adopts the cheapest `num_hashes` and `num_active` that find the exact top class so often.
+
+        It tunes on half of the rows, and reports the recall on the other half.
+        """
+        result = calibrate(self._rows(features).detach(), *self._layer(), self._settings, recall)
+        self.configure(**result.settings)
+        return result
+
+    def forward(self, input: Tensor) -> Tensor:
+        if not torch.jit.is_scripting():  # noqa: SIM102  (TorchScript skips only this exact form)
+            if self._forward_hashes(input):
+                return self._hashed_forward(input)
+        return F.linear(input, self.weight.flatten(1), self.bias)
+
+    def _forward_hashes(self, x: Tensor) -> bool:
+        """A graph that will run elsewhere gets the exact layer."""
+        if runs_elsewhere(x):
+            return False
+        self._check(x)
+        wanted = self.runtime.shown is not None if self.training else not self._settings.exact_eval
+        return wanted and self.hashes
+
+    @torch.compiler.disable
+    def _hashed_forward(self, features: Tensor) -> Tensor:
+        x, leading = self._rows(features), features.shape[:-1]
+        shown = self.runtime.shown if self.training else None
+        if shown:
+            logits, active = self._train(x, shown.forced(leading, self.num_classes, x.device))
+        else:
+            logits, active = self._infer(x, 1)
+        guard = shown is not None and not shown.soft
+        logits = full_logits(logits.to(self._result_type()), active, self.num_classes, guard)
+        return logits.view(*leading, self.num_classes)
+
+    @torch.compiler.disable
+    def loss(
+        self,
+        features: Tensor,
+        target: Tensor,
+        *,
+        weight: Tensor | None = None,
+        ignore_index: int = -100,
+        reduction: str = "mean",
+        label_smoothing: float = 0.0,
+        mix_target: Tensor | None = None,
+        lam: float | Tensor = 1.0,
+    ) -> Tensor:
+        """`F.cross_entropy` of the logits, without building them in full.
+
+        `target` holds class indices, with the features' leading dimensions. With `mix_target` the
+        result is `lam * loss(target) + (1 - lam) * loss(mix_target)`; `lam` may be given per
+        sample. When hashed, the softmax and the smoothing cover the active classes.
+        """
+        x = self._rows(features)
+        rule = CrossEntropy(
+            self.num_classes, features.shape[:-1], weight, reduction, label_smoothing, lam
+        )
+        labels = rule.labels(target, mix_target, ignore_index)
+        if self.training and self.hashes:
+            terms = rule.terms(*self._train(x, labels), labels)
+        else:
+            terms = exact_loss_terms(x, self.weight.flatten(1), self.bias, labels, weight)
+        loss = rule.reduce(*terms, labels)
+        return loss if torch.is_autocast_enabled(x.device.type) else loss.to(x.dtype)
+
+    @torch.compiler.disable
+    def topk(self, features: Tensor, k: int, *, exact: bool = False) -> tuple[Tensor, Tensor]:
+        """The `k` highest logits and their distinct classes, best first, as [..., k] each."""
+        x, k = self._rows(features), whole("k", k, 1, self.num_classes)
+        if exact or not self.hashes:
+            values, classes = exact_topk(x, self.weight.flatten(1), self.bias, k)
+        else:
+            logits, active = self._infer(x, k)
+            values, places = logits.topk(k)
+            values, classes = values.to(self._result_type()), active.gather(1, places)
+        shape = (*features.shape[:-1], k)
+        return values.view(shape), classes.view(shape)
+
+    def _check(self, x: Tensor) -> None:
+        weight = self.weight
+        if x.dim() == 0 or x.size(-1) != weight.size(1):
+            raise ValueError(
+                f"features must have shape [..., {weight.size(1)}], got {list(x.shape)}"
+            )
+        if x.device != weight.device:
+            raise ValueError(f"the features are on {x.device} and the head on {weight.device}")
+        if x.dtype != weight.dtype and not (
+            x.is_floating_point() and torch.is_autocast_enabled(x.device.type)
+        ):
+            raise TypeError(f"the features are {x.dtype} and the head is {weight.dtype}")
+
+    def _rows(self, features: Tensor) -> Tensor:
+        self._check(features)
+        return features.reshape(-1, features.size(-1))
+
+    def _result_type(self) -> torch.dtype:
+        device, dtype = self.weight.device.type, self.weight.dtype
+        casts = torch.is_autocast_enabled(device) and dtype != torch.float64
+        return torch.get_autocast_dtype(device) if casts else dtype
+
+    def _layer(self) -> tuple[Tensor, Tensor | None]:
+        bias = self.bias
+        return self.weight.detach().flatten(1), None if bias is None else bias.detach()
+
+    def _index(self, for_training: bool) -> Index:
+        weight, bias = self._layer()
+        index = self.runtime.index
+        # An index that has served evaluation may hold swapped-in weights, such as an EMA's.
+        if (
+            not index
+            or index.identity != identity(weight, bias)
+            or (for_training and not index.age)
+        ):
+            index = self.runtime.index = Index(self._settings, weight, bias, for_training)
+        elif not for_training:
+            index.make_current(weight, bias)
+        if for_training:
+            index.begin_step(weight, bias)
+        return index
+
+    def _count(self, at_least: int) -> int:
+        return min(max(self._settings.num_active or 0, at_least), self.num_classes)
+
+    def _infer(self, x: Tensor, at_least: int) -> tuple[Tensor, Tensor]:
+        active = self._index(for_training=False).select(x, self._count(at_least))
+        return sparse_linear(x, self.weight, self.bias, active), active
+
+    def _select(self, x: Tensor, count: int, forced: Tensor) -> Tensor:
+        return self._index(for_training=True).select(x, count, forced, self.samples_seen)
+
+    def _train(self, x: Tensor, forced: Tensor) -> tuple[Tensor, Tensor]:
+        runtime, active = self.runtime, self._select(x, self._count(forced.size(1) + 1), forced)
+        self.samples_seen += len(x)
+        if runtime.watcher:
+            runtime.watcher(self, x.detach(), active)
+        optimizer = runtime.optimizer and runtime.optimizer()
+        factored = optimizer.refusal if optimizer else None
+        return sparse_linear(x, self.weight, self.bias, active, factored), active
+
+    def extra_repr(self) -> str:
+        s = self._settings
+        how = f"{s.scoring} {s.num_hashes}×{s.sections}×{s.window}, num_active={s.num_active}"
+        return f"{super().extra_repr()}, {how if self.hashes else 'dense'}"
+
+
+class ConvHead(WTAHashHead):
+    """Stands for a 1×1 convolution. The weight keeps its shape, and `forward` takes NCHW."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        if not torch.jit.is_scripting():  # noqa: SIM102  (TorchScript skips only this exact form)
+            if self._forward_hashes(input.movedim(-3, -1)):
+                return self._hashed_forward(input.movedim(-3, -1)).movedim(-1, -3)
+        return F.conv2d(input, self.weight, self.bias)
+
+    @classmethod
+    def from_linear(cls, linear: Any, **settings: Any) -> WTAHashHead:
+        head = super().from_linear(linear, **settings)
+        head.__dict__.update(in_channels=head.in_features, out_channels=head.out_features)
+        return head
+
+    def to_linear(self) -> nn.Module:
+        return _adopt(nn.Conv2d(self.in_features, self.num_classes, 1, device="meta"), self)
+
+
+def _adopt(layer: Any, source: nn.Module) -> Any:
+    layer.weight, layer.bias = source.weight, source.bias
+    return layer.train(source.training)
+
+
+def heads_in(model: nn.Module) -> dict[str, WTAHashHead]:
+    return {name: m for name, m in model.named_modules() if isinstance(m, WTAHashHead)}

@@ -1,0 +1,40 @@
+"""What follows from a head's seed. Stored settings depend on these results, so they never change.
+
+The generator is SplitMix64, which no library's release can alter.
+"""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+_COORDINATES, _ORDER = 0, 1
+
+
+def splitmix64(seed: int, count: int) -> np.ndarray:
+    z = np.uint64(seed) + np.arange(1, count + 1, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
+    z = (z ^ (z >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    z = (z ^ (z >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return z ^ (z >> np.uint64(31))
+
+
+def _stream(seed: int, purpose: int, count: int) -> np.ndarray:
+    return splitmix64(int(splitmix64(seed, 2)[purpose]), count)
+
+
+def coordinates(seed: int, width: int, sections: int, window: int) -> Tensor:
+    """[sections, window]. Random permutations are cut into windows, so coverage is even."""
+    per_round = width // window
+    rounds = -(-sections // per_round)
+    keys = _stream(seed, _COORDINATES, rounds * width).reshape(rounds, width)
+    windows = keys.argsort(1, kind="stable")[:, : per_round * window].reshape(-1, window)
+    return torch.from_numpy(windows[:sections].astype(np.int32))
+
+
+def class_order(seed: int, classes: int) -> tuple[int, int]:
+    """A multiplier and an offset with which `(n * multiplier + offset) % classes` permutes."""
+    multiplier, offset = (int(value) % classes for value in _stream(seed, _ORDER, 2))
+    while math.gcd(multiplier, classes) != 1:
+        multiplier += 1
+    return multiplier % classes, offset

@@ -1,0 +1,36 @@
+"""Shows a batch's labels to the heads inside a model."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from torch import Tensor, nn
+
+from lit_shift.wta.head import heads_in
+from lit_shift.wta.labels import Shown
+
+
+@contextmanager
+def targets(
+    model: nn.Module, labels: Tensor | Sequence[Tensor], *, ignore_index: int = -100
+) -> Iterator[None]:
+    """Inside, each head of `model` that is in training mode hashes, with these labels forced in.
+
+    Args:
+        model: A head, or a module that holds some.
+        labels: Class indices; or several such tensors, as for mixup; or soft targets of shape
+            [..., num_classes], of which the eight likeliest classes are forced in.
+        ignore_index: This label forces nothing.
+    """
+    given = list(labels) if isinstance(labels, Sequence) else [labels]
+    if not given or not all(isinstance(each, Tensor) for each in given):
+        raise TypeError(f"labels must be a tensor or a tuple of them, got {type(labels).__name__}")
+    before = [(head.runtime, head.runtime.shown) for head in heads_in(model).values()]
+    if not before:
+        raise ValueError("the model has no WTAHashHead; call lit_shift.swap_head(model) first")
+    for runtime, _ in before:
+        runtime.shown = Shown(given, ignore_index)
+    try:
+        yield
+    finally:
+        for runtime, shown in before:
+            runtime.shown = shown

@@ -1,0 +1,347 @@
+import copy
+import io
+import json
+import pickle
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from lit_shift import WTAHashHead, targets
+from lit_shift.wta import exact, seeded
+from tests.support import DEVICE, OpLog, assert_near, clustered, using_backend
+
+SCORINGS = ["lookup", "votes"]
+
+
+def hashed(call):
+    with OpLog() as log:
+        call()
+    return any("sparse_linear" in name for name in log.names)
+
+
+def test_which_call_is_hashed():
+    head, x, y = WTAHashHead(32, 100, num_active=8), torch.randn(4, 32), torch.arange(4)
+
+    def shown():
+        with targets(head, y):
+            head(x)
+
+    calls = [lambda: head(x), shown, lambda: head.loss(x, y), lambda: head.topk(x, 2)]
+    calls.append(lambda: head.topk(x, 2, exact=True))
+    assert [hashed(call) for call in calls] == [False, True, True, True, False]
+    head.eval()
+    assert [hashed(call) for call in calls] == [False, False, False, True, False]
+    head.configure(exact_eval=False)
+    assert [hashed(call) for call in calls] == [True, True, False, True, False]
+    with targets(head, y):
+        inside = head(x)
+    assert torch.equal(inside, head(x))
+
+
+def test_defaults_follow_the_size():
+    def defaults(*shape, **settings):
+        found = WTAHashHead(*shape, device="meta", **settings).settings
+        return [found[key] for key in ("num_hashes", "sections", "window", "num_active")]
+
+    assert defaults(4096, 10184) == [256, 1, 16, 64]
+    assert defaults(4096, 10184, scoring="votes") == [256, 3, 8, 64]
+    assert defaults(512, 100_000) == [128, 1, 16, 256]
+    assert defaults(2048, 1000)[3] is None
+    head, x = WTAHashHead(3, 10), torch.randn(2, 3)
+    assert not hashed(lambda: (head.loss(x, torch.arange(2)), head.topk(x, 1)))
+
+
+def test_the_generator_never_changes():
+    """The first value is SplitMix64's published one for seed 0."""
+    assert seeded.splitmix64(0, 1).tolist() == [0xE220A8397B1DCDAF]
+    assert seeded.coordinates(7, 10, 3, 4).tolist() == [[9, 5, 4, 2], [3, 1, 0, 8], [2, 3, 7, 8]]
+    assert seeded.class_order(7, 1000) == (837, 960)
+
+
+@pytest.mark.parametrize("scoring", SCORINGS)
+@pytest.mark.parametrize("leading", [(), (0,), (5,), (2, 3), (2, 0, 3)])
+def test_logits_are_finite_and_exact_where_active(scoring, leading):
+    head = WTAHashHead(20, 70, num_active=6, scoring=scoring)
+    x, y = torch.randn(*leading, 20), torch.randint(70, leading)
+    dense = head.to_linear()(x)
+    with targets(head, y):
+        logits = head(x)
+    active = torch.isclose(logits, dense, atol=1e-5)
+    assert logits.shape == dense.shape and logits.isfinite().all()
+    assert (active.sum(-1) == 6).all() and active.gather(-1, y[..., None]).all()
+    assert (logits.softmax(-1)[~active] < 1e-6).all()
+    logits.sum().backward()
+    values, classes = head.topk(x, 9)
+    assert_near(values, dense.gather(-1, classes))
+    assert (values.diff() <= 0).all() and (classes.sort().values.diff() > 0).all()
+    assert head.loss(x, y, reduction="none").shape == leading
+
+
+@pytest.mark.parametrize("mode", ["lookup", "votes", "eval", "reference"])
+@pytest.mark.parametrize("reduction", ["none", "mean", "sum"])
+@pytest.mark.parametrize("weighted", [False, True])
+@pytest.mark.parametrize(("smoothing", "lam"), [(0, None), (0.2, None), (0.1, 0.3)])
+def test_with_every_class_active_loss_is_cross_entropy(
+    mode, reduction, weighted, smoothing, lam, monkeypatch
+):
+    monkeypatch.setattr(exact, "LOGITS", 1)
+    monkeypatch.setattr(exact, "NARROWEST", 16)
+    head = WTAHashHead(17, 50, num_active=50, scoring="votes" if mode == "votes" else "lookup")
+    head.train(mode != "eval")
+    x, (a, b) = torch.randn(9, 17, requires_grad=True), torch.randint(50, (2, 9))
+    a[2] = b[4] = 7
+    options = {"reduction": reduction, "label_smoothing": smoothing, "ignore_index": 7}
+    options["weight"] = torch.rand(50) if weighted else None
+    expected = F.cross_entropy(head.to_linear()(x), a, **options)
+    if lam:
+        expected = lam * expected + (1 - lam) * F.cross_entropy(head.to_linear()(x), b, **options)
+        options |= {"mix_target": b, "lam": lam}
+    with using_backend("reference" if mode == "reference" else "native"):
+        actual = head.loss(x, a, **options)
+    grad, leaves = torch.rand_like(expected), (x, head.weight, head.bias)
+    torch.testing.assert_close(actual, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(y, leaves, grad) for y in (actual, expected)))
+
+
+def test_all_labels_ignored_is_as_in_torch():
+    head, x = WTAHashHead(8, 30, num_active=4), torch.randn(3, 8)
+    loss = head.loss(x, torch.full((3,), -100))
+    loss.backward()
+    assert loss.isnan() and not head.weight.grad.any()
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_a_class_masked_by_its_bias_stays_out(training):
+    layer, x, y = clustered()
+    head = WTAHashHead.from_linear(layer, num_active=16).train(training)
+    head.bias.data[y[0]] = -torch.inf
+    keep = y != y[0]
+    loss = head.loss(x[keep], y[keep])
+    loss.backward()
+    assert loss.isfinite() and head.weight.grad.isfinite().all()
+    assert not (head.topk(x, 5)[1] == y[0]).any()
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_loss_and_topk_never_build_the_full_logits(training):
+    head, x = WTAHashHead(32, 20_000).train(training), torch.randn(512, 32)
+    with torch.profiler.profile(profile_memory=True) as recording:
+        head.loss(x, torch.arange(512)).backward()
+        found = head.topk(x, 3, exact=not training)
+    events = recording.profiler.kineto_results.events()
+    assert 0 < max(e.nbytes() for e in events if e.name() == "[memory]") < 512 * 20_000
+    if not training:
+        torch.testing.assert_close(found, tuple(head(x).topk(3)))
+
+
+@pytest.mark.parametrize(("scoring", "least"), [("lookup", 0.99), ("votes", 0.9)])
+def test_it_finds_the_top_class(scoring, least):
+    layer, x, _ = clustered()
+    found = WTAHashHead.from_linear(layer, num_active=8, scoring=scoring).topk(x, 1)[1]
+    assert (found[:, 0] == layer(x).argmax(1)).float().mean() >= least
+
+
+def test_a_class_with_nan_shows():
+    head = WTAHashHead(16, 2000, bias=False, num_active=4)
+    head.weight.data[1234, 3] = torch.nan
+    assert head.topk(torch.randn(5, 16), 1)[0].isnan().all()
+
+
+@pytest.mark.parametrize(("scale", "outsized"), [(1.5, False), (10, True)])
+def test_inference_favours_large_rows_and_training_only_outsized_ones(scale, outsized):
+    head, x = WTAHashHead(64, 400, bias=False, num_active=20), torch.randn(200, 64)
+    head.weight.data[:100] *= scale
+    with targets(head, torch.full((200,), 399)):
+        logits = head(x)
+    active = logits > logits.min(1, keepdim=True).values
+    share = active[:, :100].sum() / active.sum()
+    assert share > 0.6 if outsized else share < 0.3
+    assert (head.topk(x, 20)[1] < 100).float().mean() > 0.5
+
+
+@pytest.mark.parametrize(("uneven", "least"), [("biases", 0.97), ("norms", 0.75)])
+def test_lookup_heeds_strong_biases_and_uneven_norms_which_votes_miss(uneven, least):
+    layer, x, _ = clustered()
+    if uneven == "biases":
+        layer.bias.data.normal_(0, 3)
+    else:
+        layer.weight.data *= torch.randn(300, 1).exp()
+    heads = [WTAHashHead.from_linear(layer, num_active=16, scoring=name) for name in SCORINGS]
+    lookup, votes = ((h.topk(x, 1)[1][:, 0] == layer(x).argmax(1)).float().mean() for h in heads)
+    assert lookup > least > votes + 0.2
+
+
+@pytest.mark.parametrize("scoring", SCORINGS)
+def test_zero_rows_all_get_their_turn(scoring):
+    head = WTAHashHead(16, 96, bias=False, num_active=8, scoring=scoring)
+    nn.init.zeros_(head.weight)
+    for _ in range(8):
+        head.loss(torch.randn(2, 16), torch.zeros(2, dtype=torch.int64)).backward()
+    assert head.weight.grad.any(1).sum() > 80
+
+
+def test_smoothing_in_the_users_loss_neither_explodes_nor_drifts():
+    layer, x, y = clustered()
+    head = WTAHashHead.from_linear(layer, num_active=16)
+    with targets(head, y):
+        theirs = F.cross_entropy(head(x), y, label_smoothing=0.1)
+    head.samples_seen = 0
+    ours = head.loss(x, y, label_smoothing=0.1)
+    grads = [torch.autograd.grad(loss, (head.weight, head.bias)) for loss in (theirs, ours)]
+    assert theirs < ours + 2
+    assert grads[0][1].sum().abs() < 1e-6
+    torch.testing.assert_close(*grads, atol=1e-5, rtol=0)
+
+
+@pytest.mark.cpu_kernels
+def test_mixup_trains_when_both_labels_are_shown_and_raises_otherwise():
+    head, x = WTAHashHead(16, 500, num_active=12), torch.randn(8, 16)
+    a, b = torch.arange(16).view(2, 8)
+    soft = 0.9 * (0.7 * F.one_hot(a, 500) + 0.3 * F.one_hot(b, 500)) + 0.1 / 500
+    for shown in ((a, b), soft):
+        head.zero_grad()
+        with targets(head, shown):
+            F.cross_entropy(head(x), soft).backward()
+        assert (head.bias.grad[b] < 0).all()
+    with targets(head, a), pytest.raises(ValueError, match="both labels or the soft targets"):
+        F.cross_entropy(head(x), soft).backward()
+
+
+@pytest.mark.parametrize("scoring", SCORINGS)
+def test_checkpoints_move_both_ways_and_selections_repeat(scoring):
+    layer, x, y = clustered()
+    head = WTAHashHead(64, 300, num_active=8, scoring=scoring, seed=5)
+    head.load_state_dict(layer.state_dict())
+    optimizer = torch.optim.SGD(head.parameters(), 1.0, fused=True)
+    for _ in range(3):
+        head.loss(x, y).backward()
+        optimizer.step()
+    torch.save(head.state_dict(), file := io.BytesIO())
+    state = torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+    assert list(state) == ["weight", "bias"]
+    layer.load_state_dict(state)
+    again = WTAHashHead(64, 300, **json.loads(json.dumps(head.settings)))
+    again.load_state_dict(state)
+    for other in (again, copy.deepcopy(head), pickle.loads(pickle.dumps(head))):
+        assert torch.equal(other.topk(x, 8)[1], head.topk(x, 8)[1])
+    assert torch.equal(head.topk(x[5:6], 8)[1], head.topk(x, 8)[1][5:6])
+
+
+CHANGES = {
+    "load_state_dict": lambda head, new: head.load_state_dict(new.state_dict()),
+    "through data": lambda head, new: head.weight.data.copy_(new.weight),
+    "in place": lambda head, new: head.weight.detach().copy_(new.weight),
+    "new parameter": lambda head, new: setattr(head, "weight", new.weight),
+    "cast": lambda head, new: head.double().weight.data.copy_(new.weight) is head.float(),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.parametrize("training", [True, False])
+def test_inference_never_uses_stale_tables(change, training):
+    new, x, y = clustered()
+    head = WTAHashHead(64, 300, num_active=8).train(training)
+    with torch.inference_mode():
+        head.topk(x, 1)
+    CHANGES[change](head, new)
+    assert (head.topk(x, 1)[1][:, 0] == y).float().mean() > 0.95
+    head.train().loss(x, y).backward()
+
+
+def test_staleness_is_bounded_in_training():
+    new, x, y = clustered()
+    head, ages = WTAHashHead(64, 300, num_active=8, rehash_every=3), []
+    for step in range(5):
+        head.loss(x, y)
+        ages.append(head.runtime.index.staleness(head.weight.detach()).item() > 0)
+        if step == 0:
+            head.weight.data.copy_(new.weight)
+    assert ages == [False, True, True, False, False]
+
+
+@pytest.mark.parametrize("kind", ["autocast", torch.bfloat16, torch.float16, torch.float64])
+def test_other_precisions(kind):
+    layer, x, y = clustered(rows=7)
+    if kind != "autocast":
+        layer, x = layer.to(kind), x.to(kind)
+    head = WTAHashHead.from_linear(layer, num_active=300)
+    with torch.autocast(DEVICE, torch.bfloat16, enabled=kind == "autocast"), targets(head, y):
+        x = x.bfloat16() if kind == "autocast" else x
+        pairs = [(head(x), layer(x)), (head.loss(x, y), F.cross_entropy(layer(x), y))]
+        pairs.append((head.topk(x, 2)[0], layer(x).topk(2).values))
+    for ours, theirs in pairs:
+        assert ours.dtype == theirs.dtype
+        assert_near(ours, theirs, 2e-2)
+        assert_near(*(torch.autograd.grad(z.sum(), head.weight)[0] for z in (ours, theirs)), 3e-2)
+
+
+@pytest.mark.parametrize("scoring", SCORINGS)
+def test_nan_in_gives_nan_out_for_that_sample(scoring):
+    head, x = WTAHashHead(16, 200, num_active=4, scoring=scoring), torch.randn(3, 16)
+    x[1, 5], y = torch.nan, torch.arange(3)
+    with targets(head, y):
+        outputs = [head(x), head.topk(x, 2)[0], head.loss(x, y, reduction="none")]
+    for out in outputs:
+        assert out[1].isnan().all() and out[::2].isfinite().all()
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"num_active": 101}, "num_active must be from 1 to 100"),
+        ({"num_active": 0.5}, "num_active must be an integer"),
+        ({"num_hashes": 0}, "num_hashes must be at least 1"),
+        ({"num_hashes": 10**9}, r"num_hashes \* sections must be from 1 to 65536"),
+        ({"window": 17}, "window must be from 2 to 16 for lookup"),
+        ({"window": 33, "scoring": "votes"}, "from 2 to 32 for votes scoring of 32 features"),
+        ({"sections": 6, "scoring": "votes"}, "buckets, must be from 1 to 32768"),
+        ({"scoring": "vote"}, "'lookup' or 'votes'"),
+        ({"rehash_every": 0}, "rehash_every"),
+        ({"seed": -1}, "seed"),
+    ],
+)
+def test_impossible_settings_are_refused(settings, message):
+    with pytest.raises(ValueError, match=message):
+        WTAHashHead(32, 100, **settings)
+
+
+@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.cpu_kernels
+def test_wrong_input_is_refused(training):
+    head, x = WTAHashHead(8, 30, num_active=4).train(training), torch.randn(2, 8)
+    y = torch.arange(2)
+    cases = {
+        r"shape \[..., 8\], got \[2, 7\]": lambda: head(x[:, :7]),
+        r"shape \[..., 8\], got \[16\]": lambda: head.topk(x.flatten(), 1),
+        "from 0 to 29.*got 30": lambda: head.loss(x, y + 29),
+        "from 0 to 29.*got -1": lambda: head.loss(x, y - 1),
+        "integer class indices": lambda: head.loss(x, y.float()),
+        r"leading dimensions \[2\], got \[1\]": lambda: head.loss(x, y[:1]),
+        r"weight must have shape \[30\]": lambda: head.loss(x, y, weight=torch.ones(3)),
+        "reduction": lambda: head.loss(x, y, reduction="avg"),
+        "mix_target, which is missing": lambda: head.loss(x, y, lam=0.5),
+        "k must be from 1 to 30": lambda: head.topk(x, 31),
+        "features are torch.float64": lambda: head.topk(x.double(), 1),
+        "no WTAHashHead": lambda: targets(nn.Linear(2, 2), y).__enter__(),
+    }
+    for message, call in cases.items():
+        with pytest.raises((ValueError, TypeError), match=message):
+            call()
+    for labels, message in ((y + 29, "got 30"), (torch.arange(3), "do not fit")):
+        with targets(head.train(), labels), pytest.raises(ValueError, match=message):
+            head(x)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_graphs():
+    model, x = nn.Sequential(WTAHashHead(8, 30, num_active=4)), torch.randn(2, 8)
+    y, expected = torch.arange(2), model(x)
+    exported = torch.export.export(model, (x,)).module()
+    whole = torch.compile(model, backend="aot_eager", fullgraph=True)
+    for graph in (torch.jit.script(model), torch.fx.symbolic_trace(model), exported, whole):
+        torch.testing.assert_close(graph(x), expected)
+    with targets(model, y):
+        logits = torch.compile(model, backend="aot_eager")(x)
+    assert torch.isclose(logits, expected, atol=1e-6).sum() == 8
