@@ -1,0 +1,143 @@
+"""Reads a model as a list of blocks, with every batch-norm folded into its convolution."""
+
+from collections.abc import Iterator
+from typing import Any, Literal, NamedTuple, NoReturn
+
+import torch
+from timm.layers import DropPath
+from torch import Tensor, nn
+
+from lit_shift._errors import InputError
+from lit_shift.models.addressnet import SlidingBlock
+from lit_shift.models.blocks import AddressBlock, Chain, Stem
+from lit_shift.models.fusion import is_stock
+from lit_shift.models.layers import FeatureMapShift, Shift, ShiftConv2d
+from lit_shift.models.staged import StagedNet
+
+
+class Conv(NamedTuple):
+    """`weight` is [out, in / groups]. The stem's columns are its taps, with the channels inside."""
+
+    weight: Tensor
+    bias: Tensor
+    groups: int
+    stride: int
+
+    @property
+    def in_channels(self) -> int:
+        return self.weight.size(1) * self.groups
+
+
+class Read(NamedTuple):
+    """Where a channel comes from."""
+
+    channel: int
+    dy: int
+    dx: int
+
+
+class Block(NamedTuple):
+    """relu(second(shift(copy(relu(first(x))))), with the shortcut), cut to its last channels."""
+
+    first: Conv | None
+    copy: list[Read] | None  # with zero padding
+    shift: list[Read]
+    second: Conv
+    shortcut: Literal["add", "join"] | None
+    width: int
+
+
+def shifted(channels: int, moves: list[int], roll: int = 0) -> list[Read]:
+    slices = [c * (len(moves) // 2) // channels for c in range(channels)]
+    return [Read((c + roll) % channels, *moves[2 * s : 2 * s + 2]) for c, s in enumerate(slices)]
+
+
+def fold(model: nn.Module) -> tuple[Conv, list[Block]]:
+    """The stem and the blocks, as they compute in eval mode."""
+    if type(model) is not StagedNet:
+        raise InputError(
+            "optimize_for_inference takes a model built on address shift, as timm.create_model "
+            f"returns it, or a Classifier's `.model`; got {type(model).__name__}"
+        )
+    if any(parameter.is_meta for parameter in model.parameters()):
+        raise InputError("the model is on the meta device, so it has no weights")
+    reader = _Reader(model)
+    reader.stock(model, StagedNet)
+    stem = reader.stock(model.stem, Stem)
+    reader.stock(stem.act, nn.ReLU)
+    return reader.conv(stem.conv, stem.bn, 3, nn.Conv2d), list(reader.blocks(model.stages))
+
+
+class _Reader:
+    def __init__(self, model: nn.Module) -> None:
+        self.names = {module: name or "the model" for name, module in model.named_modules()}
+
+    def refuse(self, module: nn.Module, why: str) -> NoReturn:
+        raise InputError(f"optimize_for_inference cannot run {self.names[module]}: {why}")
+
+    def stock(self, module: nn.Module, *kinds: type[nn.Module]) -> Any:
+        if type(module) not in kinds:
+            wanted = " or ".join(kind.__name__ for kind in kinds)
+            self.refuse(module, f"it is a {type(module).__name__}, where {wanted} is expected")
+        if not is_stock(module, type(module)):
+            self.refuse(module, "it is hooked or pruned; remove that first")
+        return module
+
+    def conv(self, conv: Any, norm: Any, size: int, *kinds: type[nn.Module]) -> Conv:
+        self.stock(conv, *kinds)
+        self.stock(norm, nn.BatchNorm2d, nn.SyncBatchNorm)
+        shape = (conv.kernel_size, conv.padding, conv.dilation, conv.padding_mode)
+        if shape != ((size, size), (size // 2,) * 2, (1, 1), "zeros") or conv.groups > 1 < size:
+            self.refuse(conv, f"it is not a plain {size}×{size} convolution")
+        if conv.stride not in ((1, 1), (2, 2)):
+            self.refuse(conv, f"its stride is {conv.stride}, and must be 1 or 2")
+        if norm.running_var is None:
+            self.refuse(norm, "it has no running statistics")
+
+        def value(tensor: Tensor | None, default: float = 0) -> Tensor:
+            given = torch.tensor(default, device="cpu") if tensor is None else tensor.detach()
+            return given.to("cpu", torch.float64)
+
+        scale = value(norm.weight, 1) / (value(norm.running_var) + norm.eps).sqrt()
+        bias = value(norm.bias) + scale * (value(conv.bias) - value(norm.running_mean))
+        weight = value(conv.weight).movedim(1, 3).flatten(1) * scale[:, None]
+        return Conv(weight.float(), bias.float(), conv.groups, conv.stride[0])
+
+    def blocks(self, module: Any) -> Iterator[Block]:
+        self.stock(module, AddressBlock, SlidingBlock, Chain, nn.Sequential)
+        if isinstance(module, AddressBlock):
+            yield self.address_block(module)
+        elif isinstance(module, SlidingBlock):
+            inner = self.address_block(self.stock(module.block, AddressBlock))
+            yield inner._replace(width=module.width)
+        elif len(module) == 3 and isinstance(module[0], ShiftConv2d):
+            self.stock(module[2], nn.ReLU)
+            conv = self.conv(module[0], module[1], 1, ShiftConv2d)
+            shift = shifted(conv.in_channels, module[0].moves, module[0].roll)
+            yield Block(None, None, shift, conv, None, len(conv.weight))
+        else:
+            for member in module:
+                yield from self.blocks(member)
+
+    def address_block(self, block: Any) -> Block:
+        first = self.conv(block.conv1, block.bn1, 1, nn.Conv2d)
+        between = self.stock(block.shift, Shift, FeatureMapShift, nn.ChannelShuffle)
+        kinds = (nn.Conv2d,) if isinstance(between, Shift) else (nn.Conv2d, ShiftConv2d)
+        second = self.conv(block.conv2, block.bn2, 1, *kinds)
+        self.stock(block.act1, nn.ReLU)
+        self.stock(block.act2, nn.ReLU)
+        self.stock(block.drop_path, DropPath, nn.Identity)
+        if (first.stride, second.stride) != (1, block.stride) or not block.has_stock_shortcut():
+            self.refuse(block, "its shortcut or a stride has been changed")
+
+        mid, copy = len(first.weight), None
+        if isinstance(between, FeatureMapShift):
+            pairs = zip(between.moves[::2], between.moves[1::2], between.widths, strict=True)
+            copy = shifted(mid, [step for dy, dx, width in pairs for step in (dy, dx) * width])
+        elif isinstance(between, nn.ChannelShuffle):
+            each = between.groups
+            copy = [Read(c % each * (mid // each) + c // each, 0, 0) for c in range(mid)]
+        mover = between if copy is None else block.conv2
+        shift = shifted(mid, getattr(mover, "moves", [0, 0]), getattr(mover, "roll", 0))
+        width = len(second.weight) + block.concat * first.in_channels
+        return Block(first, copy, shift, second, "join" if block.concat else "add", width)

@@ -1,0 +1,36 @@
+"""Picks the fastest way to run a model on its device."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from lit_shift import native
+from lit_shift._errors import InputError
+from lit_shift.inference.cpu import CpuNetwork
+from lit_shift.inference.folding import fold
+from lit_shift.inference.graphs import GraphNetwork, LayerNetwork
+
+
+def optimize_for_inference(model: nn.Module, *, dtype: torch.dtype = torch.float32) -> nn.Module:
+    """A new module that computes what `model` does in eval mode, with the least latency.
+
+    It takes any batch and image size, from any thread, and returns float32. It holds a copy of the
+    weights as they are now, and cannot be trained, moved or saved.
+
+    Args:
+        model: One built on address shift, on the device on which it will run.
+        dtype: `torch.bfloat16` computes in that type where the hardware and the model allow it.
+            The result's `dtype` says which type is in use.
+    """
+    if dtype not in (torch.float32, torch.bfloat16):
+        raise InputError(f"dtype must be torch.float32 or torch.bfloat16, got {dtype}")
+    source: Any = model
+    with torch.inference_mode(False), torch.no_grad():
+        stem, blocks = fold(model)
+        device = source.stem.conv.weight.device.type
+        if device == "cuda":
+            return GraphNetwork(model, dtype)
+        if device == "cpu" and native.available(device):
+            return CpuNetwork(model, dtype, stem, blocks)
+        return LayerNetwork(model, torch.float32)

@@ -1,0 +1,56 @@
+"""What every result of `optimize_for_inference` shares."""
+
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+
+from lit_shift._errors import InputError
+from lit_shift.native import runs_elsewhere
+
+_NOT_SAVED = "an optimized model is made at start-up; save or copy the model that it was made of"
+
+
+class Runner(nn.Module):
+    """Gives float32 results without gradients. `dtype` is the type in which it computes."""
+
+    def __init__(self, model: Any, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.dtype, self.training = dtype, False
+        self.device, self.in_chans = model.stem.conv.weight.device, model.stem.conv.in_channels
+
+    def forward(self, x: Tensor) -> Tensor:
+        if runs_elsewhere(x):
+            raise InputError("trace or export the model itself, not its optimized form")
+        shape = x.shape
+        if len(shape) != 4 or shape[1] != self.in_chans or not (shape[2] and shape[3]):
+            raise InputError(
+                f"expected images of shape [batch, {self.in_chans}, height, width], "
+                f"got {list(shape)}"
+            )
+        if x.device != self.device:
+            raise InputError(
+                f"the images are on {x.device}, and the model was optimized on {self.device}"
+            )
+        if not x.is_floating_point():
+            raise InputError(f"expected normalised floating-point images, got {x.dtype}")
+        if torch.compiler.is_compiling():
+            return torch.compiler.disable(self.run)(x)
+        return self.run(x)
+
+    def run(self, x: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def train(self, mode: bool = True) -> "Runner":
+        return self
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        """Inside another module it is derived state. Alone, its empty state would lose a model."""
+        if not prefix:
+            raise InputError(_NOT_SAVED)
+
+    def __getstate__(self) -> NoReturn:
+        raise InputError(_NOT_SAVED)
+
+    def extra_repr(self) -> str:
+        return f"device={self.device}, dtype={self.dtype}"

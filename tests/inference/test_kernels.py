@@ -1,0 +1,95 @@
+"""The whole-network kernel against the layers, over odd widths, moves and sizes."""
+
+import pytest
+import timm
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from lit_shift import native, optimize_for_inference
+from lit_shift.functional.moves import DIRECTIONS
+from lit_shift.inference.program import COPY
+from lit_shift.models.addressnet import SlidingBlock, shuffle_block
+from lit_shift.models.blocks import AddressBlock
+from lit_shift.models.mobilenet import address_block
+from lit_shift.models.shiftresnet import padded_block
+from tests.samples import TINY
+from tests.support import assert_near, scramble_norms, sides, thread_counts, using_threads
+
+pytestmark = pytest.mark.cpu_kernels
+
+
+@st.composite
+def networks(draw):
+    """Headless, so that a single wrong pixel shows."""
+    kinds = [AddressBlock] * 3 + [SlidingBlock, shuffle_block, padded_block, address_block]
+    block, groups = draw(st.sampled_from(kinds)), draw(st.integers(1, 3))
+    directions = draw(st.lists(st.sampled_from(sorted(DIRECTIONS)), min_size=1, max_size=3))
+    unit = {address_block: 4, SlidingBlock: 6 * groups}.get(block, groups * draw(st.integers(1, 2)))
+    first, wider = (unit * draw(st.integers(1, 3)) for _ in range(2))
+    last = min(first + wider, 2 * first) if block is SlidingBlock else first + wider
+    expansion = len(directions) * (2 if groups > 1 else 1)
+    stages = [[first, 2, 1, expansion, expansion]]
+    stages += [[last, 2, draw(st.integers(1, 2)), expansion, expansion]]
+    options = {"stages": stages, "stem_width": first, "stem_stride": draw(st.integers(1, 2))}
+    options |= {"in_chans": draw(st.integers(1, 3)), "num_classes": 0, "global_pool": ""}
+    torch.manual_seed(0)
+    if block is address_block:
+        return timm.create_model("address_mobilenet_025", **options)
+    options |= {"block": block, "groups": groups, "directions": directions}
+    return timm.create_model("addressnet_20", **options)
+
+
+@pytest.mark.usefixtures("_each_instruction_set")
+@settings(max_examples=120)
+@given(networks(), st.integers(1, 4), sides, sides, thread_counts)
+def test_it_matches_the_layers(model, batch, height, width, threads):
+    model, x = scramble_norms(model).eval(), torch.randn(batch, model.in_chans, height, width)
+    fast, halves = (optimize_for_inference(model, dtype=t) for t in (torch.float32, torch.bfloat16))
+    expected = model.double()(x.double()).detach()
+    with using_threads(threads):
+        results = fast(x), halves(x)
+    assert_near(results[0], expected, 5e-6)
+    assert_near(results[1], expected, 0.025)
+    with using_threads(1):
+        assert torch.equal(fast(x[-1:]), results[0][-1:])
+        assert torch.equal(halves(x[-1:]), results[1][-1:])
+
+
+@pytest.mark.parametrize(("height", "width"), [(3, 700), (700, 2), (130, 131), (7, 7), (13, 14)])
+def test_rows_wider_than_a_tile_and_more_runs_than_sources(height, width):
+    options = {"directions": ("up", "left") * 18, "groups": 1, "stem_width": 18}
+    options |= {"stages": [[18, 1, 1, 2], [36, 1, 2, 2]], "num_classes": 0, "global_pool": ""}
+    model = scramble_norms(timm.create_model("addressnet_32_shuffle", **options)).eval()
+    x = torch.randn(1, 3, height, width)
+    with using_threads(5):
+        assert_near(optimize_for_inference(model)(x), model.double()(x.double()).detach())
+
+
+def test_no_shift_and_no_concatenation_is_a_step_of_its_own():
+    steps = optimize_for_inference(timm.create_model("enhanced_addressnet_20_concat")).program[0]
+    assert len(steps) == 1 + 9 and COPY not in steps[:, 0]
+    # Only the two strided blocks write to another region than they read.
+    assert (steps[:, 1] != steps[:, 2]).sum() == 2
+
+
+def test_a_damaged_program_raises_or_stays_inside_its_buffer():
+    fast, refused = optimize_for_inference(timm.create_model("addressnet_20", **TINY)), 0
+
+    def run(buffer):
+        x, out = torch.ones(1, 3, 5, 6), torch.empty(1, 100)
+        return native.kernels().network(x, fast.program, False, *fast.classifier, buffer, out)
+
+    for row in [row for table in fast.program[:4] for row in (table[0], table[-1])]:
+        for column, right in enumerate(row.tolist()):
+            for wrong in (-2, right + 1, 1 << 40):
+                row[column] = wrong
+                try:
+                    guarded = torch.full((run(torch.empty(0)) + 2048,), 7.0)
+                except (RuntimeError, ValueError):
+                    refused += 1
+                    continue
+                assert run(guarded[1024:-1024]) == 0
+                assert (guarded[:1024] == 7).all() and (guarded[-1024:] == 7).all()
+            row[column] = right
+    assert refused > 100
