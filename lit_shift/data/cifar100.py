@@ -1,0 +1,101 @@
+"""CIFAR-100 (Krizhevsky, 2009)."""
+
+from collections.abc import Iterable
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from lit_shift._errors import InputError
+from lit_shift._statistics import CIFAR100_MEAN, CIFAR100_STD
+from lit_shift.data import folders
+from lit_shift.data.cifar100_archive import read_archive
+from lit_shift.data.images import read_exact
+from lit_shift.data.module import LoaderName, RecipeDataModule
+from lit_shift.data.samples import Split
+from lit_shift.data.transforms import Crop
+
+ARCHIVES = [
+    f"cifar-100-{kind}{end}" for end in ("", ".tar.gz", ".tar") for kind in ("python", "binary")
+]
+
+
+class CIFAR100DataModule(RecipeDataModule):
+    """CIFAR-100 from class folders or from an official archive. Nothing is downloaded.
+
+    It has no validation split, so validation and test both use the test split.
+
+    Args:
+        root: A folder with `train/<class>/` and `test/<class>/`; or the official Python or binary
+            archive, packed or unpacked; or the folder that holds it; or a prepared folder.
+        batch_size: The total over all devices.
+        padding: Training crops are taken from the image padded with this many black pixels.
+        flip: Whether half the training images are mirrored.
+        num_workers: For each device. One core prepares batches far faster than a CPU trains.
+        loader: `auto` takes FFCV where it is installed.
+    """
+
+    kind = "cifar100"
+    mean, std = CIFAR100_MEAN, CIFAR100_STD
+
+    def __init__(
+        self,
+        root: str | Path,
+        batch_size: int = 128,
+        padding: int = 4,
+        flip: bool = True,
+        num_workers: int = 0,
+        loader: LoaderName = "auto",
+    ) -> None:
+        super().__init__(root, batch_size, num_workers, loader)
+        if not 0 <= padding <= 32:
+            raise InputError(f"padding must be from 0 to 32, got {padding}")
+        self.padding, self.flip = padding, flip
+
+    @cached_property
+    def archive(self) -> Path | None:
+        root = self.root
+        if (root / "test").is_dir():
+            return None
+        if root.is_file() or (root / "test").is_file() or (root / "test.bin").is_file():
+            return root
+        for name in ARCHIVES:
+            if (root / name).exists():
+                return root / name
+        raise InputError(
+            f"{root} has no test/ with class folders, and no cifar-100-python.tar.gz or "
+            "cifar-100-binary.tar.gz, packed or unpacked"
+        )
+
+    def inspect(self) -> dict[str, Any]:
+        if self.archive:
+            classes = read_archive(self.archive, "test").classes
+        else:
+            classes = folders.class_names(self.root / "train")
+        return {"classes": classes, "splits": ["train", "val"], "image_size": 32}
+
+    def load(self, split: str) -> Split:
+        name = "train" if split == "train" else "test"
+        if self.archive:
+            return read_archive(self.archive, name)
+        paths, labels = zip(*folders.labelled_files(self.root / name, self.classes), strict=True)
+        images = torch.empty(len(paths), 3, 32, 32, dtype=torch.uint8)
+        for index, path in enumerate(paths):
+            images[index] = read_exact(path, 32)
+        return Split(images, torch.tensor(labels), self.classes)
+
+    def transform(self) -> Crop:
+        return Crop(self.facts["image_size"], self.padding, self.flip, self.mean, self.std)
+
+    def sources(self) -> Iterable[Any]:
+        if self.archive:
+            return [
+                self.archive,
+                *(sorted(self.archive.iterdir()) if self.archive.is_dir() else []),
+            ]
+        return [
+            self.classes,
+            *folders.image_files(self.root / "train"),
+            *folders.image_files(self.root / "test"),
+        ]

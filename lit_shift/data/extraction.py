@@ -1,0 +1,78 @@
+"""Writes the features of class folders, in constant memory, and goes on where it was stopped.
+
+Rows are appended to each .npy file behind room for its header, which is written last. The record
+says `complete` only after that. A stopped run's whole chunks are kept.
+"""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from filelock import FileLock
+from tqdm import tqdm
+
+from lit_shift._errors import InputError
+from lit_shift.data import prepared
+from lit_shift.data.extractor import Extractor
+from lit_shift.data.features import RECORD
+from lit_shift.data.image_folder import ImageFolderDataModule
+from lit_shift.data.images import ImageFiles
+from lit_shift.data.reading import CHUNK, chunks, cores
+
+HEADER = 128  # NumPy pads a plain array's header to this
+
+
+def _write_features(path: Path, images: ImageFiles, extractor: Extractor) -> None:
+    count = len(images.labels)
+    width = extractor(images.read(torch.tensor([0]))).size(1)
+    path.touch()
+    done = min(max(path.stat().st_size - HEADER, 0) // (2 * width) // CHUNK * CHUNK, count)
+    with (
+        path.open("rb+") as file,
+        tqdm(None, path.name, count, initial=done, unit=" images") as bar,
+    ):
+        file.truncate(HEADER + 2 * width * done)
+        file.seek(0, os.SEEK_END)
+        for chunk in chunks(images.read, count, min(cores() - 1, 8), done):
+            rows = extractor(chunk).half()
+            if not rows.isfinite().all():
+                name = images.path(bar.n + int((~rows.isfinite().all(1)).nonzero()[0]))
+                raise InputError(f"the features of {name} do not fit in float16")
+            file.write(rows.numpy().tobytes())
+            bar.update(len(rows))
+        file.flush()
+        os.fsync(file.fileno())
+        file.seek(0)
+        header: Any = {"descr": "<f2", "fortran_order": False, "shape": (count, width)}
+        np.lib.format.write_array_header_1_0(file, header)
+
+
+def _extract(data: ImageFolderDataModule, extractor: Extractor, folder: Path) -> None:
+    job = {"classes": data.classes, "extractor": extractor.spec, "images": data.fingerprint()}
+    if (folder / RECORD).exists():
+        record = prepared.read_record(folder / RECORD)
+        if any(record.get(key) != value for key, value in job.items()):
+            raise InputError(
+                f"{folder} was begun with other images or settings; choose another folder"
+            )
+        if record["complete"]:
+            return
+    elif any(not path.name.startswith(".") for path in folder.iterdir()):
+        raise InputError(f"{folder} is not empty")
+    prepared.write_record(folder / RECORD, {**job, "complete": False})
+    for split in data.facts["splits"]:
+        images = data.load(split)
+        np.save(folder / f"{split}_labels.npy", images.labels.numpy())
+        _write_features(folder / f"{split}_features.npy", images, extractor)
+    prepared.write_record(folder / RECORD, {**job, "complete": True})
+
+
+def extract(data: ImageFolderDataModule, extractor: Extractor, folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with FileLock(folder / ".lock"):
+            _extract(data, extractor, folder)
+    except OSError as error:
+        raise InputError(f"cannot write {folder}: {error.strerror or error}") from error

@@ -1,0 +1,144 @@
+"""Fixed features in NumPy files, for training a classifier alone."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lit_shift._errors import InputError
+from lit_shift.data import prepared
+from lit_shift.data.module import LoaderName, RecipeDataModule
+from lit_shift.data.samples import held_out_mask
+from lit_shift.data.transforms import Standardise
+
+RECORD = "features.json"
+MEAN_NORM, MEASURED_ROWS, MOST_CLASSES = 8, 8192, 1 << 24
+
+
+def _array(path: Path, rank: int, kinds: str) -> np.ndarray:
+    try:
+        array = np.lib.format.open_memmap(path, "r")
+    except (OSError, ValueError) as error:
+        raise InputError(f"cannot read the array {path}: {error}") from error
+    if array.ndim != rank or array.dtype.kind not in kinds or not array.size:
+        wanted = "[rows, width] numbers" if rank == 2 else "one integer for each row"
+        raise InputError(
+            f"{path} holds {array.dtype} of shape {list(array.shape)}; expected {wanted}"
+        )
+    return array
+
+
+class FeatureRows:
+    """Mapped from the file. float16 stays as it is, and all other types become float32."""
+
+    def __init__(self, folder: Path, name: str) -> None:
+        self.path, label_path = (folder / f"{name}_{part}.npy" for part in ("features", "labels"))
+        self.labels = torch.from_numpy(np.array(_array(label_path, 1, "iu"), np.int64))
+        count = len(_array(self.path, 2, "fiub"))
+        if count != len(self.labels):
+            raise InputError(
+                f"{self.path} has {count} rows, and there are {len(self.labels)} labels"
+            )
+        if not 0 <= self.labels.min() <= self.labels.max() < MOST_CLASSES:
+            raise InputError(f"the labels in {label_path} must be from 0 to {MOST_CLASSES - 1}")
+        self.rows = torch.arange(count)
+        self.mapped: np.ndarray | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "mapped": None}  # a worker maps the file itself
+
+    def keep(self, mask: Tensor) -> "FeatureRows":
+        self.rows, self.labels = self.rows[mask], self.labels[mask]
+        return self
+
+    def read(self, indices: Tensor) -> Tensor:
+        if self.mapped is None:
+            self.mapped = _array(self.path, 2, "fiub")
+        rows, half = self.rows[indices], self.mapped.dtype.newbyteorder("=") == np.float16
+        values = torch.from_numpy(
+            np.asarray(self.mapped[rows.numpy()], "f2" if half else "f4", "C")
+        )
+        if not torch.stack(values.aminmax()).isfinite().all():
+            row = rows[~values.isfinite().all(1)][0]
+            raise InputError(f"row {row} of {self.path} has a value that is not a finite float32")
+        return values
+
+
+class FeatureDataModule(RecipeDataModule):
+    """Features are centred, and scaled to a mean norm of 8, so that one learning rate suits any.
+
+    Args:
+        root: A folder with `train_features.npy` and `train_labels.npy`, and perhaps the same for
+            `val` and `test`, as `lit-shift extract` writes; or a prepared folder.
+        batch_size: The total over all devices.
+        val_fraction: Without `val` and `test`, this share of each class is held out.
+        num_workers: For each device.
+        loader: `auto` takes FFCV where it is installed.
+    """
+
+    kind = "features"
+
+    def __init__(
+        self,
+        root: str | Path,
+        batch_size: int = 256,
+        val_fraction: float = 0.5,
+        num_workers: int = 0,
+        loader: LoaderName = "auto",
+    ) -> None:
+        super().__init__(root, batch_size, num_workers, loader)
+        self.val_fraction = val_fraction
+
+    def _names(self) -> dict[str, str]:
+        """Each split's name in the files."""
+        held_out = [n for n in ("val", "test") if (self.root / f"{n}_features.npy").exists()]
+        return dict(
+            zip(("train", "val", "test"), ["train", *(held_out or ["train"])], strict=False)
+        )
+
+    def inspect(self) -> dict[str, Any]:
+        record = prepared.read_record(self.root / RECORD) if (self.root / RECORD).exists() else {}
+        if not record.get("complete", True):
+            raise InputError(
+                f"the extraction into {self.root} is unfinished; run it again to go on"
+            )
+        splits = {name: self.load(name) for name in self._names()}
+        train, most = splits["train"], max(int(s.labels.max()) for s in splits.values())
+        classes = record.get("classes") or [str(label) for label in range(most + 1)]
+        if most >= len(classes):
+            raise InputError(f"{self.root} has the label {most}, and {len(classes)} classes")
+        count = len(train.labels)
+        rows = train.read(
+            torch.linspace(0, count - 1, min(count, MEASURED_ROWS), dtype=torch.float64).long()
+        ).double()
+        for own in splits.values():
+            if (width := own.read(torch.tensor([0])).size(1)) != rows.size(1):
+                raise InputError(f"{own.path} has {width} columns, and training has {rows.size(1)}")
+        mean = rows.mean(0)
+        std = (rows - mean).norm(dim=1).mean().item() / MEAN_NORM or 1.0
+        statistics = {"mean": mean.float().tolist(), "std": [std]}
+        return {
+            "classes": classes,
+            "splits": list(splits),
+            "extractor": record.get("extractor"),
+            **statistics,
+        }
+
+    def load(self, split: str) -> FeatureRows:
+        names = self._names()
+        rows = FeatureRows(self.root, names[split])
+        if names["val"] != "train":
+            return rows
+        return rows.keep(torch.eq(held_out_mask(rows.labels, self.val_fraction), split == "val"))
+
+    def transform(self) -> Standardise:
+        return Standardise(self.facts["mean"], self.facts["std"])
+
+    def description(self) -> dict[str, Any]:
+        return {key: self.facts[key] for key in ("classes", "mean", "std", "extractor")}
+
+    def sources(self) -> Iterable[Any]:
+        return [self.val_fraction, self.root / RECORD, *sorted(self.root.glob("*.npy"))]

@@ -1,0 +1,111 @@
+"""Batches from a .beton file, equal to the torch loader's. Import it after `ffcv_import.require`.
+
+FFCV reads and decodes. The order and the augmentation come from our sampler, and our own thread
+drives FFCV's pipeline: its thread would swallow exceptions, and outlive an abandoned epoch.
+"""
+
+import collections
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numba
+import numpy as np
+import torch
+from ffcv.fields.decoders import NDArrayDecoder, SimpleRGBImageDecoder
+from ffcv.loader import Loader
+from ffcv.loader.epoch_iterator import EpochIterator
+from torch import Tensor
+
+from lit_shift.data.ffcv_import import keeping_torch_threads
+from lit_shift.data.sampling import EpochSampler
+from lit_shift.data.transforms import Crop, Transform
+
+AHEAD = 3
+
+
+def _crop(images: np.ndarray, places: np.ndarray, levels: np.ndarray, out: np.ndarray) -> None:
+    """`Crop` in one pass, from channels-last bytes to channels-first floats."""
+    stored, size = images.shape[1], out.shape[2]
+    for n in numba.prange(len(out)):
+        top, left, mirrored = places[n]
+        for h in range(size):
+            for w in range(size):
+                y, x = top + h, left + (size - 1 - w if mirrored else w)
+                inside = 0 <= y < stored and 0 <= x < stored
+                for c in range(3):
+                    out[n, c, h, w] = levels[c, images[n, y, x, c] if inside else 0]
+
+
+_crop_alone = numba.njit(_crop, nogil=True)
+_crop_together = numba.njit(_crop, nogil=True, parallel=True)
+
+
+class _Pipeline(EpochIterator):
+    def start(self) -> None:
+        """Its own thread never runs."""
+
+
+class FfcvLoader:
+    """Each batch is new memory, so it is safe to keep."""
+
+    batch_sampler = None  # Lightning expects one of any loader that has a sampler
+
+    def __init__(
+        self, path: Path, transform: Transform, sampler: EpochSampler, batch_size: int, workers: int
+    ) -> None:
+        self.transform, self.sampler, self.batch_size = transform, sampler, batch_size
+        self.workers = min(max(workers, 1), numba.config.NUMBA_NUM_THREADS)  # type: ignore[attr-defined]
+        self.path, self.pins = path, torch.cuda.is_available()
+        self.labels = torch.from_numpy(self.loader.reader.metadata["f1"].copy())
+
+    @cached_property
+    def loader(self) -> Any:
+        decoder = SimpleRGBImageDecoder if isinstance(self.transform, Crop) else NDArrayDecoder
+        options = {"pipelines": {"sample": [decoder()], "label": None}, "batches_ahead": 0}
+        with keeping_torch_threads():
+            return Loader(str(self.path), self.batch_size, self.workers, True, seed=0, **options)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """FFCV's loader cannot be pickled, so a copy makes its own."""
+        return {key: value for key, value in vars(self).items() if key != "loader"}
+
+    def __len__(self) -> int:
+        return -(-len(self.sampler) // self.batch_size) - self.sampler.drops_last(self.batch_size)
+
+    def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
+        pairs = self.sampler.pairs()
+        pipeline = _Pipeline(self.loader, pairs[:, 0].numpy())
+        pool = ThreadPoolExecutor(1, "lit_shift-ffcv", numba.set_num_threads, (self.workers,))
+        waiting: collections.deque[Future] = collections.deque()
+        try:
+            for number, batch in enumerate(pairs.split(self.batch_size)[: len(self)]):
+                waiting.append(pool.submit(self._read, pipeline, number, batch))
+                if len(waiting) > AHEAD:
+                    yield self._finish(*waiting.popleft().result())
+            while waiting:
+                yield self._finish(*waiting.popleft().result())
+        finally:
+            pool.shutdown(cancel_futures=True)
+            pipeline.close()
+
+    def _read(self, pipeline: Any, number: int, pairs: Tensor) -> tuple[Tensor, Tensor]:
+        """In the loader's thread, which leaves large torch ops, and so torch's threads, alone."""
+        indices, draws = pairs.T.contiguous()
+        (stored,) = pipeline.run_pipeline(number, indices.numpy(), 0, None)
+        crop = self.transform
+        if not isinstance(crop, Crop):
+            # Features in float16 are stored as their bits.
+            values = stored.view(np.float16) if stored.dtype == np.int16 else stored
+            return torch.from_numpy(values.copy()), indices
+        places = crop.places(stored.shape[1], draws if self.sampler.shuffle else None, len(indices))
+        out = torch.empty(len(indices), 3, crop.size, crop.size, pin_memory=self.pins)
+        run = _crop_together if self.workers > 1 else _crop_alone
+        run(stored, places.numpy(), crop.levels().numpy(), out.numpy())
+        return out, indices
+
+    def _finish(self, batch: Tensor, indices: Tensor) -> tuple[Tensor, Tensor]:
+        done = isinstance(self.transform, Crop)
+        return batch if done else self.transform(batch), self.labels[indices]

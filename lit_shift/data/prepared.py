@@ -1,0 +1,69 @@
+"""A prepared data set: a folder of .beton files, and the record that vouches for them."""
+
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from lit_shift._errors import InputError
+
+RECORD, FORMAT = "lit_shift.json", 1
+
+
+def read_record(path: Path) -> dict[str, Any]:
+    try:
+        record = json.loads(path.read_text("utf-8-sig"))
+        version = int(record["format"])
+    except (OSError, ValueError, LookupError, TypeError) as error:
+        raise InputError(f"cannot read the record {path}: {error}") from error
+    if version > FORMAT:
+        raise InputError(f"{path} has format {version}; upgrade lit_shift to read it")
+    return record
+
+
+def write_record(path: Path, record: dict[str, Any]) -> None:
+    """All or nothing."""
+    draft = path.with_name(f".{path.name}.draft")
+    with draft.open("w", encoding="utf-8") as file:
+        json.dump({"format": FORMAT, **record}, file, indent=1)
+        file.flush()
+        os.fsync(file.fileno())
+    draft.replace(path)
+
+
+def checked_file(folder: Path, record: dict[str, Any], split: str) -> Path:
+    """FFCV reads a cut-off file without complaint, and returns wrong pixels."""
+    path, expected = folder / f"{split}.beton", record["splits"][split]["bytes"]
+    size = path.stat().st_size if path.exists() else 0
+    if size != expected:
+        raise InputError(f"{path} has {size} bytes and should have {expected}; prepare it again")
+    return path
+
+
+@contextmanager
+def writing(folder: Path) -> Iterator[Path | None]:
+    """A hidden folder that becomes `folder` at the end; or None if that is prepared already."""
+    draft = folder.with_name(f".{folder.name}.draft")
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(folder.with_name(f".{folder.name}.lock")):
+            if (folder / RECORD).exists():
+                yield None
+                return
+            shutil.rmtree(draft, ignore_errors=True)  # left by a process that was killed
+            draft.mkdir()
+            try:
+                yield draft
+                for file in draft.iterdir():
+                    with file.open("rb+") as written:
+                        os.fsync(written.fileno())
+                draft.replace(folder)
+            finally:
+                shutil.rmtree(draft, ignore_errors=True)
+    except OSError as error:
+        raise InputError(f"cannot write {folder}: {error.strerror or error}") from error

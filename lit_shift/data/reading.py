@@ -1,0 +1,37 @@
+"""One pass over a split, on worker processes."""
+
+import os
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.data import Dataset
+
+from lit_shift._errors import InputError
+from lit_shift.data.torch_loader import TorchLoader
+
+CHUNK = 32
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+class _Caught(Dataset):
+    def __init__(self, read: Callable[[Tensor], Any]) -> None:
+        self.read = read
+
+    def __getitem__(self, indices: range) -> Any:
+        try:
+            return self.read(torch.tensor(indices))
+        except InputError as error:
+            return error
+
+
+def chunks(read: Callable[[Tensor], Any], end: int, workers: int, begin: int = 0) -> Iterator[Any]:
+    """`read(indices)` for each chunk of [begin, end), in order."""
+    ranges = [range(first, min(first + CHUNK, end)) for first in range(begin, end, CHUNK)]
+    workers = workers if len(ranges) > 8 else 0
+    options: dict[str, Any] = {"sampler": ranges, "generator": torch.Generator()}
+    return iter(TorchLoader(_Caught(read), None, num_workers=workers, **options))

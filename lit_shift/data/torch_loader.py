@@ -1,0 +1,60 @@
+"""The loader that needs no system library."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset, default_convert
+
+from lit_shift._errors import InputError
+from lit_shift.data.samples import Samples
+from lit_shift.data.sampling import EpochSampler
+from lit_shift.data.transforms import Transform
+
+
+class Batches(Dataset):
+    """Turns an `EpochSampler`'s pairs into a model's float32 input and its labels."""
+
+    def __init__(self, samples: Samples, transform: Transform, augment: bool) -> None:
+        self.samples, self.transform, self.augment = samples, transform, augment
+
+    def __len__(self) -> int:
+        return len(self.samples.labels)
+
+    def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
+        """One sample, not augmented."""
+        label = self.samples.labels[index]
+        return self.transform(self.samples.read(torch.tensor([index])))[0], label
+
+    def __getitems__(self, pairs: list[tuple[int, int]]) -> tuple[Tensor, Tensor] | InputError:
+        """An error is handed back, because DataLoader would bury a worker's in a traceback."""
+        indices, draws = torch.tensor(pairs).unbind(1)
+        try:
+            stored = self.samples.read(indices)
+        except InputError as error:
+            return error
+        return self.transform(stored, draws if self.augment else None), self.samples.labels[indices]
+
+
+class TorchLoader(DataLoader):
+    def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+        for batch in super().__iter__():
+            if isinstance(batch, InputError):
+                raise batch
+            yield batch
+
+
+def torch_loader(
+    samples: Samples, transform: Transform, sampler: EpochSampler, batch_size: int, workers: int
+) -> DataLoader:
+    return TorchLoader(
+        Batches(samples, transform, augment=sampler.shuffle),
+        batch_size,
+        sampler=sampler,
+        collate_fn=default_convert,
+        num_workers=workers,
+        drop_last=sampler.drops_last(batch_size),
+        pin_memory=torch.cuda.is_available(),
+        generator=torch.Generator(),  # or each epoch would draw from the model's random stream
+    )

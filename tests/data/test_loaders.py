@@ -1,0 +1,174 @@
+"""Both loaders, and each way in which FFCV's own goes wrong."""
+
+import copy
+import os
+import pickle
+import threading
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from lightning.pytorch import Trainer
+
+from lit_shift._errors import InputError
+from lit_shift.data import (
+    CIFAR100DataModule,
+    FeatureDataModule,
+    GlyphDataModule,
+    ImageFolderDataModule,
+    ffcv_import,
+    glyphs,
+)
+from lit_shift.data.sampling import EpochSampler
+from lit_shift.data.transforms import Crop
+from lit_shift.training import Classifier
+from tests.samples import TINY, pixels_and_labels, write_features, write_folders, write_photos
+
+both = pytest.mark.parametrize("loader", ["torch", "ffcv"])
+
+
+def whole(loader):
+    return [torch.cat(part) for part in zip(*loader, strict=True)]
+
+
+@pytest.fixture(scope="module")
+def shared(tmp_path_factory):
+    """One of each for the tests that only read, because FFCV compiles each loader anew."""
+    data = CIFAR100DataModule(write_folders(tmp_path_factory.mktemp("raw")), 3, loader="ffcv")
+    data.prepare(folder := tmp_path_factory.mktemp("prepared") / "cifar")
+    plain = CIFAR100DataModule(data.root, 3, loader="torch")
+    made = {"ffcv": CIFAR100DataModule(folder, 3), "torch": plain}
+    return {name: (own.train_dataloader(), own.val_dataloader()) for name, own in made.items()}
+
+
+def test_draws_cover_every_crop_and_its_mirror():
+    image = torch.arange(1, 28, dtype=torch.uint8).view(1, 3, 3, 3)
+    padded = F.pad(image[0], [1] * 4)
+    crops = [padded[:, y : y + 3, x : x + 3] for y in range(3) for x in range(3)]
+    expected = sorted(c.tolist() for crop in crops for c in (crop, crop.flip(2)))
+    crop = Crop(3, 1, True, [0] * 3, [1 / 255] * 3)
+    assert sorted(crop(image.expand(18, 3, 3, 3), torch.arange(18)).round().tolist()) == expected
+
+
+@both
+def test_evaluation_is_normalised_and_complete_down_to_a_batch_of_one(shared, loader):
+    batches = list(shared[loader][1])  # kept, so a reused buffer would show
+    assert [labels.shape for _, labels in batches] == [(3,), (3,), (1,)]
+    images, labels = whole(batches)
+    pixels, expected = pixels_and_labels("test")
+    mean, std = (
+        torch.tensor(v).view(3, 1, 1) for v in (CIFAR100DataModule.mean, CIFAR100DataModule.std)
+    )
+    torch.testing.assert_close(images, (torch.from_numpy(pixels) / 255 - mean) / std)
+    assert labels.tolist() == expected.tolist()
+
+
+def test_both_loaders_train_on_the_same_batches_which_follow_from_seed_and_epoch(shared):
+    def epoch(loader, seed, number):
+        train = shared[loader][0]
+        train.sampler.seed = seed
+        train.sampler.set_epoch(number)
+        images, labels = whole(train)
+        assert torch.equal(images.mean((2, 3)).argmax(1), labels)
+        return images
+
+    torch.testing.assert_close(epoch("ffcv", 1, 2), epoch("torch", 1, 2))
+    assert torch.equal(epoch("ffcv", 1, 2), epoch("ffcv", 1, 2))
+    assert not torch.equal(epoch("ffcv", 1, 2), epoch("ffcv", 1, 3))
+    assert not torch.equal(epoch("ffcv", 1, 2), epoch("ffcv", 2, 1))
+
+
+def test_an_error_in_the_loaders_thread_is_raised(shared, monkeypatch):
+    train = shared["ffcv"][0]
+    monkeypatch.setattr(train, "_read", lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        next(iter(train))
+
+
+def test_abandoned_epochs_leave_no_threads(shared):
+    before = threading.active_count()
+    for _ in range(3):
+        next(iter(shared["ffcv"][0]))
+    assert threading.active_count() == before
+
+
+@pytest.mark.parametrize(("quality", "error"), [(None, 1e-6), (90, 0.03)])
+def test_photos_are_equivalent_and_torch_keeps_its_threads(tmp_path, quality, error):
+    options = {"image_size": 24, "crop_size": 17, "jpeg_quality": quality, "num_workers": 999}
+    root, threads = write_photos(tmp_path / "photos"), torch.get_num_threads()
+    torch.set_num_threads(threads + 1)
+    try:
+        (images, labels), (expected, same) = (
+            whole(ImageFolderDataModule(root, 5, loader=name, **options).train_dataloader())
+            for name in ("ffcv", "torch")
+        )
+        assert torch.get_num_threads() == threads + 1
+    finally:
+        torch.set_num_threads(threads)
+    assert torch.equal(labels, same) and images.shape[1:] == (3, 17, 17)
+    assert (images - expected).abs().mean() < error
+
+
+@pytest.mark.parametrize("dtype", ["<f2", ">f2", "<f8", "<i4"])
+def test_features_of_any_type_read_back(tmp_path, dtype):
+    root = write_features(tmp_path / "features", dtype)
+    rows = torch.from_numpy(np.load(root / "test_features.npy").astype("f4"))
+    for loader in ("ffcv", "torch"):
+        data = FeatureDataModule(root, 7, loader=loader)
+        values, labels = whole(data.val_dataloader())
+        torch.testing.assert_close(values, data.transform()(rows))
+        assert labels.tolist() == np.load(root / "test_labels.npy").tolist()
+    centred = whole(data.train_dataloader())[0]
+    assert centred.mean(0).abs().max() < 1e-4
+    assert centred.norm(dim=1).mean().item() == pytest.approx(8, rel=1e-4)
+
+
+def test_auto_takes_ffcv_and_prepares_again_only_after_a_change(cifar_folders, caplog):
+    folders = [CIFAR100DataModule(cifar_folders).ffcv_folder for _ in range(2)]
+    assert folders[0] == folders[1] and caplog.text.count("preparing") == 1
+    assert "loading with FFCV" in caplog.text
+    os.remove(cifar_folders / "train/apple/000.png")
+    assert CIFAR100DataModule(cifar_folders).ffcv_folder not in (None, folders[0])
+
+
+def test_without_ffcv_auto_says_so_and_asking_gives_the_command(cifar_folders, monkeypatch, caplog):
+    monkeypatch.setattr(ffcv_import, "obstacle", lambda: "No module named 'ffcv'")
+    assert len(whole(CIFAR100DataModule(cifar_folders).val_dataloader())[1]) == 7
+    assert "torch loader, since FFCV is unavailable (No module named" in caplog.text
+    with pytest.raises(InputError, match=r"apt-get install .* pip install \".\[ffcv\]\""):
+        CIFAR100DataModule(cifar_folders, loader="ffcv").val_dataloader()
+
+
+def test_a_data_module_can_be_sent_to_other_processes_after_use(cifar_folders, tmp_path):
+    data, before = CIFAR100DataModule(cifar_folders, 4), threading.active_count()
+    options = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+    trainer = Trainer(accelerator="cpu", max_epochs=2, limit_train_batches=1, **options)
+    trainer.fit(Classifier(num_classes=3, model_kwargs=TINY), data)
+    assert threading.active_count() <= before
+    assert pickle.loads(pickle.dumps(copy.copy(data))).classes == data.classes
+
+
+@pytest.mark.parametrize(("batch_size", "sizes"), [(23, [23]), (22, [22, 2]), (50, [24])])
+def test_only_a_last_training_batch_of_one_is_dropped(cifar_folders, batch_size, sizes):
+    loader = CIFAR100DataModule(cifar_folders, batch_size, loader="torch").train_dataloader()
+    assert [len(labels) for _, labels in loader] == sizes
+
+
+def test_shards_split_the_single_device_order():
+    def shards(training, world_size):
+        samplers = [EpochSampler(10, training, 0, world_size, rank) for rank in range(world_size)]
+        assert all(len(sampler) == len(list(sampler)) for sampler in samplers)
+        return [list(sampler) for sampler in samplers]
+
+    interleaved = [pair for step in zip(*shards(True, 3), strict=True) for pair in step]
+    assert interleaved[:10] == shards(True, 1)[0]
+    assert sorted(index for shard in shards(False, 3) for index, _ in shard) == list(range(10))
+
+
+def test_glyphs_are_repeatable_and_held_out_by_typeface():
+    first, second = (GlyphDataModule(72, 36).split("train") for _ in range(2))
+    assert torch.equal(first.images, second.images)
+    assert first.labels.bincount().tolist() == [2] * 36
+    assert first.images.float().std((2, 3)).min() > 10
+    assert not set(glyphs.TRAINING_FONTS) & set(glyphs.HELD_OUT_FONTS)
