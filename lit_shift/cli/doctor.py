@@ -1,0 +1,69 @@
+"""`lit-shift doctor`: builds the kernels, checks them, and says what is in use, or why not."""
+
+import argparse
+import platform
+import sys
+
+import torch
+
+from lit_shift import __version__
+from lit_shift.functional.self_check import faults
+from lit_shift.inference.self_check import network_faults
+from lit_shift.native import KernelError, backend
+
+
+def _say(topic: str, text: str) -> None:
+    print(f"{topic + ':':17}{text}", flush=True)
+
+
+def _loads(topic: str, device_type: str) -> bool:
+    try:
+        path = backend.LOADERS[device_type].load()
+    except KernelError as error:
+        fallback = "none" if backend.requested() == "native" else "reference (plain PyTorch)"
+        _say(topic, f"{fallback}, because {error}")
+        return False
+    _say(topic, f"native, from {path}")
+    return True
+
+
+def _agrees(name: str, device: torch.device) -> bool:
+    try:
+        wrong = ", ".join(faults(device) + (network_faults() if device.type == "cpu" else []))
+    except KernelError as error:
+        wrong = f"its first use: {error}"
+    _say(f"Check {name}", f"WRONG in {wrong}" if wrong else "agrees with the reference")
+    return not wrong
+
+
+def _cpu_is_sound() -> bool:
+    if not _loads("CPU back end", "cpu"):
+        return False
+    _say("Instruction set", backend.instruction_set())
+    verdicts = []
+    for name in backend.supported_instruction_sets():
+        with backend.using_instruction_set(name):
+            verdicts.append(_agrees(name, torch.device("cpu")))
+    return all(verdicts)
+
+
+def _cuda_is_sound(build_anyway: bool) -> bool:
+    devices = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
+    if not devices:
+        _say("GPUs", "none visible")
+    if (devices or build_anyway) and not _loads("CUDA back end", "cuda"):
+        return False
+    verdicts = [_agrees(str(device), device) for device in devices]
+    return all(verdicts)
+
+
+def run(args: list[str]) -> None:
+    parser = argparse.ArgumentParser("lit-shift doctor", description=__doc__)
+    parser.add_argument("--cuda", action="store_true", help="build for CUDA even without a GPU")
+    options = parser.parse_args(args[1:])
+    _say("lit_shift", __version__)
+    _say("torch", f"{torch.__version__}, {torch.get_num_threads()} threads, {platform.machine()}")
+    if backend.requested() == "reference":
+        _say("Back end", "reference (plain PyTorch), because LIT_SHIFT_BACKEND=reference")
+    elif not _cpu_is_sound() & _cuda_is_sound(options.cuda):
+        sys.exit("Until that is mended, LIT_SHIFT_BACKEND=reference runs without the kernels.")

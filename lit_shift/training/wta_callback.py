@@ -1,0 +1,170 @@
+"""Gives an existing LightningModule the hashed head."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, LightningModule, Trainer
+from torch import Tensor
+
+from lit_shift._errors import InputError
+from lit_shift.training import checkpoints
+from lit_shift.wta import HashedSGD, WTAHashHead, swap_head, targets
+from lit_shift.wta.diagnostics import diagnose
+from lit_shift.wta.head import heads_in
+
+
+class HeadMonitor(Callback):
+    """Logs how well the heads choose, warns when recall drops, and keeps their settings.
+
+    The measurements are taken on the trainer's logging steps.
+    """
+
+    def __init__(self, recall_drop: float = 0.2) -> None:
+        self.recall_drop = recall_drop
+        self.heads: dict[str, WTAHashHead] = {}
+        self.saved: dict[str, Any] = {}
+        self.overrides: dict[str, Any] = {}
+        self.measured: dict[WTAHashHead, dict[str, float]] = {}
+        self.recalls: dict[str, tuple[float, float]] = {}  # smoothed, and its best
+        self.warned = False
+
+    def state_dict(self) -> dict[str, Any]:
+        heads = {
+            name: {"settings": head.settings, "samples_seen": head.samples_seen}
+            for name, head in self.heads.items()
+        }
+        return {"format": checkpoints.FORMAT, "heads": heads or self.saved}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        checkpoints.check_format(state_dict["format"])
+        self.saved = state_dict["heads"]
+
+    def _attach(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.heads = heads_in(pl_module)
+        for name in self.heads.keys() & self.saved.keys():
+            head, saved = self.heads[name], self.saved[name]
+            if (
+                self.overrides.get("scoring", saved["settings"]["scoring"])
+                == saved["settings"]["scoring"]
+            ):
+                head.configure(**{**saved["settings"], **self.overrides})
+            head.samples_seen = saved["samples_seen"]
+        self.saved = {}
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._attach(trainer, pl_module)
+
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if trainer.state.fn != "fit":
+            self._attach(trainer, pl_module)
+
+    on_test_start = on_predict_start = on_validation_start
+
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        # A resumed run has to hash afresh here, so an unbroken one does too.
+        for head in self.heads.values():
+            head.rehash()
+
+    def on_train_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
+    ) -> None:
+        every = trainer.log_every_n_steps  # type: ignore[attr-defined]
+        if every and (trainer.global_step + 1) % every == 0:
+            for head in self.heads.values():
+                head.runtime.watcher = self._watch
+
+    def _watch(self, head: WTAHashHead, features: Tensor, active: Tensor) -> None:
+        with torch.no_grad():
+            self.measured[head] = diagnose(head, features, active)
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        for name, head in self.heads.items():
+            head.runtime.watcher = None
+            if values := self.measured.pop(head, None):
+                prefix = "wta/" if len(self.heads) == 1 else f"wta/{name}/"
+                pl_module.log_dict({prefix + key: value for key, value in values.items()})
+                self._follow(name, values["recall"])
+
+    def _follow(self, name: str, recall: float) -> None:
+        """An untrained head has no clear top class, so recall is held to its own best."""
+        smoothed, best = self.recalls.get(name, (recall, recall))
+        smoothed = (smoothed + recall) / 2
+        self.recalls[name] = smoothed, max(best, smoothed)
+        if smoothed < best - self.recall_drop and not self.warned:
+            self.warned = True
+            warnings.warn(
+                f"the recall of the hashed head {name} has dropped from {best:.0%} to "
+                f"{smoothed:.0%}. Raise num_active or num_hashes, or lower rehash_every.",
+                stacklevel=1,
+            )
+
+
+class WTAHashCallback(HeadMonitor):
+    """Swaps the module's classifier for a `WTAHashHead`, and shows it each training batch's labels.
+
+    A `training_step` that calls `cross_entropy(self(x), y)` is then hashed. Accuracy computed on
+    those logits is inflated, because the label is always among the few active classes.
+
+    Args:
+        path: As for `swap_head`.
+        labels: Finds the labels in a batch, in any form that `lit_shift.targets` takes. By default
+            they are its second item.
+        ignore_index: This label forces nothing.
+        recall_drop: Warns once when recall falls this far below its best.
+        settings: The head's. They override those of a resumed checkpoint.
+    """
+
+    def __init__(
+        self,
+        path: str | None = None,
+        labels: Callable[[Any], Any] | None = None,
+        ignore_index: int = -100,
+        recall_drop: float = 0.2,
+        **settings: Any,
+    ) -> None:
+        super().__init__(recall_drop)
+        self.path, self.labels, self.ignore_index = path, labels, ignore_index
+        self.settings, self.overrides, self.showing = settings, settings, ExitStack()
+
+    def _attach(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        # Only now is the model complete. Its parameters stay, so DDP and optimizers hold.
+        # Heads that are already there, and perhaps calibrated since, stay as they are.
+        known = list(self.heads.values())
+        if not known or known != list(heads_in(pl_module).values()):
+            swap_head(pl_module, self.path, **self.settings)
+        super()._attach(trainer, pl_module)
+        for optimizer in trainer.optimizers:
+            if isinstance(optimizer, HashedSGD):
+                optimizer.adopt(pl_module)
+
+    def on_train_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
+    ) -> None:
+        super().on_train_batch_start(trainer, pl_module, batch, batch_idx)
+        if self.labels is None and not (isinstance(batch, Sequence) and len(batch) > 1):
+            raise InputError(
+                f"the batch is a {type(batch).__name__} with no second item; tell WTAHashCallback "
+                'where its labels are, such as labels=lambda batch: batch["label"]'
+            )
+        labels = self.labels(batch) if self.labels else batch[1]
+        self.showing.close()
+        self.showing.enter_context(targets(pl_module, labels, ignore_index=self.ignore_index))
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        self.showing.close()
+        super().on_train_batch_end(trainer, pl_module, outputs, batch, batch_idx)
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.showing.close()  # a batch that the module skips has no end
+
+    def on_exception(
+        self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
+    ) -> None:
+        self.showing.close()

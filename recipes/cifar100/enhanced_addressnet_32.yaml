@@ -1,0 +1,11 @@
+# The paper's CIFAR-100 schedule, 300 epochs.
+seed_everything: 0
+trainer:
+  max_epochs: 300
+model:
+  name: enhanced_addressnet_32
+  # 300 epochs end at step 117,300, before the last of these.
+  milestones: [32000, 48000, 64000, 80000, 96000, 112000, 128000]
+  factors: [0.1, 0.1, 0.5, 0.5, 0.5, 0.5, 0.5]
+data:
+  class_path: lit_shift.data.CIFAR100DataModule

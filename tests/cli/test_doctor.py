@@ -1,0 +1,38 @@
+import pytest
+import torch
+
+from lit_shift.cli.main import main
+from lit_shift.functional import self_check
+from lit_shift.native import backend, loaders
+from tests.support import python, using_backend
+
+
+def test_it_checks_every_instruction_set_and_names_the_one_in_use():
+    result = python("-m", "lit_shift", "doctor", env={"LIT_SHIFT_ISA": "baseline"})
+    assert result.returncode == 0, result.stderr
+    assert "CPU back end:    native" in result.stdout
+    assert "Instruction set: baseline" in result.stdout
+    assert (
+        result.stdout.count("agrees")
+        == len(backend.supported_instruction_sets()) + torch.cuda.device_count()
+    )
+
+
+def test_it_catches_a_wrong_kernel(monkeypatch, capsys):
+    right = self_check.shift_op
+    monkeypatch.setattr(self_check, "shift_op", lambda x, moves, roll: right(x, moves, roll + 1))
+    with pytest.raises(SystemExit, match="LIT_SHIFT_BACKEND=reference"):
+        main(["doctor"])
+    assert "WRONG in shift (" in capsys.readouterr().out
+
+
+def test_it_says_why_the_kernels_are_not_in_use(monkeypatch, tmp_path, capsys):
+    with using_backend("reference"):
+        main(["doctor"])
+    assert "because LIT_SHIFT_BACKEND=reference" in capsys.readouterr().out
+    monkeypatch.setenv("LIT_SHIFT_CACHE", str(tmp_path))
+    monkeypatch.setenv("CXX", "absent-compiler")
+    monkeypatch.setitem(backend.LOADERS, "cpu", loaders.CpuLoader())
+    with using_backend("auto"), pytest.raises(SystemExit, match="without the kernels"):
+        main(["doctor"])
+    assert "reference (plain PyTorch), because" in capsys.readouterr().out

@@ -1,0 +1,140 @@
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.cli import LightningCLI
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from torch.utils.data import DataLoader, TensorDataset
+
+from lit_shift._errors import InputError
+from lit_shift.data import CIFAR100DataModule
+from lit_shift.training import Classifier
+from tests.samples import CLASSES, TINY
+
+
+def tiny(**settings):
+    torch.manual_seed(0)
+    return Classifier(**{"num_classes": 3, "model_kwargs": TINY, **settings})
+
+
+@pytest.fixture
+def trainer(tmp_path):
+    quiet = {"enable_progress_bar": False, "enable_model_summary": False, "log_every_n_steps": 1}
+    return lambda **kwargs: Trainer(accelerator="cpu", default_root_dir=tmp_path, **quiet, **kwargs)
+
+
+@pytest.fixture
+def data(cifar_folders):
+    return CIFAR100DataModule(cifar_folders, batch_size=6, loader="torch")
+
+
+def last(trainer):
+    return Path(trainer.log_dir, "checkpoints", "last.ckpt")
+
+
+def test_it_learns_logs_and_keeps_best_and_last(trainer, data):
+    run = trainer(max_epochs=12)
+    run.fit(tiny(lr=0.02, milestones=[2], factors=[0.5]), data)
+    assert run.callback_metrics["val/top1"] == 1
+    events = EventAccumulator(run.log_dir).Reload()
+    expected = {f"{s}/{m}" for s in ("train", "val") for m in ("loss", "top1", "top5")}
+    assert {*expected, "train/images_per_second", "train/data_wait"} <= set(
+        events.Tags()["scalars"]
+    )
+    assert events.Tags()["images"] == ["val/samples"]
+    assert [e.value for e in events.Scalars("lr")[:4]] == pytest.approx([0.02, 0.02, 0.01, 0.01])
+    accuracies = [event.value for event in events.Scalars("val/top1")]
+    assert sorted(p.name for p in last(run).parent.iterdir()) == ["best.ckpt", "last.ckpt"]
+    assert torch.load(last(run).with_name("best.ckpt"))["epoch"] == accuracies.index(1) < 11
+    assert torch.load(last(run))["epoch"] == 11
+
+
+def test_a_users_own_checkpointing_stands(trainer, data):
+    run = trainer(max_epochs=1, callbacks=[ModelCheckpoint(save_top_k=-1)])
+    run.fit(tiny(), data)
+    assert [p.name for p in last(run).parent.iterdir()] == ["epoch=0-step=4.ckpt"]
+
+
+def test_metrics_of_another_timm_model_weigh_every_sample_alike(trainer):
+    module = Classifier("resnet10t", num_classes=9).eval()
+    images, labels = torch.randn(23, 3, 8, 8), torch.randint(9, (23,))
+    (scores,) = trainer().test(module, DataLoader(TensorDataset(images, labels), 10), verbose=False)
+    logits = module(images)
+    hits = (logits.topk(5).indices == labels[:, None]).float()
+    expected = [F.cross_entropy(logits, labels), hits[:, 0].mean(), hits.sum(1).mean()]
+    assert [scores[f"test/{m}"] for m in ("loss", "top1", "top5")] == pytest.approx(
+        [value.item() for value in expected], rel=1e-5
+    )
+
+
+def test_a_resumed_run_ends_with_the_same_weights(trainer, data):
+    settings = {"milestones": [6], "factors": [0.1]}
+    unbroken, resumed, first = tiny(**settings), tiny(**settings), trainer(max_epochs=1)
+    trainer(max_epochs=3).fit(unbroken, data)
+    first.fit(tiny(**settings), data)
+    trainer(max_epochs=3).fit(resumed, data, ckpt_path=last(first))
+    torch.testing.assert_close(resumed.state_dict(), unbroken.state_dict(), rtol=0, atol=0)
+
+
+def test_paths_and_numpy_values_are_saved_as_plain_ones(trainer, data, tmp_path):
+    module = tiny(
+        lr=np.float32(0.25),
+        num_classes=np.int64(3),
+        milestones=np.array([1, 2]),
+        factors=(0.5, 0.5),
+        model_kwargs={**TINY, "cache_dir": tmp_path},
+    )
+    run = trainer(max_epochs=1)
+    run.fit(module, data)
+    sizes = {"image_size": 32, "crop_size": 32}
+    assert torch.load(last(run), weights_only=True)["lit_shift"] == {
+        "format": 1,
+        "data": {"classes": CLASSES, "mean": list(data.mean), "std": list(data.std), **sizes},
+    }
+    loaded = Classifier.load_from_checkpoint(last(run), weights_only=True)
+    assert loaded.hparams.lr == 0.25
+    torch.testing.assert_close(loaded.state_dict(), module.state_dict(), rtol=0, atol=0)
+
+
+def test_other_classes_and_newer_formats_are_refused(trainer, data, cifar_folders):
+    run = trainer(max_epochs=1)
+    run.fit(tiny(), data)
+    for split in ("train", "test"):
+        (cifar_folders / split / "apple").rename(cifar_folders / split / "zebra")
+    renamed = CIFAR100DataModule(cifar_folders, loader="torch")
+    with pytest.raises(InputError, match=r"other classes.*apple.*zebra"):
+        trainer().test(tiny(), renamed, ckpt_path=last(run))
+    with pytest.raises(InputError, match="other classes"):
+        trainer().test(Classifier.load_from_checkpoint(last(run)), renamed)
+    with pytest.raises(InputError, match="format 2; upgrade"):
+        tiny().on_load_checkpoint({"lit_shift": {"format": 2}})
+
+
+def test_wrong_settings_are_named(trainer, data):
+    with pytest.raises(InputError, match=r"no model 'adressnet_20'; it has addressnet_20"):
+        Classifier("adressnet_20")
+    with pytest.raises(InputError, match="lr must be"):
+        tiny(lr=float("nan"))
+    with pytest.raises(InputError, match="cannot hold the setting"):
+        tiny(model_kwargs={"act_layer": torch.nn.ReLU})
+    with pytest.raises(InputError, match="set num_classes to 3"):
+        trainer().fit(tiny(num_classes=2), data)
+    with pytest.raises(InputError, match="needs the trainer's max_epochs"):
+        trainer(max_epochs=-1).fit(tiny(schedule="cosine"), data)
+
+
+@pytest.mark.filterwarnings("ignore:LightningCLI's args parameter")
+def test_it_trains_under_a_stock_lightning_cli(cifar_folders, tmp_path):
+    config = {
+        "seed_everything": False,
+        "model": {"num_classes": 3, "model_kwargs": TINY},
+        "data": {"root": str(cifar_folders), "loader": "torch"},
+        "trainer": {"max_epochs": 1, "accelerator": "cpu", "default_root_dir": str(tmp_path)},
+    }
+    cli = LightningCLI(Classifier, CIFAR100DataModule, args={"subcommand": "fit", "fit": config})
+    loaded = Classifier.load_from_checkpoint(last(cli.trainer), weights_only=True)
+    assert torch.equal(loaded.model.stem.conv.weight, cli.model.model.stem.conv.weight)

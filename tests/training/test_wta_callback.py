@@ -1,0 +1,126 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.loggers import TensorBoardLogger
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+from lit_shift import HashedSGD, WTAHashHead
+from lit_shift.training import Classifier, WTAHashCallback
+from lit_shift.training.wta_callback import HeadMonitor
+from tests.samples import TINY
+from tests.support import OpLog, clustered
+
+QUIET = {"accelerator": "cpu", "enable_progress_bar": False, "enable_model_summary": False}
+
+
+class Users(LightningModule):
+    """Builds its layers late, as modules that wait for their data do."""
+
+    def __init__(self, hashed_sgd=False):
+        super().__init__()
+        self.body, self.hashed_sgd = nn.Linear(64, 64), hashed_sgd
+
+    def setup(self, stage):
+        if not hasattr(self, "fc"):
+            self.fc = nn.Linear(64, 300)
+
+    def forward(self, x):
+        return self.fc(x + self.body(x) / 10)
+
+    def training_step(self, batch):
+        x, y = batch.values() if isinstance(batch, dict) else batch
+        return F.cross_entropy(self(x), y)
+
+    def validation_step(self, batch):
+        self.log("accuracy", (self(batch[0]).argmax(1) == batch[1]).float().mean())
+
+    def configure_optimizers(self):
+        if self.hashed_sgd:
+            return HashedSGD(self, 0.3, 0.9)
+        return torch.optim.AdamW(self.parameters(), 0.02)
+
+
+@pytest.fixture
+def loader():
+    return DataLoader(TensorDataset(*clustered(rows=1000)[1:]), 48)
+
+
+@pytest.mark.parametrize("hashed_sgd", [False, True])
+def test_one_callback_trains_hashed_and_logs(hashed_sgd, loader, tmp_path):
+    module, logger = Users(hashed_sgd), TensorBoardLogger(tmp_path)
+    callbacks = [WTAHashCallback(num_active=12)]
+    trainer = Trainer(
+        max_epochs=3, logger=logger, log_every_n_steps=7, callbacks=callbacks, **QUIET
+    )
+    with OpLog() as log:
+        trainer.fit(module, loader, loader)
+    assert log.names.count("lit_shift_kernels::wta_lookup") >= 63
+    assert log.names.count("lit_shift_kernels::sparse_sgd") == 63 * hashed_sgd
+    assert trainer.callback_metrics["accuracy"] > 0.97
+    assert module.fc.runtime.shown is None
+    events = EventAccumulator(logger.log_dir).Reload()
+    recall, classes, staleness = (
+        [e.value for e in events.Scalars(f"wta/{name}")]
+        for name in ("recall", "active_classes", "staleness")
+    )
+    assert len(recall) == 9 and recall[-1] > 0.9
+    assert 12 <= min(classes) <= max(classes) <= 300
+    assert 0 <= min(staleness) < max(staleness) < 1
+
+    dense = Users()
+    dense.setup("fit")
+    path = trainer.checkpoint_callback.best_model_path
+    dense.load_state_dict(torch.load(path, weights_only=True)["state_dict"])
+
+
+def test_calibrated_settings_survive_in_checkpoints(loader, tmp_path):
+    options = {"logger": False, "enable_checkpointing": False, **QUIET}
+    module = Users()
+    trainer = Trainer(max_epochs=1, callbacks=[WTAHashCallback(num_active=12)], **options)
+    trainer.fit(module, loader)
+    settings = module.fc.calibrate(loader.dataset.tensors[0], 0.9).settings
+    trainer.validate(module, loader, verbose=False)
+    trainer.save_checkpoint(tmp_path / "a.ckpt")
+    for given in ({}, {"seed": 4}):
+        again, trainer = Users(), Trainer(callbacks=[WTAHashCallback(**given)], **options)
+        trainer.validate(again, loader, tmp_path / "a.ckpt", verbose=False, weights_only=True)
+        assert again.fc.settings == settings | given
+
+
+def test_labels_come_from_a_function_of_the_batch():
+    batches = [{"image": torch.randn(4, 64), "label": torch.arange(4)}]
+    options = {"max_epochs": 1, "logger": False, "enable_checkpointing": False, **QUIET}
+    with pytest.raises(ValueError, match="labels=lambda batch"):
+        Trainer(callbacks=WTAHashCallback(), **options).fit(Users(), iter(batches))
+    module, callback = Users(), WTAHashCallback(labels=lambda b: b["label"], num_active=5)
+    Trainer(callbacks=callback, **options).fit(module, iter(batches))
+    assert module.fc.samples_seen == 4
+
+
+def test_it_warns_once_when_recall_drops(recwarn):
+    monitor = HeadMonitor()
+    for recall in (0.1, 0.2, 0.9, 1, 1, 0.8, 1):
+        monitor._follow("fc", recall)
+    assert not recwarn
+    for recall in (0.5, 0.4, 0.3):
+        monitor._follow("fc", recall)
+    assert ["has dropped" in str(w.message) for w in recwarn] == [True]
+
+
+@pytest.mark.parametrize("name", ["addressnet_20", "resnetv2_18"])
+def test_classifier_trains_its_head_from_a_setting(name):
+    kwargs = TINY if name == "addressnet_20" else None
+    module = Classifier(name, 500, kwargs, head={"num_active": 4})
+    head = module.model.get_classifier()
+    before = head.weight.detach().clone()
+    data = DataLoader(TensorDataset(torch.randn(6, 3, 32, 32), torch.arange(6)), 6)
+    options = {"logger": False, "enable_checkpointing": False, "gradient_clip_val": 0.5, **QUIET}
+    trainer = Trainer(max_epochs=1, **options)
+    trainer.fit(module, data, data)
+    assert isinstance(head, WTAHashHead) and trainer.optimizers[0].max_grad_norm == 0.5
+    assert 6 <= (head.weight != before).flatten(1).any(1).sum() <= 24
+    assert {"train/loss", "val/top1"} <= set(trainer.callback_metrics)
+    assert "train/top1" not in trainer.callback_metrics
