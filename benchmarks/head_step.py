@@ -1,0 +1,173 @@
+"""Races whole training steps of the hashed head, at its defaults, against nn.Linear.
+
+python -m benchmarks.head_step
+
+Features and labels are random, which spreads a batch over the most rows. A hashed turn is a whole
+rehash period, so rehashing is counted.
+"""
+
+import copy
+import itertools
+import logging
+import time
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import lightning
+import timm
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from benchmarks import harness
+from benchmarks.turns import SGD, Batch, Turn, turn
+from lit_shift import HashedSGD, WTAHashHead, swap_head, targets
+from lit_shift.training import WTAHashCallback
+
+BATCH = 256
+
+
+def batches(width: int, classes: int, count: int = 64) -> list[Batch]:
+    return [(torch.randn(BATCH, width) / 8, torch.randint(classes, (BATCH,))) for _ in range(count)]
+
+
+def dense_turn(layer: nn.Linear, data: list[Batch], kind: str) -> Turn:
+    layer = copy.deepcopy(layer)
+
+    def loss(x: Tensor, labels: Tensor) -> Tensor:
+        if kind == "linear_cross_entropy":
+            options = nn.LinearCrossEntropyOptions()
+            return F.linear_cross_entropy(
+                x, layer.weight, labels, linear_bias=layer.bias, options=options
+            )
+        with torch.autocast("cpu", enabled=kind == "bfloat16"):
+            return F.cross_entropy(layer(x), labels)
+
+    return turn(loss, torch.optim.SGD(layer.parameters(), **SGD, fused=True), data, 1)
+
+
+def hashed_turn(layer: nn.Linear, data: list[Batch], scoring: str) -> Turn:
+    head = WTAHashHead.from_linear(copy.deepcopy(layer), scoring=scoring)
+    with torch.no_grad():
+        values, classes = head.topk(data[0][0], 8)
+        torch.testing.assert_close(values, layer(data[0][0]).gather(1, classes))
+    return turn(head.loss, HashedSGD(head, **SGD), data, head.settings["rehash_every"])
+
+
+def report(title: str, times: dict[str, list[float]], **more: dict[str, Any]) -> dict[str, Any]:
+    print(f"\n{title}: ms a step, and the ratio to 'hashed'; median (quartiles)")
+    rows = {}
+    for name, own in times.items():
+        ms, ratio = harness.quartiles(own), harness.speed_up(own, times["hashed"])
+        extra = {key: values[name] for key, values in more.items()}
+        rows[name] = {"ms": ms, "hashed_speed_up": ratio, **extra}
+        print(f"  {name:22} {harness.spread(ms):>26} {harness.spread(ratio):>24}×", *extra.items())
+    return rows
+
+
+def race(title: str, turns: dict[str, Turn], rounds: int) -> dict[str, Any]:
+    times = harness.race({name: run for name, (run, _) in turns.items()}, rounds)
+    per_step = {name: [ms / turns[name][1] for ms in own] for name, own in times.items()}
+    peaks = {name: harness.peak_megabytes(run) for name, (run, _) in turns.items()}
+    return report(title, per_step, peak_mb=peaks)
+
+
+def layer_alone(classes: int, input_grad: bool, all_peers: bool, rounds: int) -> dict[str, Any]:
+    layer, data = nn.Linear(4096, classes), batches(4096, classes)
+    for x, _ in data:
+        x.requires_grad_(input_grad)
+    kinds = ["float32", "bfloat16", "linear_cross_entropy"] if all_peers else ["float32"]
+    if not hasattr(F, "linear_cross_entropy"):
+        kinds = kinds[:2]
+    turns = {kind: dense_turn(layer, data, kind) for kind in kinds}
+    turns["hashed"] = hashed_turn(layer, data, "lookup")
+    if all_peers:
+        turns["hashed, votes"] = hashed_turn(layer, data, "votes")
+    return race(f"4096 × {classes}, input gradient {input_grad}", turns, rounds)
+
+
+class UsersModule(lightning.LightningModule):
+    """Knows nothing of lit_shift, and times its own epochs."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.fc = nn.Linear(512, 100_000)
+        self.optimizer = torch.optim.AdamW(self.parameters(), fused=True)
+        self.times: list[float] = []
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.fc(x)
+
+    def training_step(self, batch: Batch) -> Tensor:
+        return F.cross_entropy(self(batch[0].requires_grad_()), batch[1])
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        return self.optimizer
+
+    def on_train_epoch_start(self) -> None:
+        self.start = time.perf_counter()
+
+    def on_train_epoch_end(self) -> None:
+        self.times.append((time.perf_counter() - self.start) * 1e3 / self.global_step)
+
+
+def drop_in(rounds: int) -> dict[str, Any]:
+    """A hashed turn is 50 steps, so it includes one of the callback's measurements."""
+    logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
+    warnings.filterwarnings("ignore", module="lightning")
+    data, modules = batches(512, 100_000, 50), {"float32": UsersModule(), "hashed": UsersModule()}
+    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+    for _, (name, module) in itertools.product(range(rounds + 1), modules.items()):
+        callbacks = [WTAHashCallback()] if name == "hashed" else []
+        trainer = lightning.Trainer(
+            accelerator="cpu",
+            max_epochs=1,
+            callbacks=callbacks,
+            enable_model_summary=False,
+            **quiet,
+        )
+        trainer.fit(module, iter(data if callbacks else data[:3]))
+    return report("512 × 100000, callback and AdamW", {n: m.times[1:] for n, m in modules.items()})
+
+
+def whole_model(classes: int, rounds: int) -> dict[str, Any]:
+    data = [(torch.randn(32, 3, 64, 64), torch.randint(classes, (32,))) for _ in range(16)]
+    dense = timm.create_model("resnet18", num_classes=classes).to(memory_format=torch.channels_last)
+    hashed = swap_head(copy.deepcopy(dense))
+
+    def hashed_loss(images: Tensor, labels: Tensor) -> Tensor:
+        with targets(hashed, labels):
+            return F.cross_entropy(hashed(images), labels)
+
+    optimizer = torch.optim.SGD(dense.parameters(), **SGD, fused=True)
+    turns = {
+        "float32": turn(lambda x, y: F.cross_entropy(dense(x), y), optimizer, data, 2),
+        "hashed": turn(hashed_loss, HashedSGD(hashed, **SGD), data, 16),
+    }
+    return race(f"ResNet-18, 64 pixels, batch 32, {classes} classes", turns, rounds)
+
+
+CASES: dict[str, Callable[[int], dict[str, Any]]] = {
+    "fixed_features": lambda rounds: layer_alone(10_184, False, True, rounds),
+    "input_gradient": lambda rounds: layer_alone(10_184, True, False, rounds),
+    "ten_times_the_classes": lambda rounds: layer_alone(101_840, False, False, rounds // 2),
+    "drop_in": lambda rounds: drop_in(rounds // 3),
+    "resnet18_10000": lambda rounds: whole_model(10_000, rounds // 3),
+    "resnet18_300000": lambda rounds: whole_model(300_000, rounds // 3),
+}
+
+
+def main() -> None:
+    parser = harness.parser(__doc__)
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
+    parser.add_argument("--rounds", type=int, default=12, help="slow cases take a share of these")
+    args = parser.parse_args()
+    harness.restart_with_tuned_allocator()
+    torch.manual_seed(0)
+    results = {case: CASES[case](max(args.rounds, 6)) for case in args.cases}
+    harness.save({"rounds": args.rounds, "cases": results}, args.out)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,90 @@
+"""Races a training step, forward and backward, on the kernels against plain PyTorch.
+
+python -m benchmarks.train_step
+"""
+
+import copy
+import os
+from collections.abc import Callable
+from typing import Any
+
+import timm
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from benchmarks import harness
+from benchmarks.plain import plain_variants
+
+
+def stepper(
+    model: nn.Module, backend: str, images: Tensor, labels: Tensor, bfloat16: bool = False
+) -> Callable[[], Any]:
+    def step() -> tuple[Tensor, Tensor]:
+        os.environ["LIT_SHIFT_BACKEND"] = backend
+        with torch.autocast(images.device.type, torch.bfloat16, bfloat16, cache_enabled=False):
+            loss = F.cross_entropy(model(images), labels)
+        grads = torch.autograd.grad(loss, list(model.parameters()))
+        return loss.detach(), torch.cat([grad.flatten() for grad in grads])
+
+    return step
+
+
+def compare(name: str, batch: int, rounds: int, with_compile: bool) -> dict[str, Any]:
+    torch.manual_seed(0)
+    model = timm.create_model(name)
+    images = torch.randn(batch, *model.pretrained_cfg["input_size"])
+    labels = torch.randint(model.num_classes, (batch,))
+    plain = plain_variants(model)
+    peers = dict(plain)
+    if with_compile:
+        torch.compiler.reset()  # or the second model would be compiled for dynamic shapes
+        for variant in ("reference", "sliced", "sliced, matmul"):
+            peers[f"torch.compile of {variant}"] = torch.compile(copy.deepcopy(plain[variant]))
+    steps = {peer: stepper(m, "reference", images, labels) for peer, m in peers.items()}
+    steps["native"] = stepper(model, "native", images, labels)
+
+    # A ReLU input within rounding of zero falls on either side, so gradients match only in norm.
+    loss, grads = steps["native"]()
+    for peer in peers:
+        peer_loss, peer_grads = steps[peer]()
+        error = (peer_grads - grads).norm() / grads.norm()
+        if not (torch.isclose(peer_loss, loss, rtol=2e-6) and error < 0.02):
+            verdict = f"{name}, {peer}: loss {peer_loss}, not {loss}; gradients off by {error:.2%}"
+            if peer in plain:
+                raise SystemExit(verdict)
+            print(f"Left out, because it disagrees with its eager form too. {verdict}")
+            del steps[peer]
+
+    times = harness.race(steps, rounds)
+    rows = {
+        peer: {
+            "ms": harness.quartiles(times[peer]),
+            "native_speed_up": harness.speed_up(times[peer], times["native"]),
+            "peak_mb": harness.peak_megabytes(step),
+        }
+        for peer, step in steps.items()
+    }
+    print(f"\n{name}, batch {batch}: median (quartiles) of {rounds} rounds")
+    for peer, row in rows.items():
+        ms, ratio = harness.spread(row["ms"]), harness.spread(row["native_speed_up"])
+        print(f"  {peer:32} {ms:>26} ms  {ratio:>22}×  {row['peak_mb']:>7} MB")
+    return rows
+
+
+def main() -> None:
+    parser = harness.parser(__doc__)
+    parser.add_argument("models", nargs="*", default=["addressnet_20", "enhanced_addressnet_20"])
+    parser.add_argument("--batch", type=int, default=128)
+    parser.add_argument("--rounds", type=int, default=20)
+    parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile")
+    parser.add_argument("--default-allocator", action="store_true")
+    args = parser.parse_args()
+    if not args.default_allocator:
+        harness.restart_with_tuned_allocator()
+    models = {m: compare(m, args.batch, args.rounds, not args.no_compile) for m in args.models}
+    harness.save({"batch": args.batch, "rounds": args.rounds, "models": models}, args.out)
+
+
+if __name__ == "__main__":
+    main()
