@@ -14,7 +14,7 @@
 namespace lit_shift::cpu {
 namespace {
 
-// The order is that of INSTRUCTION_SETS in lit_shift/native/backend.py.
+// The order is that of INSTRUCTION_SETS in lit_shift/native/loaders.py.
 #if defined(__x86_64__)
 const Micro* const kLevels[] = {&baseline::kMicro, &avx2::kMicro, &avx512::kMicro};
 #else

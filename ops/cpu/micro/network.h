@@ -6,10 +6,10 @@
 #pragma once
 
 #include "../../shift_shapes.h"
+#include "../lines.h"
 
 namespace lit_shift::cpu {
 
-constexpr Index kLineWords = 16;
 constexpr Index kPackedChannels = 6;
 
 struct Rows {

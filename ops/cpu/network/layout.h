@@ -7,11 +7,6 @@
 
 namespace lit_shift::cpu {
 
-constexpr Index lines_of(Index words) { return ceil_div(words, kLineWords); }
-
-// An odd number of lines, so that a column of rows spreads over all sets of the cache.
-constexpr Index pitch_of(Index pixels) { return (lines_of(pixels) | 1) * kLineWords; }
-
 constexpr Index kWidestTile = 16;  // lines
 
 // The most lines of pixels in a step's tile: what its second convolution reads should fit in L1.

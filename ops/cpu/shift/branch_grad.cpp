@@ -26,7 +26,7 @@ class Worker {
   Worker(const Sweep& sweep, double* dw1, double* db1, double* dw2)
       : sweep_(sweep), dw1_(dw1), db1_(db1), dw2_(dw2),
         middle_(block_, sweep.folded, sweep.windows, sweep.chunk, prefetch_),
-        dz_(sweep.chunk * shape_.branch * pitch_for(pixels_)),
+        dz_(sweep.chunk * shape_.branch * pitch_of(pixels_)),
         da_(sweep.chunk * sweep.windows.size) {}
 
   void run(Index first, Index samples) {
@@ -47,7 +47,7 @@ class Worker {
   }
 
  private:
-  float* dz(Index s, Index c) const { return dz_.at((c * sweep_.chunk + s) * pitch_for(pixels_)); }
+  float* dz(Index s, Index c) const { return dz_.at((c * sweep_.chunk + s) * pitch_of(pixels_)); }
 
   // A group's second half reaches into the next group, so the one after that is due.
   void look_ahead(Index group) {

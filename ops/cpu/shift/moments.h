@@ -13,7 +13,7 @@ class Moments {
  public:
   // Takes up to `chunk` samples of `rows` rows of up to `pixels` floats at a time.
   Moments(Index rows, Index pixels, Index chunk)
-      : rows_(rows), pitch_(pitch_for(chunk * pixels)), centred_(rows * pitch_), means_(rows) {}
+      : rows_(rows), pitch_(pitch_of(chunk * pixels)), centred_(rows * pitch_), means_(rows) {}
 
   Prefetch prefetch;  // fetched during the next `add`
 

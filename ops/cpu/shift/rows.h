@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <vector>
 
+#include "../lines.h"
 #include "../micro/micro.h"
 #include "../runtime.h"
 
@@ -31,9 +32,6 @@ class RowTable {
 
 using Sources = RowTable<const float>;
 using Targets = RowTable<float>;
-
-// The distance to leave between scratch rows: an odd number of cache lines spreads them over L1.
-inline Index pitch_for(Index pixels) { return (ceil_div(pixels, 16) | 1) * 16; }
 
 // How many samples to handle at once: enough pixels to pay for a correlation's sums across lanes,
 // and few enough floats that several such buffers share the L2 cache.

@@ -21,7 +21,7 @@ class Bands {
 
   Bands(const StemShape& shape, const float* x)
       : most_pixels(band_rows(shape) * shape.grid.out_width()),
-        pitch(pitch_for(most_pixels)), shape_(shape), x_(x),
+        pitch(pitch_of(most_pixels)), shape_(shape), x_(x),
         patches_(shape.taps() * pitch) {
     taps_.fill(1, shape.taps(), [&](Index, Index k) { return patches_.at(k * pitch); });
   }

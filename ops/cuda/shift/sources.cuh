@@ -34,7 +34,6 @@ struct Size {
         out_width(g.out_width()) {}
 
   constexpr int pixels() const { return height * width; }
-  constexpr int out_pixels() const { return out_height * out_width; }
   // The pixel that the stride samples for an output pixel.
   constexpr int sampled(int p) const {
     return stride == 1 ? p : (p / out_width * width + p % out_width) * stride;
