@@ -11,7 +11,7 @@ from torch import Tensor
 from lit_shift._errors import InputError
 from lit_shift.data import prepared
 from lit_shift.data.module import LoaderName, RecipeDataModule
-from lit_shift.data.samples import held_out_mask
+from lit_shift.data.samples import split_mask
 from lit_shift.data.transforms import Standardise
 
 RECORD = "features.json"
@@ -132,7 +132,7 @@ class FeatureDataModule(RecipeDataModule):
         rows = FeatureRows(self.root, names[split])
         if names["val"] != "train":
             return rows
-        return rows.keep(torch.eq(held_out_mask(rows.labels, self.val_fraction), split == "val"))
+        return rows.keep(split_mask(rows.labels, self.val_fraction, split))
 
     def transform(self) -> Standardise:
         return Standardise(self.facts["mean"], self.facts["std"])

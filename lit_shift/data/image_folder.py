@@ -5,7 +5,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import torch
 from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 
 from lit_shift._errors import InputError
@@ -13,7 +12,7 @@ from lit_shift.data import folders
 from lit_shift.data.flat_labels import labelled_flat_files
 from lit_shift.data.images import ImageFiles
 from lit_shift.data.module import LoaderName, RecipeDataModule
-from lit_shift.data.samples import held_out_mask
+from lit_shift.data.samples import split_mask
 from lit_shift.data.transforms import Crop
 
 VAL_NAMES = ("val", "valid", "validation", "test")
@@ -106,9 +105,7 @@ class ImageFolderDataModule(RecipeDataModule):
         images = ImageFiles(files, self.facts["image_size"])
         if "val" in self.split_folders:
             return images
-        return images.keep(
-            torch.eq(held_out_mask(images.labels, self.val_fraction), split == "val")
-        )
+        return images.keep(split_mask(images.labels, self.val_fraction, split))
 
     def load(self, split: str) -> ImageFiles:
         images = self.listing(split)

@@ -29,8 +29,11 @@ class Split(NamedTuple):
         return self.images[indices]
 
 
-def held_out_mask(labels: Tensor, fraction: float) -> Tensor:
-    """The same share of each class, always the same samples, and never a class's last one."""
+def split_mask(labels: Tensor, fraction: float, split: str) -> Tensor:
+    """Which samples belong to `split`, where `val` has to be held out of the training data.
+
+    It takes the same share of each class, always the same samples, and never a class's last one.
+    """
     if not 0 < fraction < 1:
         raise InputError(f"val_fraction must be above 0 and below 1, got {fraction}")
     # RandomState's stream is frozen across NumPy's releases.
@@ -41,4 +44,5 @@ def held_out_mask(labels: Tensor, fraction: float) -> Tensor:
     if not taken.gt(0).any():
         raise InputError("there is no validation split, and no class has two samples to make one")
     mask = torch.zeros(len(labels), dtype=torch.bool)
-    return mask.index_fill_(0, grouped[places < taken[labels[grouped]]], True)
+    mask.index_fill_(0, grouped[places < taken[labels[grouped]]], True)
+    return mask if split == "val" else ~mask

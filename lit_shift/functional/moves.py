@@ -53,9 +53,13 @@ def moves_for(directions: Sequence[str], channels: int) -> list[int]:
     ]
 
 
-def roll_for(groups: int, channels: int) -> int:
+def check_groups(groups: int) -> None:
     if groups < 1:
         raise ValueError(f"groups must be at least 1, got {groups}")
+
+
+def roll_for(groups: int, channels: int) -> int:
+    check_groups(groups)
     if channels % (2 * groups):
         raise ValueError(
             f"channel shift moves by half a group, so channels ({channels}) must be divisible by "

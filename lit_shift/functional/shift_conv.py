@@ -80,7 +80,8 @@ def shift_conv_reference(
     return out if shortcut is None else torch.cat([shortcut, out], 1)
 
 
-def _allocate(x: Tensor, weight: Tensor, shortcut: Tensor | None, stride: int) -> Tensor:
+def _allocate(*inputs: Any) -> Tensor:
+    x, weight, _, shortcut, *_, stride = inputs
     channels = weight.size(0) + (0 if shortcut is None else shortcut.size(1))
     return x.new_empty(x.size(0), channels, *strided_size(x, stride))
 
@@ -97,7 +98,7 @@ def shift_conv_op(
     stride: int,
 ) -> Tensor:
     offsets = kernel_offsets(x, x.size(1), moves, roll)
-    out = _allocate(x, weight, shortcut, stride)
+    out = _allocate(x, weight, bias, shortcut, moves, roll, groups, stride)
     if shortcut is not None:
         out[:, : shortcut.size(1)] = shortcut
     bias = None if bias is None else bias.contiguous()
@@ -107,18 +108,7 @@ def shift_conv_op(
     return out
 
 
-@shift_conv_op.register_fake
-def _(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    shortcut: Tensor | None,
-    moves: Sequence[int],
-    roll: int,
-    groups: int,
-    stride: int,
-) -> Tensor:
-    return _allocate(x, weight, shortcut, stride)
+shift_conv_op.register_fake(_allocate)
 
 
 @torch.library.custom_op("lit_shift::shift_conv_grad", mutates_args=())

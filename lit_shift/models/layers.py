@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from lit_shift.functional.feature_map_shift import feature_map_shift
-from lit_shift.functional.moves import FOUR_WAYS, moves_for, roll_for, slices_for
+from lit_shift.functional.moves import FOUR_WAYS, check_groups, moves_for, roll_for, slices_for
 from lit_shift.functional.shift import shift_reference
 from lit_shift.functional.shift_conv import shift_conv
 
@@ -17,8 +17,7 @@ torch.fx.wrap("feature_map_shift")
 
 
 def check_widths(groups: int, **widths: int) -> None:
-    if groups < 1:
-        raise ValueError(f"groups must be at least 1, got {groups}")
+    check_groups(groups)
     for name, width in widths.items():
         if width < 1 or width % groups:
             raise ValueError(

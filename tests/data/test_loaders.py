@@ -24,6 +24,7 @@ from lit_shift.data.sampling import EpochSampler
 from lit_shift.data.transforms import Crop
 from lit_shift.training import Classifier
 from tests.samples import TINY, pixels_and_labels, write_features, write_folders, write_photos
+from tests.support import using_threads
 
 both = pytest.mark.parametrize("loader", ["torch", "ffcv"])
 
@@ -97,15 +98,12 @@ def test_abandoned_epochs_leave_no_threads(shared):
 def test_photos_are_equivalent_and_torch_keeps_its_threads(tmp_path, quality, error):
     options = {"image_size": 24, "crop_size": 17, "jpeg_quality": quality, "num_workers": 999}
     root, threads = write_photos(tmp_path / "photos"), torch.get_num_threads()
-    torch.set_num_threads(threads + 1)
-    try:
+    with using_threads(threads + 1):
         (images, labels), (expected, same) = (
             whole(ImageFolderDataModule(root, 5, loader=name, **options).train_dataloader())
             for name in ("ffcv", "torch")
         )
         assert torch.get_num_threads() == threads + 1
-    finally:
-        torch.set_num_threads(threads)
     assert torch.equal(labels, same) and images.shape[1:] == (3, 17, 17)
     assert (images - expected).abs().mean() < error
 
