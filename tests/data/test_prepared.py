@@ -114,3 +114,12 @@ def test_features_without_a_held_out_split_are_halved_by_class(tmp_path):
     train, val = (FeatureDataModule(root).split(name) for name in ("train", "val"))
     assert val.labels.bincount().tolist() == [4] * 5
     assert torch.cat([train.rows, val.rows]).sort().values.tolist() == list(range(40))
+
+
+def test_a_sample_too_large_for_ffcv_is_refused_and_leaves_nothing(tmp_path):
+    (root := tmp_path / "features").mkdir()
+    np.save(root / "train_features.npy", np.ones((2, 2**20 + 1), np.float32))
+    np.save(root / "train_labels.npy", np.zeros(2, np.int64))
+    with pytest.raises(SystemExit, match="a sample has 4194308 bytes; the most is 4194304"):
+        prepare("features", root, tmp_path / "out")
+    assert not list(tmp_path.glob("*out*/"))
