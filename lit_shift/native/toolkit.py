@@ -8,8 +8,8 @@ from pathlib import Path
 
 import torch
 
-OLDEST = (8, 0)  # the first with bfloat16 tensor cores
-WITHOUT_A_GPU = [(8, 0), (9, 0)]
+OLDEST = (7, 5)  # a T4: the first with ldmatrix and int8 tensor cores
+WITHOUT_A_GPU = [(7, 5), (8, 0), (9, 0)]
 
 
 def architectures() -> list[tuple[int, int]]:
@@ -18,7 +18,7 @@ def architectures() -> list[tuple[int, int]]:
         raise OSError("this build of torch has no CUDA")
     seen = [torch.cuda.get_device_capability(i) for i in range(torch.cuda.device_count())]
     if seen and min(seen) < OLDEST:
-        raise OSError("they need compute capability 8.0, and a GPU has {}.{}".format(*min(seen)))
+        raise OSError("they need compute capability 7.5, and a GPU has {}.{}".format(*min(seen)))
     listed = re.findall(r"(\d+)\.(\d)", os.environ.get("TORCH_CUDA_ARCH_LIST", ""))
     wanted = [own for major, minor in listed if (own := (int(major), int(minor))) >= OLDEST]
     return sorted(set(wanted or seen or WITHOUT_A_GPU))

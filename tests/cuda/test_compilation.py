@@ -64,11 +64,12 @@ def test_architectures_come_from_the_setting_or_the_gpus_and_key_the_cache(monke
 
     monkeypatch.setattr(torch.version, "cuda", "13.0")
     monkeypatch.delenv("TORCH_CUDA_ARCH_LIST", raising=False)
-    assert with_gpus() == [(8, 0), (9, 0)]
+    assert with_gpus() == [(7, 5), (8, 0), (9, 0)]
     path = build.cuda_library().path()
     assert with_gpus((12, 0), (8, 6), (8, 6)) == [(8, 6), (12, 0)]
     assert build.cuda_library().path() != path
-    with pytest.raises(OSError, match=r"a GPU has 7\.5"):
-        with_gpus((7, 5))
-    monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "7.5 8.9;10.0+PTX")
+    assert with_gpus((7, 5)) == [(7, 5)]
+    with pytest.raises(OSError, match=r"need compute capability 7\.5, and a GPU has 7\.0"):
+        with_gpus((7, 0))
+    monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "7.0 8.9;10.0+PTX")
     assert with_gpus((8, 9)) == [(8, 9), (10, 0)]
