@@ -1,6 +1,7 @@
 """Builds, caches and loads the kernels in ops/, and picks the back end."""
 
 from lit_shift.native.backend import (
+    allows_tf32,
     available,
     kernels,
     on_gpu,
@@ -12,6 +13,7 @@ from lit_shift.native.loaders import KernelError
 
 __all__ = [
     "KernelError",
+    "allows_tf32",
     "available",
     "kernels",
     "on_gpu",

@@ -64,6 +64,11 @@ def working_type(x: Tensor, wanted: torch.dtype) -> torch.dtype:
     return wanted if on_gpu(x) and wanted in (torch.bfloat16, torch.float16) else torch.float32
 
 
+def allows_tf32() -> bool:
+    """Whether torch's setting lets float32 convolutions on a GPU round their operands to TF32."""
+    return torch.backends.cudnn.conv.fp32_precision == "tf32"  # type: ignore[attr-defined]
+
+
 def runs_elsewhere(x: Tensor) -> bool:
     """Whether ops on `x` are being recorded by FX, a trace or an export."""
     # In torch 2.11, `is_exporting()` is true under torch.compile too.

@@ -18,17 +18,40 @@ extern __shared__ __align__(128) unsigned char lit_shift_shared_memory[];
 namespace lit_shift::cuda {
 
 constexpr int kThreads = 256, kWarp = 32, kWarps = kThreads / kWarp;
-constexpr Index kMostShared = 48 << 10;
+constexpr Index kMostShared = 48 << 10;  // on any GPU; `Limits` has this one's
 
 inline void check(cudaError_t status) {
   if (status != cudaSuccess)
     throw std::runtime_error(std::string("lit_shift's CUDA kernels: ") + cudaGetErrorString(status));
 }
 
+// Of the current GPU.
+struct Limits {
+  int multiprocessors, architecture;  // 75 for sm_75
+  int shared_bytes;                   // for one block: 64 KB on sm_75, and at least 99 KB later
+};
+
+inline Limits limits() {
+  int device;
+  check(cudaGetDevice(&device));
+  const auto get = [&](cudaDeviceAttr attribute) {
+    int value;
+    check(cudaDeviceGetAttribute(&value, attribute, device));
+    return value;
+  };
+  return {get(cudaDevAttrMultiProcessorCount),
+          10 * get(cudaDevAttrComputeCapabilityMajor) + get(cudaDevAttrComputeCapabilityMinor),
+          get(cudaDevAttrMaxSharedMemoryPerBlockOptin)};
+}
+
 template <class... Parameters, class... Arguments>
 void launch(void (*kernel)(Parameters...), Index blocks, Index shared_bytes, Arguments... arguments) {
   if (blocks == 0) return;
   if (blocks > INT32_MAX) throw std::runtime_error("the input needs more than 2^31 thread blocks");
+  // Always the GPU's limit, so that threads which launch one kernel cannot lower it for each other.
+  if (shared_bytes > kMostShared)
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                               limits().shared_bytes));
   cudaLaunchConfig_t config{};
   config.gridDim = dim3(blocks), config.blockDim = dim3(kThreads);
   config.dynamicSmemBytes = shared_bytes, config.stream = stream();
@@ -42,7 +65,6 @@ void zero(T* data, Index size) {
 
 template <class Layout>
 LIT_SHIFT_DEVICE Layout& shared() {
-  static_assert(sizeof(Layout) <= kMostShared);
   return *reinterpret_cast<Layout*>(lit_shift_shared_memory);
 }
 

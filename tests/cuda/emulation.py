@@ -39,7 +39,7 @@ def build_library(folder):
     sources = [
         f for f in build.Library("cuda", build.CPU.root).files() if f.suffix in build.SOURCES
     ]
-    compile_all([*sources, EMULATOR / "emulator.cpp"], folder)
+    compile_all([*sources, *EMULATOR.glob("*.cpp")], folder)
     return link(folder)
 
 

@@ -2,6 +2,7 @@
 // for the toolkit's headers, so the sources in ops/cuda/ compile as they are.
 #pragma once
 
+#include <bit>
 #include <cmath>
 #include <cstdint>
 #include <cstring>
@@ -12,7 +13,9 @@
 #define __device__
 #define __shared__
 #define __forceinline__ inline
-#define __launch_bounds__(threads, blocks)
+#define __launch_bounds__(...)
+#define __grid_constant__
+#define __host__
 #define __align__(bytes) __attribute__((aligned(bytes)))
 #define __syncthreads() emulator::block_barrier(__FILE__, __LINE__)
 
@@ -20,10 +23,31 @@ struct dim3 {
   unsigned x;
   dim3(unsigned size = 1) : x(size) {}
 };
-extern dim3 threadIdx, blockIdx;
+extern dim3 threadIdx, blockIdx, gridDim;
+
+struct alignas(8) float2 {
+  float x, y;
+};
+struct alignas(16) float4 {
+  float x, y, z, w;
+};
+struct alignas(8) uint2 {
+  unsigned x, y;
+};
+struct alignas(16) uint4 {
+  unsigned x, y, z, w;
+};
 
 using cudaStream_t = struct Stream*;
 enum cudaError_t { cudaSuccess, cudaErrorInvalidConfiguration };
+
+enum cudaDeviceAttr {
+  cudaDevAttrMultiProcessorCount,
+  cudaDevAttrComputeCapabilityMajor,
+  cudaDevAttrComputeCapabilityMinor,
+  cudaDevAttrMaxSharedMemoryPerBlockOptin
+};
+enum cudaFuncAttribute { cudaFuncAttributeMaxDynamicSharedMemorySize };
 
 struct cudaLaunchConfig_t {
   dim3 gridDim, blockDim;
@@ -33,19 +57,38 @@ struct cudaLaunchConfig_t {
 
 namespace emulator {
 [[noreturn]] void fail(const char* what);
-cudaError_t run(const cudaLaunchConfig_t&, const std::function<void()>& thread);
+extern int architecture;
+int attribute(cudaDeviceAttr);
+cudaError_t allow_shared(const void* kernel, int bytes);
+cudaError_t run(const cudaLaunchConfig_t&, const void* kernel, const std::function<void()>& thread);
 void check_stream(cudaStream_t);
 void block_barrier(const char* file, int line);
-std::uint64_t exchange(std::uint64_t value, int lane_mask);
+
+// Every lane of the warp offers some words, and sees all 32 offers until its next warp operation.
+struct Offer {
+  unsigned words[8];
+};
+const Offer* exchange(const Offer&);
 }  // namespace emulator
 
 inline const char* cudaGetErrorString(cudaError_t) { return "invalid configuration argument"; }
+
+inline cudaError_t cudaGetDevice(int* device) { return *device = 0, cudaSuccess; }
+
+inline cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int) {
+  return *value = emulator::attribute(attribute), cudaSuccess;
+}
+
+template <class Kernel>
+cudaError_t cudaFuncSetAttribute(Kernel* kernel, cudaFuncAttribute, int bytes) {
+  return emulator::allow_shared(reinterpret_cast<const void*>(kernel), bytes);
+}
 
 template <class... Parameters, class... Arguments>
 cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(Parameters...),
                                Arguments&&... arguments) {
   const std::tuple<Parameters...> copies(arguments...);
-  return emulator::run(*config, [&] { std::apply(kernel, copies); });
+  return emulator::run(*config, reinterpret_cast<const void*>(kernel), [&] { std::apply(kernel, copies); });
 }
 
 inline cudaError_t cudaMemsetAsync(void* data, int value, std::size_t bytes, cudaStream_t stream) {
@@ -55,13 +98,38 @@ inline cudaError_t cudaMemsetAsync(void* data, int value, std::size_t bytes, cud
 }
 
 template <class T>
-T __shfl_xor_sync(unsigned lanes, T value, int lane_mask) {
+T __shfl_sync(unsigned lanes, T value, int lane) {
   if (lanes != 0xffffffff) emulator::fail("only whole warps shuffle");
-  std::uint64_t bits = 0;
-  std::memcpy(&bits, &value, sizeof value);
-  bits = emulator::exchange(bits, lane_mask);
-  std::memcpy(&value, &bits, sizeof value);
+  emulator::Offer offer;
+  std::memcpy(&offer, &value, sizeof value);
+  std::memcpy(&value, emulator::exchange(offer) + lane % 32, sizeof value);
   return value;
+}
+
+template <class T>
+T __shfl_xor_sync(unsigned lanes, T value, int lane_mask) {
+  return __shfl_sync(lanes, value, threadIdx.x ^ lane_mask);
+}
+
+inline void __syncwarp() { emulator::exchange({}); }
+
+inline unsigned __ballot_sync(unsigned lanes, bool vote) {
+  if (lanes != 0xffffffff) emulator::fail("only whole warps vote");
+  const emulator::Offer* votes = emulator::exchange({{vote}});
+  unsigned all = 0;
+  for (int lane = 0; lane < 32; ++lane) all |= votes[lane].words[0] << lane;
+  return all;
+}
+
+inline bool __any_sync(unsigned lanes, bool vote) { return __ballot_sync(lanes, vote); }
+
+inline float __uint_as_float(unsigned bits) { return std::bit_cast<float>(bits); }
+inline unsigned __float_as_uint(float x) { return std::bit_cast<unsigned>(x); }
+inline int __popc(unsigned bits) { return std::popcount(bits); }
+inline unsigned __umulhi(unsigned a, unsigned b) { return std::uint64_t(a) * b >> 32; }
+
+inline unsigned __funnelshift_r(unsigned low, unsigned high, unsigned shift) {
+  return (std::uint64_t(high) << 32 | low) >> shift % 32;
 }
 
 // Threads run one at a time.

@@ -36,7 +36,7 @@ template <class T>
 void check(const T* tile, unsigned pitch) {
   const auto address = reinterpret_cast<std::uintptr_t>(tile);
   if (address % 32 || pitch * sizeof(T) % 16) emulator::fail("a WMMA tile is misaligned");
-  if (emulator::exchange(address, 1) != address) emulator::fail("lanes name different WMMA tiles");
+  if (__shfl_xor_sync(0xffffffff, address, 1) != address) emulator::fail("lanes name different WMMA tiles");
 }
 
 inline void fill_fragment(Sums& sums, float value) {

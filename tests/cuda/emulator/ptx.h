@@ -1,0 +1,60 @@
+// Stands in for ops/cuda/ptx.cuh. Memory is touched here, where the sanitizer sees it.
+#pragma once
+
+#include "cuda_runtime.h"
+
+namespace emulator {
+
+void start_copy(void* to, const void* data, int bytes);
+void commit_copies();
+void finish_copies(int pending);
+
+inline void needs_sm80() {
+  if (architecture < 80) fail("sm_75 lacks this instruction");
+}
+
+template <int kBytes>
+struct alignas(kBytes) Bytes {
+  unsigned char values[kBytes];
+};
+
+}  // namespace emulator
+
+namespace lit_shift::cuda::ptx {
+
+inline int architecture() { return emulator::architecture; }
+
+template <int kBytes>
+void cp_async(void* to, const void* from, int size) {
+  emulator::needs_sm80();
+  using Data = emulator::Bytes<kBytes>;
+  Data data{}, spoiled;
+  if (size) data = *static_cast<const Data*>(from);
+  for (auto& byte : spoiled.values) byte = 0xff;
+  *static_cast<Data*>(to) = spoiled;
+  emulator::start_copy(to, &data, kBytes);
+}
+
+inline void cp_async_commit_group() { emulator::needs_sm80(), emulator::commit_copies(); }
+
+template <int kPending>
+void cp_async_wait_group() {
+  emulator::needs_sm80(), emulator::finish_copies(kPending);
+}
+
+void distribute_matrices(unsigned* m, int count, bool transposed, const emulator::Bytes<16>& row);
+
+template <bool kTransposed, int kCount>
+void ldmatrix(unsigned (&m)[kCount], const void* row) {
+  const auto own = *static_cast<const emulator::Bytes<16>*>(row);
+  distribute_matrices(m, kCount, kTransposed, own);
+}
+
+void mma_m16n8k16_f16(float (&d)[4], const unsigned (&a)[4], unsigned b0, unsigned b1);
+void mma_m16n8k16_bf16(float (&d)[4], const unsigned (&a)[4], unsigned b0, unsigned b1);
+void mma_m16n8k8_tf32(float (&d)[4], const unsigned (&a)[4], unsigned b0, unsigned b1);
+void mma_m16n8k32_u8(int (&d)[4], const unsigned (&a)[4], unsigned b0, unsigned b1);
+void mma_m16n8k8_f16(float (&d)[4], unsigned a0, unsigned a1, unsigned b);
+void mma_m8n8k16_u8(int& d0, int& d1, unsigned a, unsigned b);
+
+}  // namespace lit_shift::cuda::ptx
