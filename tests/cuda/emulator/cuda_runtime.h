@@ -128,6 +128,12 @@ inline unsigned __float_as_uint(float x) { return std::bit_cast<unsigned>(x); }
 inline int __popc(unsigned bits) { return std::popcount(bits); }
 inline unsigned __umulhi(unsigned a, unsigned b) { return std::uint64_t(a) * b >> 32; }
 
+inline int __ffs(unsigned bits) { return bits ? std::countr_zero(bits) + 1 : 0; }
+
+inline unsigned __funnelshift_l(unsigned low, unsigned high, unsigned shift) {
+  return (std::uint64_t(high) << 32 | low) << shift % 32 >> 32;
+}
+
 inline unsigned __funnelshift_r(unsigned low, unsigned high, unsigned shift) {
   return (std::uint64_t(high) << 32 | low) >> shift % 32;
 }
