@@ -22,13 +22,13 @@ from typing import Any
 
 from benchmarks import harness
 from benchmarks.gpu_latency import MODEL
-from benchmarks.gpu_steps import NETWORKS
+from benchmarks.gpu_steps import TARGETS
 
 ROOT = Path(__file__).parents[1]
 SUITES = ["tests/functional", "tests/models", "tests/wta", "tests/inference"]
 SUITES += ["tests/cuda/test_gpu.py"]
 # Module: the parts whose peers have something to compile
-BENCHMARKS = {"gpu_steps": [*NETWORKS, "head"], "gpu_latency": [MODEL], "primitives": []}
+BENCHMARKS = {"gpu_steps": list(TARGETS), "gpu_latency": [MODEL], "primitives": []}
 SANITIZERS = ["memcheck", "racecheck", "synccheck"]
 SELF_CHECK = """
 import sys, torch

@@ -1,14 +1,17 @@
-"""Races bfloat16 training steps on a GPU against eager, torch.compile and CUDA graphs.
+"""Races 16-bit training steps on a GPU against eager, torch.compile and CUDA graphs.
 
 python -m benchmarks.gpu_steps
 
-With `--device cpu` it is a rehearsal: the same code at toy sizes, without CUDA graphs.
+The type is bfloat16, or float16 on a T4. The targets are for the full sizes, which need 60 GB. A
+smaller GPU takes sizes that fit 15 GB. With `--device cpu` it is a rehearsal: the same code at toy
+sizes, without CUDA graphs.
 """
 
 import copy
+import gc
 import os
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Collection
+from typing import Any, NamedTuple
 
 import timm
 import torch
@@ -18,92 +21,146 @@ from torch import Tensor, nn
 from benchmarks import devices, harness
 from benchmarks.plain import plain_variants
 from benchmarks.train_step import stepper
-from benchmarks.turns import SGD, turn
+from benchmarks.turns import SGD, Turn, turn
 from lit_shift import HashedSGD, WTAHashHead
 
-NETWORKS = {"enhanced_addressnet_a": 256, "addressnet_20": 128}
-CLASSES = (10_000, 30_000, 100_000, 300_000, 1_000_000)
-TARGETS = {"network": 1.5, "head": 5.0}
+
+class Sizes(NamedTuple):
+    batches: dict[str, int]
+    classes: tuple[int, ...]
 
 
-def in_bfloat16(call: Callable[..., Any], device: str) -> Callable[..., Any]:
-    """A CUDA graph cannot hold autocast's cache."""
-    return torch.autocast(device, torch.bfloat16, cache_enabled=False)(call)
+FULL = Sizes(
+    {"addressnet_20": 128, "enhanced_addressnet_a": 256, "head": 512},
+    (10_000, 30_000, 100_000, 300_000, 1_000_000),
+)
+SMALL = Sizes({**FULL.batches, "enhanced_addressnet_a": 32}, FULL.classes[:-1])
+TOY = Sizes({"addressnet_20": 2, "enhanced_addressnet_a": 2, "head": 16}, FULL.classes[:1])
+TARGETS = {"addressnet_20": 1.5, "enhanced_addressnet_a": 1.5, "head": 5.0}
+
+# The reference itself copies its offsets from the host in each call, which no graph can hold.
+FORMS = ["sliced", "sliced, matmul", "channels-last"]
+COMPILED_FORMS = [f"compiled {form}" for form in FORMS]
+SIDES = [*FORMS, *COMPILED_FORMS, "dense", "compiled dense", "native"]
+DROP_BEYOND = 1.5
 
 
-def network(name: str, batch: int, device: str, rounds: int) -> dict[str, Any]:
+def sizes_for(device: str) -> Sizes:
+    if device == "cpu":
+        return TOY
+    return FULL if torch.cuda.get_device_properties().total_memory > 60e9 else SMALL
+
+
+def _wrong_sides(
+    steps: dict[str, Callable[[], Any]], exact: Tensor, yardstick: Callable[[], Any]
+) -> tuple[dict[str, float], list[str]]:
+    """Each side's error in the gradients, and the sides with over twice that of plain PyTorch."""
+
+    def error(step: Callable[[], Any]) -> float:
+        return ((step()[1] - exact).norm() / exact.norm()).item()
+
+    errors = {side: error(step) for side, step in {**steps, "sliced": yardstick}.items()}
+    return errors, [side for side in steps if not errors[side] < 2 * errors["sliced"]]
+
+
+def network_turns(
+    name: str, batch: int, device: str, sides: Collection[str]
+) -> tuple[dict[str, Turn], dict[str, Any]]:
+    """Forward and backward passes. If ours is among them, all are first checked against float32."""
     model = timm.create_model(name, device=device)
     images = torch.randn(batch, *model.pretrained_cfg["input_size"], device=device)
     labels = torch.randint(model.num_classes, (batch,), device=device)
-    plain = plain_variants(model)
-    del plain["reference"]  # it copies its offsets from the host in each call
+    models = plain_variants(model)
+    torch.backends.cudnn.benchmark = False  # these two calls are not timed
+    stepper(models["channels-last"], "reference", images[:2], labels[:2])()  # makes its indices
+    exact = stepper(models["sliced"], "reference", images, labels)() if "native" in sides else None
+    torch.backends.cudnn.benchmark = True
     torch.compiler.reset()
-    stepper(plain["channels-last"], "reference", images[:2], labels[:2])()  # makes its indices
-    for variant in ("sliced", "channels-last") if device == "cuda" else ():
-        plain[f"compiled {variant}"] = torch.compile(copy.deepcopy(plain[variant]), dynamic=False)
-    exact = stepper(plain["sliced"], "reference", images, labels)()
-    steps = {
-        peer: stepper(m, "native" if m is model else "reference", images, labels, bfloat16=True)
-        for peer, m in {**plain, "native": model}.items()
+    models = {form: models[form] for form in FORMS} | {"native": model}
+    for form, side in zip(FORMS, COMPILED_FORMS, strict=True):
+        if device == "cuda":
+            models[side] = torch.compile(copy.deepcopy(models[form]), dynamic=False)
+    half = devices.half_type(device)
+    every = {
+        side: stepper(own, "native" if own is model else "reference", images, labels, half)
+        for side, own in models.items()
     }
-    # Every side is held to the error that plain PyTorch makes in bfloat16.
-    errors = {
-        peer: ((step()[1] - exact[1]).norm() / exact[1].norm()).item()
-        for peer, step in steps.items()
-    }
-    for peer in [peer for peer, error in errors.items() if not error < 2 * errors["sliced"]]:
-        if peer == "native":
+    steps, facts = {side: step for side, step in every.items() if side in sides}, {}
+    if exact:
+        errors, wrong = _wrong_sides(steps, exact[1], every["sliced"])
+        if "native" in wrong:
             raise SystemExit(f"{name}: the gradients' errors against float32 are {errors}")
-        del steps[peer]
-    result = devices.contest({peer: (step, 1) for peer, step in steps.items()}, device, rounds)
-    return {**result, "gradient_errors": errors}
+        steps = {side: step for side, step in steps.items() if side not in wrong}
+        facts = {"gradient_errors": errors, "dropped_as_wrong": wrong}
+    return {side: (step, 1) for side, step in steps.items()}, facts
 
 
-def head(classes: int, batch: int, device: str, rounds: int) -> dict[str, Any]:
+def head_turns(classes: int, batch: int, device: str, sides: Collection[str]) -> dict[str, Turn]:
+    """Whole steps, with the optimizer's. A turn of ours is long enough to hold a rehash."""
     os.environ["LIT_SHIFT_BACKEND"] = "native"
     layer = nn.Linear(512, classes, device=device)
     data = [
         (torch.randn(batch, 512, device=device).div(8).requires_grad_(), labels)
         for labels in torch.randint(classes, (16, batch), device=device)
     ]
-    hashed = WTAHashHead.from_linear(copy.deepcopy(layer))
-    with torch.no_grad():
-        values, chosen = hashed.topk(data[0][0], 8)
-        expected = layer(data[0][0]).gather(1, chosen)
-        torch.testing.assert_close(values, expected, atol=1e-3, rtol=0)
+    # A CUDA graph cannot hold autocast's cache.
+    in_halves = torch.autocast(device, devices.half_type(device), cache_enabled=False)
 
     def dense(x: Tensor, labels: Tensor) -> Tensor:
         return F.cross_entropy(layer(x), labels)
 
     torch.compiler.reset()
     optimizer = torch.optim.SGD(layer.parameters(), **SGD, fused=True)
+    losses = {"dense": dense, "compiled dense": torch.compile(dense, dynamic=False)}
     turns = {
-        "dense": turn(in_bfloat16(dense, device), optimizer, data, 1),
-        "compiled dense": turn(in_bfloat16(torch.compile(dense), device), optimizer, data, 1),
-        "native": turn(in_bfloat16(hashed.loss, device), HashedSGD(hashed, **SGD), data, 16),
+        s: turn(in_halves(loss), optimizer, data, 1) for s, loss in losses.items() if s in sides
     }
-    return devices.contest(turns, device, rounds)
+    if "native" in sides:
+        hashed = WTAHashHead.from_linear(copy.deepcopy(layer))
+        with torch.no_grad():
+            values, chosen = hashed.topk(data[0][0], 8)
+            expected = layer(data[0][0]).gather(1, chosen)
+            torch.testing.assert_close(values, expected, atol=1e-3, rtol=0)
+        turns["native"] = turn(in_halves(hashed.loss), HashedSGD(hashed, **SGD), data, 16)
+    return turns
+
+
+def measure(part: str, device: str, sides: Collection[str], rounds: int) -> dict[str, Any]:
+    sizes = sizes_for(device)
+    batch = sizes.batches[part]
+    if part != "head":
+        turns, facts = network_turns(part, batch, device, sides)
+        result = devices.contest(turns, device, rounds, DROP_BEYOND)
+    else:
+        heads = {
+            n: devices.contest(head_turns(n, batch, device, sides), device, rounds, DROP_BEYOND)
+            for n in sizes.classes
+        }
+        ratios = {n: own["speed_up"] for n, own in heads.items() if "speed_up" in own}
+        wins = next((n for n, ratio in ratios.items() if ratio[1] > 1), None)
+        result = heads[sizes.classes[-1]]
+        facts = {"classes": sizes.classes[-1], "wins_from": wins, "by_classes": ratios}
+    target = {"target": TARGETS[part]} if sizes is FULL else {}
+    return {"batch": batch, "type": str(devices.half_type(device)), **result, **target, **facts}
 
 
 def main() -> None:
     parser = harness.parser(__doc__)
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
-    parser.add_argument("--parts", nargs="+", default=[*NETWORKS, "head"])
+    parser.add_argument("--parts", nargs="+", choices=list(TARGETS), default=list(TARGETS))
+    parser.add_argument("--sides", nargs="+", choices=SIDES, default=SIDES, metavar="SIDE",
+                        help=f"by default all of: {'; '.join(SIDES)}")  # fmt: skip
     parser.add_argument("--rounds", type=int, default=20)
     args = parser.parse_args()
-    torch.manual_seed(0)
-    torch.backends.cudnn.benchmark = True
-    real, results = args.device == "cuda", {}
-    for name in NETWORKS.keys() & args.parts:
-        results[name] = network(name, NETWORKS[name] if real else 2, args.device, args.rounds)
-        results[name]["target"] = TARGETS["network"]
-    if "head" in args.parts:
-        sizes = CLASSES if real else CLASSES[:1]
-        heads = {n: head(n, 512 if real else 16, args.device, args.rounds) for n in sizes}
-        wins = next((n for n, own in heads.items() if own["speed_up"][1] > 1), None)
-        results["head"] = {**heads[sizes[-1]], "target": TARGETS["head"], "wins_from": wins}
-        results["head"]["by_classes"] = {n: own["speed_up"] for n, own in heads.items()}
-    devices.save(results, args.device, args.out)
+    results = {}
+    for part in args.parts:
+        torch.manual_seed(0)
+        results[part] = result = measure(part, args.device, args.sides, args.rounds)
+        for side, ms in result["ms"].items():
+            print(f"{part}, {side}: {harness.spread(ms)} ms", flush=True)
+        devices.report(part, result)
+        devices.write(results, args.device, args.out)
+        gc.collect()  # a graph's memory is held until the graph is gone
 
 
 if __name__ == "__main__":

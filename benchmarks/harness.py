@@ -78,20 +78,28 @@ def peak_megabytes(run: Callable[[], object]) -> float:
     return round(peak / 1e6, 1)
 
 
-def hardware() -> dict[str, Any]:
+def hardware(device: str = "cpu") -> dict[str, Any]:
+    """The instruction set is asked of the CPU kernels, which a run on a GPU need not build."""
     info = Path("/proc/cpuinfo").read_text() if sys.platform == "linux" else ""
     fields = dict(re.findall(r"^(model name|cpu family|model)\s*: (.*)$", info, re.MULTILINE))
     return {
         "processor": fields or platform.processor(),
         "threads": torch.get_num_threads(),
-        "instruction_set": instruction_set(),
+        **({"instruction_set": instruction_set()} if device == "cpu" else {}),
         "torch": torch.__version__,
     }
+
+
+def write(record: Mapping[str, Any], path: Path | None) -> None:
+    """A run that is stopped meanwhile leaves the earlier file whole."""
+    if path:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        draft = path.with_name(path.name + ".draft")
+        draft.write_text(json.dumps(record, indent=1) + "\n")
+        draft.replace(path)
 
 
 def save(results: Mapping[str, Any], path: Path | None) -> None:
     record = {"hardware": hardware(), **results}
     print(record["hardware"])
-    if path:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(json.dumps(record, indent=1) + "\n")
+    write(record, path)

@@ -4,7 +4,8 @@ import os
 import statistics
 import sys
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import timm
@@ -14,6 +15,15 @@ from torch import Tensor, nn
 from lit_shift.inference.export import onnx_bytes
 
 Side = Callable[[], Any]
+
+
+@contextmanager
+def reference_backend() -> Iterator[None]:
+    before, os.environ["LIT_SHIFT_BACKEND"] = os.getenv("LIT_SHIFT_BACKEND", ""), "reference"
+    try:
+        yield
+    finally:
+        os.environ["LIT_SHIFT_BACKEND"] = before
 
 
 def realistic(model: nn.Module | str) -> tuple[nn.Module, Tensor]:
@@ -26,7 +36,8 @@ def realistic(model: nn.Module | str) -> tuple[nn.Module, Tensor]:
             norm.momentum = None
             nn.init.uniform_(norm.weight, 0.2, 0.6)
             nn.init.uniform_(norm.bias, 0.0, 0.4)
-    made.requires_grad_(False).train()(torch.randn(8, *size))
+    with reference_backend():
+        made.requires_grad_(False).train()(torch.randn(8, *size))
     return made.eval(), torch.randn(1, *size)
 
 
@@ -53,11 +64,8 @@ def runtimes(model: nn.Module, x: Tensor, bfloat16: bool = False) -> dict[str, S
 def eager(model: nn.Module, x: Tensor) -> Side:
     @torch.inference_mode()
     def run() -> Tensor:
-        before, os.environ["LIT_SHIFT_BACKEND"] = os.getenv("LIT_SHIFT_BACKEND", ""), "reference"
-        try:
+        with reference_backend():
             return model(x)
-        finally:
-            os.environ["LIT_SHIFT_BACKEND"] = before
 
     return run
 

@@ -16,16 +16,22 @@ from torch import Tensor, nn
 from benchmarks import harness
 from benchmarks.plain import plain_variants
 
+LOSS_SCALE = 256  # keeps float16 gradients from underflowing
+
 
 def stepper(
-    model: nn.Module, backend: str, images: Tensor, labels: Tensor, bfloat16: bool = False
+    model: nn.Module, backend: str, images: Tensor, labels: Tensor, half: torch.dtype | None = None
 ) -> Callable[[], Any]:
+    """A call that returns the loss and the gradients, under autocast to `half` if that is given."""
+
     def step() -> tuple[Tensor, Tensor]:
         os.environ["LIT_SHIFT_BACKEND"] = backend
-        with torch.autocast(images.device.type, torch.bfloat16, bfloat16, cache_enabled=False):
+        with torch.autocast(images.device.type, half, half is not None, cache_enabled=False):
             loss = F.cross_entropy(model(images), labels)
-        grads = torch.autograd.grad(loss, list(model.parameters()))
-        return loss.detach(), torch.cat([grad.flatten() for grad in grads])
+        scaled = half == torch.float16
+        grads = torch.autograd.grad(loss * LOSS_SCALE if scaled else loss, list(model.parameters()))
+        flat = torch.cat([grad.flatten() for grad in grads])
+        return loss.detach(), flat / LOSS_SCALE if scaled else flat
 
     return step
 
