@@ -6,11 +6,9 @@ Importing this package registers its models with timm. It compiles nothing and l
 import importlib
 from types import ModuleType
 
-from lit_shift.functional import self_check as _self_check
 from lit_shift.functional.shift import address_shift, channel_shift
 from lit_shift.inference import optimize_for_inference
 from lit_shift.models import ShiftConv2d
-from lit_shift.native.loaders import CudaLoader as _CudaLoader
 from lit_shift.wta import HashedSGD, WTAHashHead, swap_head, targets
 
 __version__ = "0.1.0"
@@ -24,8 +22,6 @@ __all__ = [
     "swap_head",
     "targets",
 ]
-
-_CudaLoader.faults = staticmethod(_self_check.faults)
 
 
 def __getattr__(name: str) -> ModuleType:

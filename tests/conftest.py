@@ -3,7 +3,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from lit_shift.native import backend
-from tests.support import KERNELS
+from tests.support import DEVICE, KERNELS
 
 settings.register_profile(
     "seeded",
@@ -34,7 +34,8 @@ def pytest_collection_modifyitems(config, items):
 @pytest.fixture(scope="session", autouse=True)
 def _own_cache(tmp_path_factory):
     """Data sets are prepared into the cache, so the tests get one that shares only the kernels."""
-    kernels, own = backend.LOADERS["cpu"].load().parent, tmp_path_factory.mktemp("cache")
+    backend.LOADERS[DEVICE].make_ready()
+    kernels, own = backend.LOADERS[DEVICE].load().parent, tmp_path_factory.mktemp("cache")
     for path in {*kernels.glob("*.*")} - {*kernels.glob("*.lock")}:
         (own / path.name).symlink_to(path)
     with pytest.MonkeyPatch.context() as patch:

@@ -18,6 +18,12 @@ ROOT = Path(__file__).parents[1]
 # cpu; cuda, which becomes torch's default device; or emulated, for ops/cuda/ on CPU tensors.
 KERNELS = os.environ.get("LIT_SHIFT_TEST_DEVICE", "cpu")
 DEVICE = "cuda" if KERNELS == "cuda" else "cpu"
+# The 16-bit type of the device's tensor cores.
+HALF = (
+    torch.float16
+    if KERNELS == "cuda" and torch.cuda.get_device_capability() < (8, 0)
+    else torch.bfloat16
+)
 
 # Sides around the vector widths, and a few whose planes exceed one summation span.
 sides = st.sampled_from([1, 1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 33, 40])
@@ -84,6 +90,23 @@ class OpLog(TorchDispatchMode):
     @property
     def ours(self):
         return [n.removeprefix("lit_shift::") for n in self.names if n.startswith("lit_shift::")]
+
+
+def bound_kernels():
+    """The raw ops on tensors that the loaded library has a kernel for."""
+    prefix, key = "lit_shift_kernels::", DEVICE.upper()
+    names = [n for n in torch._C._dispatch_get_all_op_names() if n.startswith(prefix)]
+    bound = [n for n in names if torch._C._dispatch_has_kernel_for_dispatch_key(n, key)]
+    return {name.removeprefix(prefix) for name in bound}
+
+
+@contextmanager
+def recording_kernels(path):
+    """Writes the names of the raw ops that ran. Unlike `OpLog`, it sees inside custom ops."""
+    with torch.autograd.profiler.profile() as recording:
+        yield
+    names = {event.name().partition("::") for event in recording.kineto_results.events()}
+    Path(path).write_text(" ".join(op for space, _, op in names if space == "lit_shift_kernels"))
 
 
 def assert_near(actual, expected, tolerance=2e-5, floor=1.0):

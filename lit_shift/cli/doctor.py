@@ -3,13 +3,15 @@
 import argparse
 import platform
 import sys
+from collections.abc import Callable
+from functools import partial
+from typing import cast
 
 import torch
 
 from lit_shift import __version__
-from lit_shift.functional.self_check import faults
-from lit_shift.inference.self_check import network_faults
-from lit_shift.native import KernelError, backend
+from lit_shift.cli import comparison
+from lit_shift.native import KernelError, backend, loaders
 
 
 def _say(topic: str, text: str) -> None:
@@ -27,11 +29,12 @@ def _loads(topic: str, device_type: str) -> bool:
     return True
 
 
-def _agrees(name: str, device: torch.device) -> bool:
+def _agrees(name: str, faults: Callable[[], list[str]]) -> bool:
     try:
-        wrong = ", ".join(faults(device) + (network_faults() if device.type == "cpu" else []))
-    except KernelError as error:
-        wrong = f"its first use: {error}"
+        wrong = ", ".join(faults())
+    except RuntimeError as error:
+        _say(f"Check {name}", f"FAILED: {error}")
+        return False
     _say(f"Check {name}", f"WRONG in {wrong}" if wrong else "agrees with the reference")
     return not wrong
 
@@ -43,17 +46,18 @@ def _cpu_is_sound() -> bool:
     verdicts = []
     for name in backend.supported_instruction_sets():
         with backend.using_instruction_set(name):
-            verdicts.append(_agrees(name, torch.device("cpu")))
+            verdicts.append(_agrees(name, partial(comparison.faults, torch.device("cpu"))))
     return all(verdicts)
 
 
 def _cuda_is_sound(build_anyway: bool) -> bool:
-    devices = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
+    devices = range(torch.cuda.device_count())
     if not devices:
         _say("GPUs", "none visible")
     if (devices or build_anyway) and not _loads("CUDA back end", "cuda"):
         return False
-    verdicts = [_agrees(str(device), device) for device in devices]
+    loader = cast(loaders.CudaLoader, backend.LOADERS["cuda"])
+    verdicts = [_agrees(f"cuda:{index}", partial(loader.faults, index)) for index in devices]
     return all(verdicts)
 
 

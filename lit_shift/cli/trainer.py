@@ -85,7 +85,8 @@ class ClassifierCLI(LightningCLI):
         if subcommand != "fit" and not self._get(self.config, "ckpt_path"):
             warnings.warn("no --ckpt_path: evaluating the model as timm creates it", stacklevel=1)
         # Compile, or fail, before the data loads and the progress bar starts.
-        native.available(self.trainer.strategy.root_device.type)
+        device = self.trainer.strategy.root_device
+        native.available(device.type, device.index)
         return {**super()._prepare_subcommand_kwargs(subcommand), "weights_only": True}
 
     def after_fit(self) -> None:

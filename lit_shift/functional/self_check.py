@@ -1,8 +1,9 @@
-"""Runs every native op and its gradients on small, ragged inputs against the reference."""
+"""Runs every native op and its gradients on small inputs against the reference."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,83 +14,138 @@ from lit_shift.functional.blocks import Settings, blocks_op, blocks_reference
 from lit_shift.functional.moves import FOUR_WAYS, moves_for
 from lit_shift.functional.row_grad import Factors
 from lit_shift.functional.shift import shift_op, shift_reference
-from lit_shift.functional.shift_conv import shift_conv_op, shift_conv_reference
+from lit_shift.functional.shift_conv import shift_conv_op, shift_conv_reference, strided_size
 from lit_shift.functional.sparse_linear import sparse_linear_op, sparse_linear_reference
 from lit_shift.functional.sparse_sgd import Descent, sparse_sgd
 from lit_shift.functional.stem import stem_op, stem_reference
 
-# In 16 bits, many ReLU inputs round to the other side of zero. A wrong kernel is off by about 1.
-TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 0.25, torch.float16: 0.1}
 Random = Callable[..., Tensor]
 
 
+class Precision(NamedTuple):
+    """A type, and the relative errors that it allows. A wrong kernel is off by about 1."""
+
+    dtype: torch.dtype
+    tolerance: float
+    with_relu: float  # in few bits, many ReLU inputs round to the other side of zero
+
+
+PRECISIONS = {
+    "float32": Precision(torch.float32, 1e-4, 1e-4),
+    "tf32": Precision(torch.float32, 4e-3, 0.2),
+    "bfloat16": Precision(torch.bfloat16, 0.03, 0.5),
+    "float16": Precision(torch.float16, 4e-3, 0.2),
+}
+# The kernels have paths of their own for maps whose rows are whole 16-byte words.
+SHAPES = {"ragged": (3, 8, 9, 11), "aligned": (3, 16, 8, 16)}
+
+
 def _distance(actual: Tensor, expected: Tensor) -> Tensor:
-    return (actual - expected).double().norm() / expected.double().norm()
+    return (actual.to(expected.device) - expected).double().norm() / expected.double().norm()
 
 
 def _error(op: Callable[..., Tensor], reference: Callable[..., Tensor], *inputs: Tensor) -> float:
-    """The largest relative error of the output and the gradients, against float64."""
+    """The largest relative error of the output and the gradients, against float64 on the CPU."""
     results = []
-    for function, values in ((op, inputs), (reference, [tensor.double() for tensor in inputs])):
+    for function, values in ((op, inputs), (reference, [_exact(tensor) for tensor in inputs])):
         leaves = [tensor.detach().requires_grad_() for tensor in values]
         out = function(*leaves)
-        grad = torch.arange(out.numel(), device=out.device).cos().view(out.shape).to(out.dtype)
+        eighths = torch.randint(
+            -8, 9, out.shape, generator=torch.Generator().manual_seed(0), device="cpu"
+        )
+        grad = eighths.to(out) / 8  # exact in every type
         results.append([out.detach(), *torch.autograd.grad(out, leaves, grad)])
     return torch.stack([_distance(a, b) for a, b in zip(*results, strict=True)]).max().item()
 
 
-def kernel_errors(device: torch.device) -> dict[tuple[str, torch.dtype], float]:
-    """Each op's error, in each type that the device's kernels take."""
-    generator = torch.Generator()
+def _exact(tensor: Tensor) -> Tensor:
+    return tensor.to("cpu", torch.float64)
+
+
+@contextmanager
+def _tf32(allowed: bool) -> Iterator[None]:
+    convolutions = torch.backends.cudnn.conv  # type: ignore[attr-defined]
+    before, convolutions.fp32_precision = convolutions.fp32_precision, "tf32" if allowed else "ieee"
+    try:
+        yield
+    finally:
+        convolutions.fp32_precision = before
+
+
+def kernel_errors(device: torch.device) -> dict[tuple[str, str], float]:
+    """Each op's error, in each of the `PRECISIONS` that the device's kernels have."""
+    generator, probe = torch.Generator(), torch.empty(0, device=device)
 
     def random(*shape: int) -> Tensor:
         return torch.randn(shape, generator=generator, device="cpu").to(device)
 
-    errors: dict[tuple[str, torch.dtype], float] = {}
-    for dtype in TOLERANCE:
+    errors: dict[tuple[str, str], float] = {}
+    for name, (dtype, *_) in PRECISIONS.items():
+        tf32 = name == "tf32"
+        if native.working_type(probe, dtype) != dtype or (tf32 and not native.on_gpu(probe)):
+            continue
         generator.manual_seed(0)
-        if native.working_type(torch.empty(0, device=device), dtype) == dtype:
-            for family in (_shift_errors, _selection_errors, _sparse_errors):
-                errors |= {(op, dtype): error for op, error in family(random, dtype).items()}
+        with _tf32(tf32):
+            for kind, shape in SHAPES.items():
+                found = _shift_errors(random, dtype, shape)
+                errors |= {(op, f"{name}, {kind}"): error for op, error in found.items()}
+        for family in () if tf32 else (_selection_errors, _sparse_errors):
+            errors |= {(op, name): error for op, error in family(random, dtype).items()}
     return errors
 
 
 def faults(device: torch.device) -> list[str]:
-    """The ops that are wrong, each with its type and error."""
-    return [
-        f"{op} ({str(dtype).removeprefix('torch.')}, {error:.1e})"
-        for (op, dtype), error in kernel_errors(device).items()
-        if not error < TOLERANCE[dtype]
-    ]
+    """The ops that are wrong, each with its case and error."""
+    wrong = []
+    for (op, case), error in kernel_errors(device).items():
+        allowed = PRECISIONS[case.split(",")[0]]
+        if not error < (
+            allowed.with_relu if op.startswith(("stem", "blocks")) else allowed.tolerance
+        ):
+            wrong.append(f"{op} ({case}, {error:.1e})")
+    return wrong
 
 
-def _shift_errors(random: Random, dtype: torch.dtype) -> dict[str, float]:
+def _shift_errors(random: Random, dtype: torch.dtype, shape: tuple[int, ...]) -> dict[str, float]:
     def layer(out: int, depth: int, size: int = 1) -> list[Tensor]:
         return [random(out, depth, size, size), 1 + random(out) / 4, random(out) / 4]
 
-    x, moves = random(3, 8, 9, 11).to(dtype), moves_for(FOUR_WAYS, 8)
-    chain = Settings([6, 6], [1, 2], [False, True], moves, 2, True, True, 1e-5, 1e-5)
-    stem: Any = (None, 2, 1e-5)
+    batch, channels = shape[:2]
+    x, moves, depth = random(*shape).to(dtype), moves_for(FOUR_WAYS, channels), channels // 2
     errors = {
-        "shift": _error(lambda x: shift_op(x, moves, 2), lambda x: shift_reference(x, moves, 2), x),
-        "stem": _error(
-            lambda *p: stem_op(x, *p, *stem)[0],
-            lambda *p: stem_reference(x.double(), *p, *stem),
-            *layer(7, 8, 3),
-        ),
-        "blocks": _error(
-            lambda x, *p: blocks_op(x, list(p), [], None, *chain)[-1],
-            lambda x, *p: blocks_reference(x, p, [], None, *chain),
-            *[x, *layer(24, 4), *layer(8, 12), *layer(24, 4), *layer(6, 12)],
-        ),
+        "shift": _error(lambda x: shift_op(x, moves, 2), lambda x: shift_reference(x, moves, 2), x)
     }
-    for stride, size in ((1, (9, 11)), (2, (5, 6))):
-        settings = (moves, 2, 2, stride)
+    image = x[:, :3].contiguous()
+    for stride in (1, 2):
+        settings, stem = (moves, 2, 2, stride), (None, stride, 1e-5)
+        shortcut = random(batch, 2, *strided_size(x, stride)).to(dtype)
         errors[f"shift_conv at stride {stride}"] = _error(
             lambda *t, s=settings: shift_conv_op(*t, *s),
             lambda *t, s=settings: shift_conv_reference(*t, *s),
-            *[x, random(14, 4, 1, 1), random(14), random(3, 2, *size).to(dtype)],
+            *[x, random(2 * channels - 2, depth, 1, 1), random(2 * channels - 2), shortcut],
         )
+        errors[f"stem at stride {stride}"] = _error(
+            lambda *p, s=stem: stem_op(image, *p, *s)[0],
+            lambda *p, s=stem: stem_reference(_exact(image), *p, *s),
+            *layer(channels - 1, 3, 3),
+        )
+    wide, roll = 3 * channels, 3 * channels // 4
+    learned = [*layer(wide, depth), *layer(channels, wide // 2)]
+    learned += [*layer(wide, depth), *layer(channels - 2, wide // 2)]
+    chain = Settings([roll] * 2, [1, 2], [False, True], moves, 2, True, True, 1e-5, 1e-5)
+    errors["blocks"] = _error(
+        lambda x, *p: blocks_op(x, list(p), [], None, *chain)[-1],
+        lambda x, *p: blocks_reference(x, p, [], None, *chain),
+        *[x, *learned],
+    )
+    fixed = [torch.stack([random(n) / 4, 4 + random(n).abs()]) for n in (wide, channels)]
+    keep = random(1, batch).abs()
+    frozen = Settings([roll], [1], [False], moves, 2, False, False, 1e-5, 1e-5)
+    errors["blocks with running statistics"] = _error(
+        lambda x, *p: blocks_op(x, list(p), fixed, keep, *frozen)[-1],
+        lambda x, *p: blocks_reference(x, p, [*map(_exact, fixed)], _exact(keep), *frozen),
+        *[x, *learned[:6]],
+    )
     return errors
 
 
@@ -121,7 +177,7 @@ def _sparse_errors(random: Random, dtype: torch.dtype) -> dict[str, float]:
     factors, states = Factors(random(11, 5), x, active), random(2, 40, 83).to(dtype)
     linear = _error(
         lambda x, weight, bias: sparse_linear_op(x, weight, bias, active, None),
-        lambda x, weight, bias: sparse_linear_reference(x, weight, bias, active),
+        lambda x, weight, bias: sparse_linear_reference(x, weight, bias, active.cpu()),
         *[x, states[0], random(40).to(dtype)],
     )
     dense, expected = factors.dense(states[0]), states.clone()

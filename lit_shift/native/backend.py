@@ -26,8 +26,8 @@ def kernels(x: Tensor | None = None) -> Any:
 
 
 @torch.compiler.assume_constant_result
-def available(device_type: str) -> bool:
-    """Whether tensors on this kind of device go to the native kernels."""
+def available(device_type: str, index: int | None = None) -> bool:
+    """Whether tensors on this device, by default the current one, go to the native kernels."""
     backend = requested()
     if backend == "reference" or device_type == "meta":
         return False
@@ -37,7 +37,7 @@ def available(device_type: str) -> bool:
         return False
     loader = LOADERS[device_type]
     try:
-        loader.make_ready()
+        loader.make_ready(index)
     except KernelError as error:
         if backend == "native":
             raise
@@ -86,7 +86,10 @@ def serves(x: Tensor) -> bool:
         return False
     if torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0:
         return False
-    return x.dtype in (torch.float32, torch.bfloat16, torch.float16) and available(x.device.type)
+    if x.dtype not in (torch.float32, torch.bfloat16, torch.float16):
+        return False
+    device = x.device
+    return available(device.type, device.index)
 
 
 def instruction_set() -> str:

@@ -5,14 +5,14 @@ import hashlib
 import os
 import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from lit_shift._errors import InputError
-from lit_shift.native import build, schemas  # noqa: F401  (importing schemas declares the ops)
+from lit_shift.native import build, first_use, schemas  # noqa: F401  (schemas declares the ops)
 
 INSTRUCTION_SETS = ("baseline", "avx2", "avx512")
 
@@ -56,7 +56,7 @@ class Loader:
     load: Callable[[], Path]
     warned = False
 
-    def make_ready(self) -> None:
+    def make_ready(self, index: int | None = None) -> None:
         self.load()
 
 
@@ -74,39 +74,60 @@ class CpuLoader(Loader):
 class CudaLoader(Loader):
     """Before a build's first use on a kind of GPU, it is compared with the reference there."""
 
-    # What disagrees on a device. The package sets this, since the references lie a layer above.
-    faults: Callable[[torch.device], list[str]]
-
     def __init__(self) -> None:
         self.load = _Once(self._load, "CUDA kernels are unavailable")
-        self.check = _Once(self._check, "CUDA kernels failed their check")
-        self.local = threading.local()
+        self.checks: dict[int, _Once] = {}
 
     def _load(self) -> Path:
         return build.cuda_library().load()
 
-    def device(self) -> tuple[torch.device, str]:
-        index = torch.cuda.current_device()
+    def device(self, index: int) -> tuple[torch.device, str]:
         return torch.device("cuda", index), torch.cuda.get_device_name(index)
 
-    def make_ready(self) -> None:
+    def make_ready(self, index: int | None = None) -> None:
         self.load()
-        if not getattr(self.local, "checking", False):
-            self.check()
+        index = torch.cuda.current_device() if index is None else index
+        if index not in self.checks:
+            check = _Once(partial(self._check, index), "CUDA kernels failed their check")
+            self.checks.setdefault(index, check)
+        self.checks[index]()
 
-    def _check(self) -> None:
-        device, name = self.device()
-        passed = self.load().with_suffix(
-            f".{hashlib.sha256(name.encode()).hexdigest()[:8]}.checked"
-        )
-        if passed.exists():
-            return
-        # A new thread is free of the caller's autocast, grad mode, stream and tracing.
-        with ThreadPoolExecutor(
-            1, initializer=setattr, initargs=(self.local, "checking", True)
-        ) as pool:
-            faults = pool.submit(self.faults, device).result()
-        if faults:
+    def _record(self, index: int) -> Path:
+        """The file that says that this build has passed on this kind of GPU."""
+        kind = hashlib.sha256(self.device(index)[1].encode()).hexdigest()[:8]
+        return self.load().with_suffix(f".{kind}.checked")
+
+    def _check(self, index: int) -> None:
+        # There is no lock: processes that start together check side by side, each on its own GPU.
+        if not self._record(index).exists() and (faults := self.faults(index)):
+            name = self.device(index)[1]
             raise RuntimeError(f"on {name} they disagree with the reference in {', '.join(faults)}")
-        with contextlib.suppress(OSError):  # a read-only cache is checked by each process
-            passed.touch()
+
+    def faults(self, index: int) -> list[str]:
+        """Runs the comparison on this GPU, and records whether it passed."""
+        record, passed = self._record(index), False
+        try:
+            faults = first_use.faults(self.load(), self.device(index)[0])
+            passed = not faults
+        finally:
+            with contextlib.suppress(OSError):  # a read-only cache is checked by each process
+                if passed:
+                    record.touch()
+                else:
+                    record.unlink()
+        return faults
+
+
+class UncheckedLoader(CudaLoader):
+    """Takes a given build of ops/cuda/ as it is, for the check itself and for the emulator."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__()
+        self.path = path
+
+    def _load(self) -> Path:
+        torch.ops.load_library(str(self.path))
+        return self.path
+
+    def make_ready(self, index: int | None = None) -> None:
+        self.load()

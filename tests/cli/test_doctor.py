@@ -1,10 +1,11 @@
 import pytest
 import torch
 
+from lit_shift.cli import comparison
 from lit_shift.cli.main import main
 from lit_shift.functional import self_check
-from lit_shift.native import backend, loaders
-from tests.support import python, using_backend
+from lit_shift.native import backend, loaders, schemas
+from tests.support import python, recording_kernels, using_backend
 
 
 def test_it_checks_every_instruction_set_and_names_the_one_in_use():
@@ -16,6 +17,13 @@ def test_it_checks_every_instruction_set_and_names_the_one_in_use():
         result.stdout.count("agrees")
         == len(backend.supported_instruction_sets()) + torch.cuda.device_count()
     )
+
+
+def test_the_comparison_reaches_every_op(tmp_path):
+    with recording_kernels(tmp_path / "reached"):
+        assert not comparison.faults(torch.device("cpu"))
+    declared = [s.split("(")[0] for s in schemas.SCHEMAS + schemas.CPU_SCHEMAS if "Tensor" in s]
+    assert set(declared) <= set((tmp_path / "reached").read_text().split())
 
 
 def test_it_catches_a_wrong_kernel(monkeypatch, capsys):

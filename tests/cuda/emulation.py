@@ -60,15 +60,5 @@ def environment(library):
     }
 
 
-class EmulatedLoader(loaders.CudaLoader):
-    def _load(self):
-        path = Path(os.environ["LIT_SHIFT_TEST_LIBRARY"])
-        torch.ops.load_library(path)
-        return path
-
-    def device(self):
-        return torch.device("cpu"), "the emulator"
-
-
 def install():
-    backend.LOADERS["cpu"] = EmulatedLoader()
+    backend.LOADERS["cpu"] = loaders.UncheckedLoader(Path(os.environ["LIT_SHIFT_TEST_LIBRARY"]))

@@ -12,12 +12,10 @@ import torch
 import torch.nn.functional as F
 
 import lit_shift
-from lit_shift.functional import self_check
 from lit_shift.functional.shift_conv import shift_conv_op, shift_conv_reference
-from lit_shift.native import KernelError, backend, build
-from tests.cuda.emulation import EmulatedLoader
+from lit_shift.native import backend, build, first_use, loaders
 from tests.samples import TINY
-from tests.support import OpLog, assert_matches_reference, using_backend
+from tests.support import OpLog, assert_matches_reference, bound_kernels, using_backend
 
 BARRIERS = [
     (file, number)
@@ -51,34 +49,58 @@ def test_each_planted_missing_barrier_is_caught():
         drop(b"", 0)
 
 
-def test_a_build_that_fails_its_first_check_warns_once_and_falls_back(monkeypatch, tmp_path):
-    def first_use():
-        loader = EmulatedLoader()
-        loader.load = lambda: tmp_path / "fresh.so"
+@pytest.fixture
+def first_use_with(monkeypatch, tmp_path):
+    """Runs an op twice on a new build, with this code in the child. Gives warnings and ops."""
+    library = tmp_path / "fresh.so"
+    library.symlink_to(os.environ["LIT_SHIFT_TEST_LIBRARY"])
+
+    def use(planted):
+        loader, x = loaders.CudaLoader(), torch.randn(1, 4, 2, 2)
+        loader.load, loader.device = lambda: library, lambda _: (x.device, "the emulator")
         monkeypatch.setitem(backend.LOADERS, "cpu", loader)
-        with warnings.catch_warnings(record=True) as caught, OpLog() as log, torch.no_grad():
+        monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
+        with (
+            mock.patch.object(first_use, "IMPORT", first_use.IMPORT + planted),
+            using_backend("auto"),
+            warnings.catch_warnings(record=True) as caught,
+            OpLog() as log,
+            torch.no_grad(),
+        ):
             warnings.simplefilter("always")
             for _ in range(2):
                 assert torch.equal(lit_shift.channel_shift(x, 2), x.roll(-1, 1))
         return [str(w.message) for w in caught if w.category is RuntimeWarning], log.ours
 
-    x, right = torch.randn(1, 4, 2, 2), self_check.shift_op
-    # One small family is enough to reach the loader's verdict.
-    for family in ("_selection_errors", "_sparse_errors"):
-        monkeypatch.setattr(self_check, family, lambda *_: {})
-    monkeypatch.setattr(self_check, "TOLERANCE", {torch.float32: 1e-4})
-    with mock.patch.object(
-        self_check, "shift_op", lambda x, moves, roll: right(x, moves, roll + 1)
-    ):
-        with using_backend("auto"):
-            (warning,), ops = first_use()
-        assert re.search(r"on the emulator they disagree .* in shift \(float32", warning)
-        assert not ops and not list(tmp_path.iterdir())
-        with pytest.raises(KernelError, match="failed their check"):
-            backend.available("cpu")
-    assert first_use() == ([], ["shift", "shift"])
-    monkeypatch.setattr(self_check, "kernel_errors", None)  # a build that has passed is not checked
-    assert first_use() == ([], ["shift", "shift"])
+    return use
+
+
+def test_the_first_use_check_passes_and_reaches_every_op(first_use_with, tmp_path):
+    reached = tmp_path / "reached"
+    recording = f"""
+from lit_shift.cli import comparison
+from tests.support import recording_kernels
+comparison.faults = recording_kernels({str(reached)!r})(comparison.faults)
+"""
+    assert first_use_with(recording) == ([], ["shift", "shift"])
+    assert set(reached.read_text().split()) == bound_kernels()
+
+
+def test_a_wrong_gradient_fails_the_first_use_check(first_use_with):
+    """The planted fault is in TF32 alone, and loses the blocks' input gradient."""
+    (warning,), ops = first_use_with("""
+from lit_shift import native
+from lit_shift.cli import comparison
+from lit_shift.functional import blocks, self_check
+right = blocks.blocks_grad_op
+def wrong(*arguments):
+    dx, *others = right(*arguments)
+    return dx * (not native.allows_tf32()), *others
+blocks.blocks_grad_op, comparison.faults = wrong, self_check.faults
+self_check.PRECISIONS = {"tf32": self_check.PRECISIONS["tf32"]}
+""")
+    assert re.search(r"on the emulator they disagree .* in blocks \(tf32, ragged", warning)
+    assert "blocks (tf32, aligned" in warning and "stem" not in warning and not ops
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

@@ -1,0 +1,26 @@
+"""Compares every kernel with its reference, for `doctor` and for a CUDA build's first use."""
+
+import json
+from pathlib import Path
+
+import torch
+
+from lit_shift import native
+from lit_shift.functional import self_check
+from lit_shift.inference.self_check import network_faults
+from lit_shift.native import backend, first_use, loaders
+
+
+def faults(device: torch.device) -> list[str]:
+    """The ops that are wrong on this device, found in this process."""
+    on_gpu = native.on_gpu(torch.empty(0, device=device))
+    return self_check.faults(device) + ([] if on_gpu else network_faults())
+
+
+def print_verdict(library: str, device_name: str) -> None:
+    """The work of the child that `first_use` starts."""
+    device = torch.device(device_name)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    backend.LOADERS[device.type] = loaders.UncheckedLoader(Path(library))
+    print(f"\n{first_use.VERDICT}{json.dumps(faults(device))}", flush=True)
