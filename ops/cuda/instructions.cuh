@@ -36,6 +36,10 @@ LIT_SHIFT_DEVICE void wait_for_copies() {
   if (from_sm80()) ptx::cp_async_wait_group<kPending>();
 }
 
+// For kernels that are launched kEarly. Before sm_90 both do nothing.
+LIT_SHIFT_DEVICE void start_next_kernel() { ptx::griddepcontrol_launch_dependents(); }
+LIT_SHIFT_DEVICE void wait_for_previous_kernel() { ptx::griddepcontrol_wait(); }
+
 // Loads 2 or 4 matrices of 8 rows of 16 bytes. Lane 8*i + r names row r of matrix i, and m[i] gets
 // word t of row g. Transposed, it gets the 16-bit values g of rows 2t and 2t+1.
 template <bool kTransposed = false, int kCount>

@@ -44,7 +44,11 @@ inline Limits limits() {
           get(cudaDevAttrMaxSharedMemoryPerBlockOptin)};
 }
 
-template <class... Parameters, class... Arguments>
+// From sm_90, a kernel that is launched kEarly may start once each block of the previous one has called
+// `start_next_kernel`. All its threads call `wait_for_previous_kernel` before they touch what others do.
+constexpr bool kEarly = true;
+
+template <bool kStartsEarly = false, class... Parameters, class... Arguments>
 void launch(void (*kernel)(Parameters...), Index blocks, Index shared_bytes, Arguments... arguments) {
   if (blocks == 0) return;
   if (blocks > INT32_MAX) throw std::runtime_error("the input needs more than 2^31 thread blocks");
@@ -55,6 +59,13 @@ void launch(void (*kernel)(Parameters...), Index blocks, Index shared_bytes, Arg
   cudaLaunchConfig_t config{};
   config.gridDim = dim3(blocks), config.blockDim = dim3(kThreads);
   config.dynamicSmemBytes = shared_bytes, config.stream = stream();
+  cudaLaunchAttribute early{cudaLaunchAttributeProgrammaticStreamSerialization};
+  if constexpr (kStartsEarly) {
+    cudaFuncAttributes built;  // a new GPU may be running an older one's code, which does not wait
+    check(cudaFuncGetAttributes(&built, kernel));
+    early.val.programmaticStreamSerializationAllowed = 1;
+    config.attrs = &early, config.numAttrs = built.ptxVersion >= 90;
+  }
   check(cudaLaunchKernelEx(&config, kernel, arguments...));
 }
 

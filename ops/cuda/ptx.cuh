@@ -45,6 +45,18 @@ LIT_SHIFT_DEVICE void cp_async_wait_group() {
   LIT_SHIFT_FROM_SM80("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
 
+LIT_SHIFT_DEVICE void griddepcontrol_launch_dependents() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+LIT_SHIFT_DEVICE void griddepcontrol_wait() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
 template <bool kTransposed, int kCount>
 LIT_SHIFT_DEVICE void ldmatrix(unsigned (&m)[kCount], const void* row) {
   static_assert(kCount == 2 || kCount == 4);

@@ -49,11 +49,41 @@ enum cudaDeviceAttr {
 };
 enum cudaFuncAttribute { cudaFuncAttributeMaxDynamicSharedMemorySize };
 
+enum cudaLaunchAttributeID { cudaLaunchAttributeProgrammaticStreamSerialization };
+
+struct cudaLaunchAttribute {
+  cudaLaunchAttributeID id;
+  struct {
+    int programmaticStreamSerializationAllowed;
+  } val;
+};
+
+struct cudaFuncAttributes {
+  int ptxVersion;
+};
+
 struct cudaLaunchConfig_t {
   dim3 gridDim, blockDim;
   std::size_t dynamicSmemBytes;
   cudaStream_t stream;
+  cudaLaunchAttribute* attrs;
+  unsigned numAttrs;
 };
+
+// graphs.cpp has these.
+using cudaGraph_t = struct RecordedGraph*;
+using cudaGraphExec_t = cudaGraph_t;
+enum cudaStreamCaptureMode { cudaStreamCaptureModeRelaxed };
+constexpr unsigned cudaStreamNonBlocking = 1;
+cudaError_t cudaStreamCreateWithFlags(cudaStream_t*, unsigned flags);
+cudaError_t cudaStreamDestroy(cudaStream_t);
+cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode*);
+cudaError_t cudaStreamBeginCapture(cudaStream_t, cudaStreamCaptureMode);
+cudaError_t cudaStreamEndCapture(cudaStream_t, cudaGraph_t*);
+cudaError_t cudaGraphInstantiateWithFlags(cudaGraphExec_t*, cudaGraph_t, unsigned long long flags);
+cudaError_t cudaGraphLaunch(cudaGraphExec_t, cudaStream_t);
+cudaError_t cudaGraphDestroy(cudaGraph_t);
+cudaError_t cudaGraphExecDestroy(cudaGraphExec_t);
 
 namespace emulator {
 [[noreturn]] void fail(const char* what);
@@ -61,6 +91,9 @@ extern int architecture;
 int attribute(cudaDeviceAttr);
 cudaError_t allow_shared(const void* kernel, int bytes);
 cudaError_t run(const cudaLaunchConfig_t&, const void* kernel, const std::function<void()>& thread);
+// Runs it, or records it if the stream is capturing.
+cudaError_t launch(const cudaLaunchConfig_t&, const void* kernel, const std::function<void()>& thread);
+extern std::size_t waits;  // for the previous kernel
 void check_stream(cudaStream_t);
 void block_barrier(const char* file, int line);
 
@@ -84,11 +117,16 @@ cudaError_t cudaFuncSetAttribute(Kernel* kernel, cudaFuncAttribute, int bytes) {
   return emulator::allow_shared(reinterpret_cast<const void*>(kernel), bytes);
 }
 
+template <class Kernel>
+cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, Kernel*) {
+  return *attributes = {emulator::architecture}, cudaSuccess;
+}
+
 template <class... Parameters, class... Arguments>
 cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(Parameters...),
                                Arguments&&... arguments) {
   const std::tuple<Parameters...> copies(arguments...);
-  return emulator::run(*config, reinterpret_cast<const void*>(kernel), [&] { std::apply(kernel, copies); });
+  return emulator::launch(*config, reinterpret_cast<const void*>(kernel), [=] { std::apply(kernel, copies); });
 }
 
 inline cudaError_t cudaMemsetAsync(void* data, int value, std::size_t bytes, cudaStream_t stream) {

@@ -42,6 +42,9 @@ void cp_async_wait_group() {
   emulator::needs_sm80(), emulator::finish_copies(kPending);
 }
 
+inline void griddepcontrol_launch_dependents() {}
+inline void griddepcontrol_wait() { ++emulator::waits; }
+
 void distribute_matrices(unsigned* m, int count, bool transposed, const emulator::Bytes<16>& row);
 
 template <bool kTransposed, int kCount>
