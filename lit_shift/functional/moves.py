@@ -69,8 +69,18 @@ def roll_for(groups: int, channels: int) -> int:
 
 
 def channel_offsets(x: Tensor, channels: int, moves: list[int], roll: int) -> Tensor:
-    """Each channel's offset in elements, for a map with the plane size and device of `x`."""
-    height, width = x.size(2), x.size(3)
-    steps = torch.tensor(moves, device=x.device).view(-1, 2)
-    slices = torch.arange(channels, device=x.device) // (channels // (len(moves) // 2))
-    return (steps[:, 0] * width + steps[:, 1])[slices] + roll * height * width
+    """Each channel's offset in elements, for a map with the plane size and device of `x`.
+
+    It is filled in on that device, since a CUDA graph cannot hold a copy from a Python list.
+    """
+    height, width, slices = x.size(2), x.size(3), len(moves) // 2
+    runs: list[Tensor] = []
+    begin = 0
+    for end in range(1, slices + 1):
+        dy, dx = moves[2 * begin], moves[2 * begin + 1]
+        if end == slices or moves[2 * end] != dy or moves[2 * end + 1] != dx:
+            offset = (roll * height + dy) * width + dx
+            length = (end - begin) * (channels // slices)
+            runs.append(torch.full([length], offset, dtype=torch.int64, device=x.device))
+            begin = end
+    return torch.cat(runs)
