@@ -8,8 +8,9 @@ from torch import nn
 from lit_shift import native
 from lit_shift._errors import InputError
 from lit_shift.inference.cpu import CpuNetwork
+from lit_shift.inference.cuda import CudaNetwork
 from lit_shift.inference.folding import fold
-from lit_shift.inference.graphs import GraphNetwork, LayerNetwork
+from lit_shift.inference.layers import LayerNetwork
 
 
 def optimize_for_inference(model: nn.Module, *, dtype: torch.dtype = torch.float32) -> nn.Module:
@@ -20,17 +21,15 @@ def optimize_for_inference(model: nn.Module, *, dtype: torch.dtype = torch.float
 
     Args:
         model: One built on address shift, on the device on which it will run.
-        dtype: `torch.bfloat16` computes in that type where the hardware and the model allow it.
-            The result's `dtype` says which type is in use.
+        dtype: `torch.bfloat16`, or on a GPU `torch.float16`, computes in that type where the
+            hardware and the model allow it. The result's `dtype` says which type is in use.
     """
-    if dtype not in (torch.float32, torch.bfloat16):
-        raise InputError(f"dtype must be torch.float32 or torch.bfloat16, got {dtype}")
+    if dtype not in (torch.float32, torch.bfloat16, torch.float16):
+        raise InputError(f"dtype must be torch.float32, bfloat16 or float16, got {dtype}")
     source: Any = model
     with torch.inference_mode(False), torch.no_grad():
         stem, blocks = fold(model)
-        device = source.stem.conv.weight.device.type
-        if device == "cuda":
-            return GraphNetwork(model, dtype)
-        if device == "cpu" and native.available(device):
-            return CpuNetwork(model, dtype, stem, blocks)
-        return LayerNetwork(model, torch.float32)
+        weight = source.stem.conv.weight
+        if weight.device.type not in ("cpu", "cuda") or not native.available(weight.device.type):
+            return LayerNetwork(model)
+        return (CudaNetwork if native.on_gpu(weight) else CpuNetwork)(model, dtype, stem, blocks)

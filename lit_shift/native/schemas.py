@@ -13,6 +13,14 @@ CPU_SCHEMAS = (
     """network(Tensor x, Tensor[] program, bool bfloat16, Tensor? weight, Tensor? bias,
         Tensor(a!) buffer, Tensor(b!) out) -> int""",
 )
+CUDA_SCHEMAS = (
+    "folded_workspace_size(Tensor x, Tensor maps, Tensor steps, Tensor constants) -> int",
+    """folded_capture(Tensor x, Tensor maps, Tensor steps, Tensor constants, bool tf32,
+        Tensor workspace) -> int""",
+    "folded_release(Tensor workspace, int graph) -> ()",
+    """folded_network(Tensor x, Tensor maps, Tensor steps, Tensor constants, bool tf32,
+        Tensor(a!) workspace, int graph, Tensor? weight, Tensor? bias, Tensor(b!) out) -> ()""",
+)
 # Both devices have these.
 SCHEMAS = (
     "shift(Tensor x, Tensor offsets, Tensor(a!) out) -> ()",
@@ -50,5 +58,5 @@ SCHEMAS = (
 )
 
 _library = torch.library.Library("lit_shift_kernels", "DEF")
-for _schema in CPU_SCHEMAS + SCHEMAS:
+for _schema in CPU_SCHEMAS + CUDA_SCHEMAS + SCHEMAS:
     _library.define(_schema)

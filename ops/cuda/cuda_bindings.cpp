@@ -56,8 +56,10 @@ std::shared_ptr<void> cuda::allocate(Index bytes) {
 
 #include "../shift_bindings.h"
 #include "../wta_bindings.h"
+#include "network/bindings.h"
 
 STABLE_TORCH_LIBRARY_IMPL(lit_shift_kernels, CUDA, m) {
   lit_shift::bind_shift(m);
   lit_shift::bind_wta(m);
+  lit_shift::cuda::network::bind(m);
 }

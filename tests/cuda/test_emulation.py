@@ -9,6 +9,7 @@ from tests.cuda import emulation
 from tests.support import ROOT, python
 
 SUITES = ["tests/functional", "tests/models/test_layers.py", "tests/cuda/on_emulator.py"]
+SUITES += ["tests/inference/test_cuda_kernels.py"]
 
 
 @pytest.fixture(scope="module")

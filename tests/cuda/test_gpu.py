@@ -7,9 +7,8 @@ import timm
 import torch
 import torch.nn.functional as F
 
-from lit_shift import HashedSGD, ShiftConv2d, optimize_for_inference, swap_head, targets
+from lit_shift import HashedSGD, ShiftConv2d, swap_head, targets
 from tests.samples import TINY
-from tests.support import OpLog
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 
@@ -95,21 +94,6 @@ def test_a_captured_step_replays(scoring):
         step_first()
         graph.replay()
     torch.testing.assert_close(first.state_dict(), second.state_dict(), rtol=0, atol=2e-3)
-
-
-def test_an_optimized_model_replays_one_graph_on_any_stream():
-    model = timm.create_model("addressnet_20", **TINY).cuda().eval()
-    fast, results = optimize_for_inference(model), []
-    inputs = [torch.randn(2, 3, 4 + n % 10, 9, device="cuda") for n in range(30)]
-    torch.cuda.synchronize()
-    for x in inputs:
-        with torch.cuda.stream(torch.cuda.Stream()):
-            results += [fast(x), fast(-x)]
-    torch.cuda.synchronize()
-    torch.testing.assert_close(results, [model(sign * x) for x in inputs for sign in (1, -1)])
-    with OpLog() as log:
-        fast(inputs[-1])
-    assert not log.ours and len(fast.graphs) == 8
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA GPUs")

@@ -7,37 +7,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lit_shift import native, optimize_for_inference
-from lit_shift.functional.moves import DIRECTIONS
 from lit_shift.inference.program import COPY
-from lit_shift.models.addressnet import SlidingBlock, shuffle_block
-from lit_shift.models.blocks import AddressBlock
-from lit_shift.models.mobilenet import address_block
-from lit_shift.models.shiftresnet import padded_block
+from tests.inference.strategies import networks
 from tests.samples import TINY
 from tests.support import assert_near, scramble_norms, sides, thread_counts, using_threads
 
 pytestmark = pytest.mark.cpu_kernels
-
-
-@st.composite
-def networks(draw):
-    """Headless, so that a single wrong pixel shows."""
-    kinds = [AddressBlock] * 3 + [SlidingBlock, shuffle_block, padded_block, address_block]
-    block, groups = draw(st.sampled_from(kinds)), draw(st.integers(1, 3))
-    directions = draw(st.lists(st.sampled_from(sorted(DIRECTIONS)), min_size=1, max_size=3))
-    unit = {address_block: 4, SlidingBlock: 6 * groups}.get(block, groups * draw(st.integers(1, 2)))
-    first, wider = (unit * draw(st.integers(1, 3)) for _ in range(2))
-    last = min(first + wider, 2 * first) if block is SlidingBlock else first + wider
-    expansion = len(directions) * (2 if groups > 1 else 1)
-    stages = [[first, 2, 1, expansion, expansion]]
-    stages += [[last, 2, draw(st.integers(1, 2)), expansion, expansion]]
-    options = {"stages": stages, "stem_width": first, "stem_stride": draw(st.integers(1, 2))}
-    options |= {"in_chans": draw(st.integers(1, 3)), "num_classes": 0, "global_pool": ""}
-    torch.manual_seed(0)
-    if block is address_block:
-        return timm.create_model("address_mobilenet_025", **options)
-    options |= {"block": block, "groups": groups, "directions": directions}
-    return timm.create_model("addressnet_20", **options)
 
 
 @pytest.mark.usefixtures("_each_instruction_set")
@@ -77,8 +52,8 @@ def test_a_damaged_program_raises_or_stays_inside_its_buffer():
     fast, refused = optimize_for_inference(timm.create_model("addressnet_20", **TINY)), 0
 
     def run(buffer):
-        x, out = torch.ones(1, 3, 5, 6), torch.empty(1, 100)
-        return native.kernels().network(x, fast.program, False, *fast.classifier, buffer, out)
+        x, out, classifier = torch.ones(1, 3, 5, 6), torch.empty(1, 100), fast.head.classifier
+        return native.kernels().network(x, fast.program, False, *classifier, buffer, out)
 
     for row in [row for table in fast.program[:4] for row in (table[0], table[-1])]:
         for column, right in enumerate(row.tolist()):

@@ -140,6 +140,24 @@ def test_bfloat16_is_used_where_the_processor_has_it():
     assert torch.equal(halves(x), optimize_for_inference(model)(x)) != in_use
 
 
+@pytest.mark.cpu_kernels
+def test_float16_is_float32_on_a_cpu():
+    model, x = create(**TINY), torch.randn(1, 3, 8, 8)
+    halves = optimize_for_inference(model, dtype=torch.float16)
+    assert halves.dtype == torch.float32
+    assert torch.equal(halves(x), optimize_for_inference(model)(x))
+
+
+def test_plain_pytorch_takes_nothing_from_the_host_that_a_graph_could_not_hold():
+    x = torch.randn(1, 3, 8, 8)
+    with using_backend("reference"):
+        fast = optimize_for_inference(create(**TINY))
+        with OpLog() as log:
+            fast(x)
+    assert "aten::gather" in log.names
+    assert not {"aten::lift_fresh", "aten::_local_scalar_dense"} & {*log.names}
+
+
 def test_without_kernels_it_is_plain_pytorch():
     model, x = create(**TINY), torch.randn(2, 3, 8, 8)
     with using_backend("reference"), OpLog() as log:

@@ -1,4 +1,4 @@
-// The whole-network op. A GPU has none: it replays the blocks' kernels as a graph.
+// The whole-network op of a CPU.
 #pragma once
 
 #include "../../tensors.h"

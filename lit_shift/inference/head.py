@@ -1,0 +1,63 @@
+"""Divides a model's head between the kernels and a copy of its own modules."""
+
+import copy
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from timm.layers import ClassifierHead
+from torch import Tensor, nn
+
+from lit_shift.inference.folding import Block, Conv
+from lit_shift.models.fusion import is_stock
+from lit_shift.wta import WTAHashHead
+
+
+def _averages(head: Any) -> bool:
+    """Whether the head is its classifier on each channel's mean."""
+    return (
+        is_stock(head, ClassifierHead)
+        and all(is_stock(m, type(m)) for m in head.modules() if m is not head.fc)
+        and head.global_pool.pool_type == "avg"
+        and isinstance(head.global_pool.flatten, nn.Flatten)
+        and type(head.drop) is nn.Dropout
+    )
+
+
+def _is_dense(fc: Any) -> bool:
+    if is_stock(fc, WTAHashHead):
+        return fc.settings["exact_eval"] or not fc.hashes
+    return is_stock(fc, nn.Linear)
+
+
+class Head:
+    """The kernels give the last map, its means if `averages`, or `classifier` of those.
+
+    `rest` is what they do not cover. This is no module, which hides it from .to() and state dicts.
+    """
+
+    def __init__(self, head: Any, stem: Conv, blocks: Sequence[Block]) -> None:
+        self.channels = self.width = blocks[-1].width if blocks else len(stem.weight)
+        self.reduction = 2 ** sum(c.stride - 1 for c in (stem, *(b.second for b in blocks)))
+        self.averages, self.lock = _averages(head), threading.Lock()
+        rest = copy.deepcopy(head.fc if self.averages else head)
+        rest = rest.float().eval().requires_grad_(False)
+        self.classifier: tuple[Tensor | None, Tensor | None] = (None, None)
+        self.rest: nn.Module | None = None
+        if self.averages and _is_dense(rest):
+            self.classifier, self.width = (rest.weight.contiguous(), rest.bias), len(rest.weight)
+        elif not is_stock(rest, nn.Identity):
+            self.rest = rest
+
+    def new_output(self, images: Tensor) -> Tensor:
+        """For what the kernels make of these float32 images."""
+        size = () if self.averages else (-(-side // self.reduction) for side in images.shape[2:])
+        return images.new_empty(images.size(0), self.width, *size)
+
+    def finish(self, out: Tensor) -> Tensor:
+        if self.rest is None:
+            return out
+        # A hashed head keeps an index, so calls take turns.
+        with self.lock, torch.autocast(out.device.type, enabled=False):
+            return self.rest(out)

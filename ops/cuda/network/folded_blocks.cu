@@ -1,0 +1,109 @@
+// A folded network's blocks: a launch for each convolution, and one for a shift that has to copy.
+#include "conv.cuh"
+#include "kernels.h"
+
+namespace lit_shift::cuda::network {
+namespace {
+
+// out[y, x, c] = in[y + dy, x + dx, column], or zero outside the plane. A thread takes a quad.
+template <class T>
+LIT_SHIFT_KERNEL folded_copy_kernel(const Map<T> source, const Map<T> target, const Read* reads) {
+  start_next_kernel();
+  const int quads = target.pitch / kQuad, row = thread_index() / quads;
+  const int column = (thread_index() - Index(row) * quads) * kQuad;
+  const Pixel pixel = target.pixel(row);
+  const int width = target.width.value, y = target.width.quotient(pixel.index), x = pixel.index - y * width;
+  wait_for_previous_kernel();
+  if (row >= target.rows) return;
+  Quad quad{};
+  LIT_SHIFT_UNROLL for (int i = 0; i < kQuad; ++i) {
+    const Read read = reads[column + i];
+    if (unsigned(y + read.dy) < unsigned(target.height) && unsigned(x + read.dx) < unsigned(width))
+      quad.values[i] = widen(source.at({pixel.sample, pixel.index + read.dy * width + read.dx})[read.column]);
+  }
+  target.store(pixel, column, quad, 0, target.pitch);
+}
+
+struct Tiling {
+  int log_split, units;
+
+  Index group_tiles(const Step& step) const { return ceil_div(step.units, units); }
+  Index blocks(const Step& step, Index rows) const {
+    return ceil_div(rows, kWarps * kWarpRows >> log_split) * step.groups * group_tiles(step);
+  }
+  Index shared_bytes(const Step& step) const {
+    return units * (staged_steps(step.steps, log_split) * kStepChunks + 2 * kThreads) * kChunkBytes;
+  }
+
+  // A rough count of cycles: a multiprocessor's loads and instructions, and each round's latency.
+  Index cost(const Step& step, Index rows, bool tensor_cores, const Limits& gpu) const {
+    const Index own_steps = ceil_div(step.steps, 1 << log_split), rounds = ceil_div(own_steps, kRoundSteps);
+    const Index bytes = step.steps * (units + (kWarps >> log_split)) * kStepChunks * kChunkBytes;
+    const Index instructions = 200 + own_steps * (30 + units * (tensor_cores ? 16 : 150)) +
+                               ceil_div(2 * units, 1 << log_split) * 60;
+    const Index waves = ceil_div(blocks(step, rows), gpu.multiprocessors);
+    return waves * (bytes / 64 + 2 * instructions) + ceil_div(waves, 2) * rounds * 600;
+  }
+};
+
+Tiling choose_tiling(const Step& step, Index rows, bool tensor_cores, const Limits& gpu) {
+  Tiling best{0, 1};
+  for (int log_split = 0; 1 << log_split <= kWarps; ++log_split)
+    for (int units = 1; units <= std::min<Index>(kMostUnits, step.units); ++units) {
+      const Tiling tiling{log_split, units};
+      if (tiling.shared_bytes(step) <= gpu.shared_bytes &&
+          tiling.cost(step, rows, tensor_cores, gpu) < best.cost(step, rows, tensor_cores, gpu))
+        best = tiling;
+    }
+  return best;
+}
+
+template <class T, bool kTensorCores>
+void conv(const Layout& layout, const Step& step, T* workspace, const Limits& gpu) {
+  const auto maps = layout.program.maps;
+  ConvArgs<T> args{{layout, step.source, workspace}, {layout, step.target, workspace}};
+  if (step.shortcut >= 0) {
+    args.shortcut = {layout, step.shortcut, workspace};
+    args.shortcut.data += step.shortcut_column;
+  }
+  args.bounds = layout.program.constants.data() + step.offset;
+  args.groups = args.bounds + bounds_size(step), args.group_size = group_size(step);
+  args.steps = step.steps, args.units = step.units, args.joined = step.joined;
+  args.stride = 1 << (maps[step.target].level - maps[step.source].level);
+
+  const Index rows = args.target.rows, quads = ceil_div(step.joined, kQuad);
+  if (rows * quads > INT32_MAX - kThreads || Index(args.source.halo + 1) * args.source.pitch > INT32_MAX)
+    throw std::invalid_argument("the images are too large for a GPU's 32-bit offsets");
+  const Tiling tiling = choose_tiling(step, rows, kTensorCores, gpu);
+  args.log_split = tiling.log_split, args.tile_units = tiling.units;
+  args.group_tiles = Divisor(tiling.group_tiles(step));
+  args.all_tiles = Divisor(step.groups * tiling.group_tiles(step));
+  args.conv_blocks = tiling.blocks(step, rows), args.joined_quads = Divisor(std::max<Index>(quads, 1));
+  launch<kEarly>(folded_conv_kernel<T, kTensorCores>, tiling.blocks(step, rows) + ceil_div(rows * quads, kThreads),
+                 tiling.shared_bytes(step), args);
+}
+
+}  // namespace
+
+template <class T>
+void blocks(const Layout& layout, bool tf32, T* workspace) {
+  const Limits gpu = limits();
+  if (std::is_same_v<T, __nv_bfloat16> && gpu.architecture < 80)
+    throw std::invalid_argument("a bfloat16 network needs compute capability 8.0");
+  for (const Step& step : layout.program.steps.subspan(1)) {
+    if (step.kind == kCopy) {
+      const Map<T> source(layout, step.source, workspace), target(layout, step.target, workspace);
+      launch<kEarly>(folded_copy_kernel<T>, ceil_div(Index(target.rows) * target.pitch / kQuad, kThreads), 0,
+                     source, target, reinterpret_cast<const Read*>(&layout.program.constants[step.offset]));
+    } else if (tf32 && gpu.architecture >= 80) {
+      conv<T, true>(layout, step, workspace, gpu);
+    } else {
+      conv<T, sizeof(T) == 2>(layout, step, workspace, gpu);
+    }
+  }
+}
+
+#define LIT_SHIFT_INSTANTIATE(T) template void blocks(const Layout&, bool, T*);
+LIT_SHIFT_EACH_TYPE(LIT_SHIFT_INSTANTIATE)
+
+}  // namespace lit_shift::cuda::network

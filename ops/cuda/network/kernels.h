@@ -1,0 +1,27 @@
+// A folded network's three stages. Only the first and the last touch the caller's tensors, so the
+// blocks' launches can be replayed as a graph.
+#pragma once
+
+#include "../runtime.h"
+#include "layout.h"
+
+namespace lit_shift::cuda::network {
+
+// The last map as float32 [batch, channels, height, width]; its means; or a linear layer of those.
+struct Ending {
+  bool averages;
+  Index classes;
+  const float *weight, *bias;
+};
+
+template <class T>
+void stem(const Layout& layout, const float* images, T* workspace);
+
+template <class T>
+void blocks(const Layout& layout, bool tf32, T* workspace);
+
+// `means` holds [batch, channels] floats where the ending has a weight.
+template <class T>
+void finish(const Layout& layout, const Ending& ending, T* workspace, float* means, float* out);
+
+}  // namespace lit_shift::cuda::network

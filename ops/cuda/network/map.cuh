@@ -1,0 +1,109 @@
+// A map as the kernels see it, and the one way in which they write it. program.h has the layout.
+#pragma once
+
+#include <bit>
+
+#include "../instructions.cuh"
+#include "layout.h"
+
+namespace lit_shift::cuda::network {
+
+// Divides numbers below 2^31 with one multiplication.
+struct Divisor {
+  int value, shift;
+  unsigned factor;
+
+  Divisor() = default;
+  explicit Divisor(Index divisor) : value(divisor), shift(std::bit_width(unsigned(divisor - 1))) {
+    factor = (((Index(1) << shift) - divisor) << 32) / divisor + 1;
+  }
+  LIT_SHIFT_DEVICE int quotient(int x) const { return (__umulhi(x, factor) + x) >> shift; }
+};
+
+struct Pixel {
+  int sample, index;
+};
+
+struct alignas(16) Quad {
+  float values[kQuad];
+};
+
+template <class T>
+using PackedQuad = Words<kQuad * sizeof(T)>;
+
+template <class T>
+LIT_SHIFT_DEVICE Quad unpacked(const PackedQuad<T>& packed) {
+  Quad quad;
+  LIT_SHIFT_UNROLL for (int i = 0; i < kQuad; ++i) {
+    if constexpr (sizeof(T) == 4) quad.values[i] = __uint_as_float(packed.words[i]);
+    else quad.values[i] = unpack<T>(packed.words[i / 2], i % 2);
+  }
+  return quad;
+}
+
+template <class T>
+struct Map {
+  T* data;  // the first sample's first pixel
+  int pitch, first, channels, height, halo, span, rows;
+  Divisor width, pixels;
+
+  Map() = default;
+  Map(const Layout& layout, Index number, T* workspace) {
+    const MapSpec& spec = layout.program.maps[number];
+    const Plane plane = layout.plane(spec);
+    data = workspace + layout.start(spec) + plane.halo * spec.pitch;
+    pitch = spec.pitch, first = spec.first, channels = spec.channels;
+    height = plane.height, halo = plane.halo, span = plane.span();
+    rows = layout.images.batch * plane.pixels();
+    width = Divisor(plane.width), pixels = Divisor(plane.pixels());
+  }
+
+  // Of the batch's pixels, counted without halos.
+  LIT_SHIFT_DEVICE Pixel pixel(int row) const {
+    const int sample = pixels.quotient(row);
+    return {sample, row - sample * pixels.value};
+  }
+
+  LIT_SHIFT_DEVICE T* at(Pixel pixel) const {
+    return data + Index(pixel.sample * span + pixel.index) * pitch;
+  }
+
+  // Writes those columns of an aligned quad that lie in [begin, end), and their copies in the halo.
+  LIT_SHIFT_DEVICE void store(Pixel pixel, int column, const Quad& quad, int begin, int end) const {
+    T* row = at(pixel);
+    const float* v = quad.values;
+    if (column < begin || column + kQuad > end) {
+      LIT_SHIFT_UNROLL for (int i = 0; i < kQuad; ++i) {
+        if (begin <= column + i && column + i < end) row[column + i] = narrow<T>(v[i]);
+      }
+    } else if constexpr (sizeof(T) == 4) {
+      *reinterpret_cast<Quad*>(row + column) = quad;
+    } else {
+      *reinterpret_cast<PackedQuad<T>*>(row + column) = {pack<T>(v[0], v[1]), pack<T>(v[2], v[3])};
+    }
+    if (pixel.index < halo) repeat<1>(row, pixel.index, column, quad, begin, end);
+    if (pixels.value - pixel.index <= halo)
+      repeat<-1>(row, pixels.value - 1 - pixel.index, column, quad, begin, end);
+  }
+
+ private:
+  // A plane's start follows the previous plane's end, and its end precedes the next one's start. The
+  // planes form a ring. A halo that is longer than a plane takes more than one turn.
+  template <int kSide>
+  LIT_SHIFT_DEVICE void repeat(T* row, int distance, int column, const Quad& quad, int begin,
+                               int end) const {
+    int columns[kQuad];
+    LIT_SHIFT_UNROLL for (int i = 0; i < kQuad; ++i) columns[i] = column + i;
+    _Pragma("unroll 1") for (; distance < halo; distance += pixels.value) {
+      row += Index(kSide * pixels.value) * pitch;
+      LIT_SHIFT_UNROLL for (int i = 0; i < kQuad; ++i) {
+        const unsigned channel = columns[i] - first;
+        const bool wraps = channel == (kSide > 0 ? 0 : channels - 1);
+        if (channel < unsigned(channels)) columns[i] += kSide * (wraps ? channels - 1 : -1);
+        if (begin <= column + i && column + i < end) row[columns[i]] = narrow<T>(quad.values[i]);
+      }
+    }
+  }
+};
+
+}  // namespace lit_shift::cuda::network
