@@ -44,10 +44,9 @@ struct Map {
                         " is longer than a sample of ", limit, " elements");
       return {values};
     } else {
-      const Index rows = std::max(tensor.numel() / 4, count);
-      const std::int32_t* plan = checked<std::int32_t>(tensor, "offsets", {rows, 4});
+      const std::int32_t* plan = checked<std::int32_t>(tensor, "offsets", {3 * count, 4});
       return {nullptr, reinterpret_cast<const Reach*>(plan),
-              reinterpret_cast<const Stray*>(plan + 4 * count), rows - count};
+              reinterpret_cast<const Reader*>(plan + 4 * count)};
     }
   }
 };
@@ -92,17 +91,18 @@ void shift_grad(Tensor grad, Tensor offsets, Tensor dx) {
 // The convolution's `out` channels are the last ones of `result`.
 template <class T>
 ConvShape conv_shape(const Map<T>& x, Index out, Index groups, const Tensor& offsets,
-                     const Tensor& result) {
+                     const Tensor& result, bool tf32) {
   check_groups(groups, {x.channels, out});
   check_rank(result, "the result", 4);
   STD_TORCH_CHECK(result.size(1) >= out, "the result has fewer than ", out, " channels");
-  return {x.batch, x.channels, out, groups, result.size(1) - out, x.grid, x.shift(offsets, x.channels)};
+  return {x.batch, x.channels, out, groups, result.size(1) - out, x.grid,
+          x.shift(offsets, x.channels), tf32};
 }
 
 void shift_conv(Tensor x, Tensor weight, OptionalTensor bias, Tensor offsets, Index groups,
-                Index stride, Tensor out) {
+                Index stride, Tensor out, bool tf32) {
   with_map(x, "x", stride, [&](const auto& in) {
-    const ConvShape s = conv_shape(in, leading(weight, "weight", 4), groups, offsets, out);
+    const ConvShape s = conv_shape(in, leading(weight, "weight", 4), groups, offsets, out, tf32);
     device::shift_conv(s, in.data, pointwise(weight, "weight", s),
                        checked<float>(bias, "bias", {s.out}),
                        in.result(out, "out", s.shortcut + s.out));
@@ -110,18 +110,18 @@ void shift_conv(Tensor x, Tensor weight, OptionalTensor bias, Tensor offsets, In
 }
 
 void shift_conv_input_grad(Tensor grad, Tensor weight, Tensor offsets, Index groups, Index stride,
-                           Tensor dx) {
+                           Tensor dx, bool tf32) {
   with_map(dx, "dx", stride, [&](const auto& in) {
-    const ConvShape s = conv_shape(in, leading(weight, "weight", 4), groups, offsets, grad);
+    const ConvShape s = conv_shape(in, leading(weight, "weight", 4), groups, offsets, grad, tf32);
     device::shift_conv_input_grad(s, in.result(grad, "grad", s.shortcut + s.out),
                                   pointwise(weight, "weight", s), in.data);
   });
 }
 
 void shift_conv_weight_grad(Tensor grad, Tensor x, Tensor offsets, Index groups, Index stride,
-                            Tensor dw) {
+                            Tensor dw, bool tf32) {
   with_map(x, "x", stride, [&](const auto& in) {
-    const ConvShape s = conv_shape(in, leading(dw, "dw", 4), groups, offsets, grad);
+    const ConvShape s = conv_shape(in, leading(dw, "dw", 4), groups, offsets, grad, tf32);
     device::shift_conv_weight_grad(s, in.result(grad, "grad", s.shortcut + s.out), in.data,
                                    pointwise(dw, "dw", s));
   });
@@ -179,7 +179,8 @@ struct Chain {
   std::vector<BlockOf<T>> blocks;
 
   Chain(Tensor input, const Tensors& list, const OptionalTensor& keep, Index groups,
-        const std::vector<Index>& strides, bool measure1, bool measure2, double eps1, double eps2) {
+        const std::vector<Index>& strides, bool measure1, bool measure2, double eps1, double eps2,
+        bool tf32) {
     const Index count = strides.size();
     STD_TORCH_CHECK(count > 0 && list.size() == count * kTensors, "a chain of ", count,
                     " blocks cannot have ", list.size(), " tensors");
@@ -195,7 +196,7 @@ struct Chain {
       STD_TORCH_CHECK(concat || (second.out == x.channels && strides[i] == 1),
                       "a branch that is added must keep its input's shape");
       const BlockShape shape{x.batch, x.channels, first.out, second.out, groups,
-                             concat ? x.channels : 0, x.grid, x.shift(offsets, first.out)};
+                             concat ? x.channels : 0, x.grid, x.shift(offsets, first.out), tf32};
       const float* factors = checked<float>(keep, "keep", {count, x.batch});
       blocks.push_back({shape, x.data, factors ? factors + i * x.batch : nullptr, first.values,
                         second.values, x.result(z, "z", second.out),
@@ -209,18 +210,19 @@ struct Chain {
 };
 
 void blocks(Tensor x, Tensors list, OptionalTensor keep, Index groups, std::vector<Index> strides,
-            bool measure1, bool measure2, double eps1, double eps2) {
+            bool measure1, bool measure2, double eps1, double eps2, bool tf32) {
   with_map(x, "x", 1, [&]<class T>(const Map<T>&) {
-    device::blocks(Chain<T>(x, list, keep, groups, strides, measure1, measure2, eps1, eps2).blocks);
+    const Chain<T> chain(x, list, keep, groups, strides, measure1, measure2, eps1, eps2, tf32);
+    device::blocks(chain.blocks);
   });
 }
 
 // `flows` is room for the gradient of each block's input, and then of the last one's output.
 void blocks_grad(Tensor x, Tensors list, OptionalTensor keep, Index groups,
                  std::vector<Index> strides, bool measure1, bool measure2, double eps1, double eps2,
-                 Tensor grad, Tensors flows, Tensors parameter_grads) {
+                 Tensor grad, Tensors flows, Tensors parameter_grads, bool tf32) {
   with_map(x, "x", 1, [&]<class T>(const Map<T>&) {
-    const Chain<T> chain(x, list, keep, groups, strides, measure1, measure2, eps1, eps2);
+    const Chain<T> chain(x, list, keep, groups, strides, measure1, measure2, eps1, eps2, tf32);
     const std::size_t count = chain.blocks.size();
     STD_TORCH_CHECK(flows.size() == count + 1 && parameter_grads.size() == 6 * count,
                     "wrong number of gradients for ", count, " blocks");
@@ -240,20 +242,21 @@ Layer<T> stem_layer(const Map<T>& x, const Tensors& list, bool measure, double e
   return Layer<T>(list, x.channels, 1, 3, measure, eps).with_memo(list[4], x, x.grid.stride);
 }
 
-void stem(Tensor x, Tensors layer, Index stride, bool measure, double eps, Tensor out) {
+void stem(Tensor x, Tensors layer, Index stride, bool measure, double eps, Tensor out, bool tf32) {
   with_map(x, "x", stride, [&](const auto& in) {
     const auto conv = stem_layer(in, layer, measure, eps);
-    device::stem({in.batch, in.channels, conv.out, in.grid}, in.data, conv.values,
+    device::stem({in.batch, in.channels, conv.out, in.grid, tf32}, in.data, conv.values,
                  in.result(out, "out", conv.out));
   });
 }
 
 void stem_grad(Tensor x, Tensors layer, Index stride, bool measure, double eps, Tensor out,
-               Tensor grad, Tensors grads) {
+               Tensor grad, Tensors grads, bool tf32) {
   with_map(x, "x", stride, [&](const auto& in) {
     const auto conv = stem_layer(in, layer, measure, eps);
-    device::stem_grad({in.batch, in.channels, conv.out, in.grid}, in.result(grad, "grad", conv.out),
-                      in.result(out, "out", conv.out), in.data, conv.values, conv.parameters(grads));
+    device::stem_grad({in.batch, in.channels, conv.out, in.grid, tf32},
+                      in.result(grad, "grad", conv.out), in.result(out, "out", conv.out), in.data,
+                      conv.values, conv.parameters(grads));
   });
 }
 

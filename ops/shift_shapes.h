@@ -18,24 +18,22 @@ struct Grid {
   constexpr Index out_pixels() const { return out_height() * out_width(); }
 };
 
-// A shifted channel starts at this pixel of this channel. Its pixels [begin, end) read elements
-// that nothing else reads.
+// Shifted channel c starts at this pixel of this channel. Unshifted channel c is read by these readers.
 struct alignas(16) Reach {
-  std::int32_t channel, pixel, begin, end;
+  std::int32_t channel, pixel, first_reader, end_reader;
 };
 
-// Every other element of a sample is listed, in order, once for each shifted pixel that reads it;
-// or once with channel -1 if none does. So the transposed shift needs no atomics.
-struct alignas(16) Stray {
-  std::int32_t element, channel, pixel;
+// Each pixel p in [begin, end) of an unshifted channel is pixel p + offset of this shifted channel.
+// A pixel may have any number of readers, and the transposed shift gathers from them without atomics.
+struct alignas(16) Reader {
+  std::int32_t channel, offset, begin, end;
 };
 
 // The CPU takes the offsets. A GPU takes what lit_shift/functional/shift_plan.py makes of them.
 struct Shift {
   const Index* offsets;
   const Reach* reaches = nullptr;
-  const Stray* strays = nullptr;
-  Index stray_count = 0;
+  const Reader* readers = nullptr;  // two for each channel
 };
 
 // A grouped 1x1 convolution of a shifted map. Its outputs are the last channels of a tensor
@@ -43,7 +41,8 @@ struct Shift {
 struct ConvShape {
   Index batch, in, out, groups, shortcut;
   Grid grid;
-  Shift shift;  // of the `in` channels
+  Shift shift;        // of the `in` channels
+  bool tf32 = false;  // whether a GPU may round float32 factors to TF32
 
   // Where output channel `channel` of sample `n` starts.
   constexpr Index out_at(Index n, Index channel) const {
@@ -57,6 +56,7 @@ struct BlockShape {
   Index batch, in, mid, branch, groups, shortcut;
   Grid grid;
   Shift shift;  // of the `mid` channels
+  bool tf32 = false;
 
   constexpr Index in_at(Index n, Index channel) const { return (n * in + channel) * grid.pixels(); }
   constexpr Index branch_at(Index n, Index channel) const {
@@ -71,6 +71,7 @@ struct BlockShape {
 struct StemShape {
   Index batch, in, out;
   Grid grid;
+  bool tf32 = false;
 
   constexpr Index taps() const { return in * 9; }
 };

@@ -21,6 +21,7 @@ if KERNELS == "emulated":
     emulation.install()
 elif KERNELS == "cuda":
     torch.set_default_device("cuda")
+if KERNELS != "cpu":
     torch.backends.cudnn.allow_tf32 = False
 
 

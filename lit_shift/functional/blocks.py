@@ -107,9 +107,9 @@ def _operands(
     s: Settings,
 ) -> tuple:
     """The leading arguments of both kernels."""
-    tensors, source = [], x
+    tensors, source, parameters = [], x, bn.widened(*parameters)
     for i, own in enumerate(split_results(results)):
-        learned = bn.dense(*parameters[6 * i : 6 * i + 6])
+        learned = parameters[6 * i : 6 * i + 6]
         offsets = kernel_offsets(source, learned[0].size(0), s.moves, s.rolls[i])
         tensors += [*learned[:3], *own[:2], *learned[3:], *own[2:], offsets]
         source = own.out
@@ -140,7 +140,8 @@ def blocks_op(
     *settings: Any,
 ) -> list[Tensor]:
     results = _allocate(x, parameters, fixed, keep, *settings)
-    native.kernels(x).blocks(*_operands(x, parameters, results, keep, Settings(*settings)))
+    operands = _operands(x, parameters, results, keep, Settings(*settings))
+    native.kernels(x).blocks(*operands, native.allows_tf32())
     return results
 
 
@@ -167,10 +168,10 @@ def blocks_grad_op(
     flows = bn.room_for_grads(x)
     for concat, own in zip(s.concats, split_results(results), strict=True):
         flows += bn.room_for_grads(own.out) if concat else flows[-1:]
-    grads = bn.room_for_grads(*parameters)
+    grads = bn.room_for_grads(*parameters, dtype=torch.float32)
     operands = _operands(x, parameters, results, keep, s)
-    native.kernels(x).blocks_grad(*operands, grad.contiguous(), flows, grads)
-    return [flows[0], *grads]
+    native.kernels(x).blocks_grad(*operands, grad.contiguous(), flows, grads, native.allows_tf32())
+    return [flows[0], *bn.converted(grads, [p.dtype for p in parameters])]
 
 
 @blocks_grad_op.register_fake

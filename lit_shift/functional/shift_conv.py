@@ -103,7 +103,14 @@ def shift_conv_op(
         out[:, : shortcut.size(1)] = shortcut
     bias = None if bias is None else bias.contiguous()
     native.kernels(x).shift_conv(
-        x.contiguous(), weight.contiguous(), bias, offsets, groups, stride, out
+        x.contiguous(),
+        weight.contiguous(),
+        bias,
+        offsets,
+        groups,
+        stride,
+        out,
+        native.allows_tf32(),
     )
     return out
 
@@ -123,14 +130,14 @@ def shift_conv_grad_op(
     of_weight: bool,
 ) -> Tensor:
     """The gradient of the weight, or else of the input."""
-    offsets = kernel_offsets(x, x.size(1), moves, roll)
-    grad = grad.contiguous()
+    settings = (kernel_offsets(x, x.size(1), moves, roll), groups, stride)
+    kernels, grad, tf32 = native.kernels(x), grad.contiguous(), native.allows_tf32()
     if of_weight:
         dw = weight.new_empty(weight.shape)
-        native.kernels(x).shift_conv_weight_grad(grad, x.contiguous(), offsets, groups, stride, dw)
+        kernels.shift_conv_weight_grad(grad, x.contiguous(), *settings, dw, tf32)
         return dw
     dx = x.new_empty(x.shape)
-    native.kernels(x).shift_conv_input_grad(grad, weight.contiguous(), offsets, groups, stride, dx)
+    kernels.shift_conv_input_grad(grad, weight.contiguous(), *settings, dx, tf32)
     return dx
 
 

@@ -1,7 +1,9 @@
 """A shift as the kernels take it; `Shift` in ops/shift_shapes.h describes both forms."""
 
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache, lru_cache
+from itertools import accumulate, chain, pairwise
 
 import torch
 from torch import Tensor
@@ -34,22 +36,19 @@ def _offsets(channels: int, height: int, width: int, moves: tuple[int, ...], rol
 def _plan(
     device: torch.device, channels: int, height: int, width: int, moves: tuple[int, ...], roll: int
 ) -> Tensor:
-    """int32 rows of four: each channel's reach, and then the strays."""
-    pixels, offsets = height * width, _offsets(channels, height, width, moves, roll)
+    """int32 rows of four: each channel's reach, and then the readers."""
+    pixels, offsets = height * width, _offsets(channels, height, width, moves, roll).tolist()
     length = channels * pixels
     if not 0 < length < 2**31:
         raise ValueError(f"on a GPU, a sample must have 1 to 2^31 - 1 elements, got {length}")
-    read = (torch.arange(length, device="cpu").view(channels, pixels) + offsets[:, None]) % length
-    readers = read.flatten().bincount(minlength=length)
-    # A channel's own pixels are its first run of sole readers.
-    sole = readers[read] == 1
-    begun = sole.cumsum(1) > 0
-    own = sole & ((begun & ~sole).cumsum(1) == 0)
-    begin = (~begun).sum(1)
-    reaches = torch.stack([read[:, 0] // pixels, read[:, 0] % pixels, begin, begin + own.sum(1)], 1)
-
-    shared, unread = (~own).nonzero(), (readers == 0).nonzero()
-    strays = torch.full((len(shared) + len(unread), 4), -1, device="cpu")
-    strays[:, 0] = torch.cat([read[~own], unread[:, 0]])
-    strays[: len(shared), 1:3] = shared
-    return torch.cat([reaches, strays[strays[:, 0].argsort(stable=True)]]).int().to(device)
+    starts = [divmod((c * pixels + offset) % length, pixels) for c, offset in enumerate(offsets)]
+    read_by: list[list[tuple[int, ...]]] = [[] for _ in range(channels)]
+    for c, (channel, pixel) in enumerate(starts):
+        read_by[channel].append((c, -pixel, pixel, pixels))
+        read_by[(channel + 1) % channels].append((c, pixels - pixel, 0, pixel))
+    edges = pairwise(accumulate(map(len, read_by), initial=0))
+    rows = [*((*start, *own) for start, own in zip(starts, edges, strict=True)), *chain(*read_by)]
+    # While torch.compile warms a CUDA graph up, it takes what its thread allocates into a pool, and
+    # later reuses that. Another thread's tensor is outside it, and outside any dispatch mode.
+    with ThreadPoolExecutor(1) as other:
+        return other.submit(torch.tensor, rows, dtype=torch.int32, device=device).result()

@@ -48,8 +48,8 @@ def stem_op(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Returns the output, batch-norm's statistics, and a memo for the gradient."""
     results = _allocate(x, weight, gamma, beta, stats, stride, eps)
-    layer = bn.dense(weight, gamma, beta, *results[1:])
-    native.kernels(x).stem(x.contiguous(), layer, stride, stats is None, eps, results[0])
+    layer, tf32 = [*bn.widened(weight, gamma, beta), *results[1:]], native.allows_tf32()
+    native.kernels(x).stem(x.contiguous(), layer, stride, stats is None, eps, results[0], tf32)
     return results
 
 
@@ -61,11 +61,11 @@ def stem_grad_op(
     grad: Tensor, saved: Sequence[Tensor], measured: bool, stride: int, eps: float
 ) -> list[Tensor]:
     """`saved` is the stem's first four arguments and then its results."""
-    x, weight, gamma, beta, out, stats, memo = bn.dense(*saved)
-    grads = bn.room_for_grads(weight, gamma, beta)
-    layer = [weight, gamma, beta, stats, memo]
-    native.kernels(x).stem_grad(x, layer, stride, measured, eps, out, grad.contiguous(), grads)
-    return grads
+    x, *parameters, out, stats, memo = bn.dense(*saved)
+    grads = bn.room_for_grads(*parameters, dtype=torch.float32)
+    operands = (x, [*bn.widened(*parameters), stats, memo], stride, measured, eps, out)
+    native.kernels(x).stem_grad(*operands, grad.contiguous(), grads, native.allows_tf32())
+    return bn.converted(grads, [p.dtype for p in parameters])
 
 
 @stem_grad_op.register_fake

@@ -38,10 +38,10 @@ class Stem(nn.Module):
     def _can_fuse(self, x: Tensor) -> bool:
         return (
             fusion.fusable_input(x)
-            and fusion.is_stock_conv(self.conv, 3, self.stride, 1, x.device)
+            and fusion.is_stock_conv(self.conv, 3, self.stride, 1, x)
             and x.size(1) == self.conv.in_channels
             and not x.requires_grad
-            and fusion.is_stock_norm(self.bn, _count(x.shape, self.stride))
+            and fusion.is_stock_norm(self.bn, self.conv, _count(x.shape, self.stride))
             and fusion.is_stock(self.act, nn.ReLU)
         )
 
@@ -98,7 +98,7 @@ class AddressBlock(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         if not torch.jit.is_scripting():  # noqa: SIM102  (TorchScript skips only this exact form)
-            if fusion.fusable_input(x) and self.is_stock(x.shape, x.device):
+            if fusion.fusable_input(x) and self.is_stock(x.shape, x):
                 return _fused([self], x)
         y = self.shift(self.act1(self.bn1(self.conv1(x))))
         y = self.drop_path(self.bn2(self.conv2(y)))
@@ -109,14 +109,14 @@ class AddressBlock(nn.Module):
         channels = self.conv2.out_channels + (shape[1] if self.concat else 0)
         return [shape[0], channels, *(-(-size // self.stride) for size in shape[2:])]
 
-    def is_stock(self, shape: Sequence[int], device: torch.device) -> bool:
-        """Whether the fused op does what the layers would, for an input of this shape."""
+    def is_stock(self, shape: Sequence[int], x: Tensor) -> bool:
+        """Whether the fused op does what the layers would, for an input like `x` of this shape."""
         return (
-            fusion.is_stock_conv(self.conv1, 1, 1, self.groups, device)
-            and fusion.is_stock_conv(self.conv2, 1, self.stride, self.groups, device)
+            fusion.is_stock_conv(self.conv1, 1, 1, self.groups, x)
+            and fusion.is_stock_conv(self.conv2, 1, self.stride, self.groups, x)
             and shape[1] == self.conv1.in_channels
-            and fusion.is_stock_norm(self.bn1, _count(shape, 1))
-            and fusion.is_stock_norm(self.bn2, _count(shape, self.stride))
+            and fusion.is_stock_norm(self.bn1, self.conv1, _count(shape, 1))
+            and fusion.is_stock_norm(self.bn2, self.conv2, _count(shape, self.stride))
             and fusion.is_stock(self.act1, nn.ReLU)
             and fusion.is_stock(self.act2, nn.ReLU)
             and fusion.is_stock(self.shift, Shift)
@@ -199,7 +199,7 @@ class Chain(nn.Sequential):
         blocks: list[AddressBlock] = []
         shape: Sequence[int] = x.shape
         for block in self._members():
-            if not (fusion.is_stock(block, AddressBlock) and block.is_stock(shape, x.device)):
+            if not (fusion.is_stock(block, AddressBlock) and block.is_stock(shape, x)):
                 return []
             if blocks and block.mode() != blocks[0].mode():
                 return []

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
 from lit_shift import native
+from lit_shift.functional.batch_norm import converted
 
 Layer = TypeVar("Layer", bound=nn.Module)
 
@@ -22,7 +23,6 @@ def fusable_input(x: Tensor) -> bool:
         native.serves(x)
         and x.dim() == 4
         and x.numel() > 0
-        and (x.dtype == torch.float32 or torch.is_autocast_enabled(x.device.type))
         and not torch_module._global_forward_hooks
         and not torch_module._global_forward_pre_hooks
         and not torch_module._global_backward_hooks
@@ -47,30 +47,37 @@ def is_stock(layer: nn.Module, kind: type[Layer]) -> TypeGuard[Layer]:
     )
 
 
-def is_stock_conv(
-    conv: nn.Conv2d, size: int, stride: int, groups: int, device: torch.device
-) -> bool:
+def _fits(weight: Tensor, x: Tensor) -> bool:
+    """Whether the kernels take the weight's type, and its layer would take `x`."""
+    return (
+        weight.device == x.device
+        and native.working_type(x, weight.dtype) == weight.dtype
+        and (weight.dtype == x.dtype or torch.is_autocast_enabled(x.device.type))
+    )
+
+
+def is_stock_conv(conv: nn.Conv2d, size: int, stride: int, groups: int, x: Tensor) -> bool:
+    """`x` has the type and the device of the input."""
     return (
         is_stock(conv, nn.Conv2d)
         and conv.bias is None
-        and conv.weight.dtype == torch.float32
-        and conv.weight.device == device
+        and _fits(conv.weight, x)
         and (conv.kernel_size, conv.stride, conv.groups) == ((size, size), (stride, stride), groups)
         and (conv.padding, conv.dilation) == ((size // 2, size // 2), (1, 1))
         and conv.padding_mode == "zeros"
     )
 
 
-def is_stock_norm(norm: nn.BatchNorm2d, count: int) -> bool:
+def is_stock_norm(norm: nn.BatchNorm2d, conv: nn.Conv2d, count: int) -> bool:
     """`count` is the number of values per channel; training on one is the layer's error."""
     return (
         is_stock(norm, nn.BatchNorm2d)
         and norm.weight is not None
         and norm.bias is not None
-        and norm.weight.dtype == torch.float32
+        and norm.weight.dtype in (torch.float32, conv.weight.dtype)
         and norm.track_running_stats
         and norm.running_mean is not None
-        and norm.running_mean.dtype == torch.float32
+        and norm.running_mean.dtype == norm.weight.dtype
         and (count > 1 or not norm.training)
     )
 
@@ -97,6 +104,7 @@ def track(measured: Sequence[tuple[Any, Tensor, int]]) -> None:
     )
     torch._foreach_add_(batches, 1)
     running, new = means + variances, [*new_means, *torch._foreach_mul(biased, factors)]
+    new = converted(new, [old.dtype for old in running])
     if rates[0] is not None and rates == rates[:1] * len(rates):
         torch._foreach_lerp_(running, new, rates[0])
     else:

@@ -57,6 +57,8 @@ LIT_SHIFT_DEVICE void griddepcontrol_wait() {
 #endif
 }
 
+LIT_SHIFT_DEVICE void prefetch_l2(const void* place) { asm volatile("prefetch.global.L2 [%0];" ::"l"(place)); }
+
 template <bool kTransposed, int kCount>
 LIT_SHIFT_DEVICE void ldmatrix(unsigned (&m)[kCount], const void* row) {
   static_assert(kCount == 2 || kCount == 4);

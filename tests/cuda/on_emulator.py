@@ -12,14 +12,16 @@ import torch
 import torch.nn.functional as F
 
 import lit_shift
-from lit_shift.functional.shift_conv import shift_conv_op, shift_conv_reference
+from lit_shift.functional import self_check
 from lit_shift.native import backend, build, first_use, loaders
+from tests.functional import test_gpu_shapes
+from tests.functional.test_blocks import chain, pair
 from tests.samples import TINY
 from tests.support import OpLog, assert_matches_reference, bound_kernels, using_backend
 
 BARRIERS = [
     (file, number)
-    for file in ("product.cuh", "correlate.cuh")
+    for file in ("gemm.cu", "weight_grad.cu", "norm.cu", "norm_grad.cu")
     for number, line in enumerate(
         (build.CPU.root / "cuda/shift" / file).read_text().splitlines(), 1
     )
@@ -27,26 +29,36 @@ BARRIERS = [
 ]
 
 
-def check_a_deep_convolution():
-    settings = ([0, 1, -1, 0], 5, 1, 1)
-    assert_matches_reference(
-        lambda *t: shift_conv_op(*t, None, None, *settings),
-        lambda *t: shift_conv_reference(*t, None, None, *settings),
-        [torch.randn(2, 40, 9, 9), torch.randn(40, 40, 1, 1)],
-    )
+def check_a_deep_block():
+    torch.manual_seed(0)
+    parameters, fixed, settings = chain(8, 1, [0, 1, -1, 0], [(20, 0, 1)])
+    assert_matches_reference(*pair(fixed, None, settings), [torch.randn(3, 8, 9, 9), *parameters])
 
 
 def test_each_planted_missing_barrier_is_caught():
     drop = ctypes.CDLL(os.environ["LIT_SHIFT_TEST_LIBRARY"]).emulator_drop_barrier
-    assert len(BARRIERS) == 6
-    check_a_deep_convolution()
+    assert len(BARRIERS) == 7
+    check_a_deep_block()
     try:
         for file, line in BARRIERS:
-            drop(file.encode(), line)
+            drop(f"/{file}".encode(), line)
             with pytest.raises(AssertionError, match="not close"):
-                check_a_deep_convolution()
+                check_a_deep_block()
     finally:
         drop(b"", 0)
+
+
+def test_the_paths_of_sm_75_agree_with_the_reference():
+    """It has no cp.async, no tensor cores for bfloat16 or TF32, and 64 KB of shared memory."""
+    become = ctypes.CDLL(os.environ["LIT_SHIFT_TEST_LIBRARY"]).emulator_set_architecture
+    become(75)
+    try:
+        assert not self_check.faults(torch.device("cpu"))
+        test_gpu_shapes.test_blocks_past_a_tile_a_ring_and_a_batch_of_jobs(
+            96, [(48, 0, 1)], (2, 6, 6)
+        )
+    finally:
+        become(90)
 
 
 @pytest.fixture

@@ -33,10 +33,10 @@ def test_the_op_tests_pass_on_the_emulator(library):
 def test_a_planted_wrong_offset_is_caught(library, tmp_path):
     """The last channel's spill should wrap to the sample's start. Here it runs on past its end."""
     ops = shutil.copytree(build.CPU.root, tmp_path / "ops")
-    header = ops / "cuda/shift/sources.cuh"
-    right, source = "reach.channel + 1 == channels ? 0 : reach.channel + 1", header.read_text()
+    header = ops / "cuda/shift/shifted.cuh"
+    right, source = "min(offset, offset - length)", header.read_text()
     assert right in source
-    header.write_text(source.replace(right, "reach.channel + 1"))
+    header.write_text(source.replace(right, "offset"))
     for built in library.parent.glob("*.o"):
         shutil.copy(built, tmp_path)
     emulation.compile_all([ops / "cuda/shift/shift.cu"], tmp_path)

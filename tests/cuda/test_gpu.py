@@ -6,6 +6,7 @@ import pytest
 import timm
 import torch
 import torch.nn.functional as F
+from torch._inductor import cudagraph_trees
 
 from lit_shift import HashedSGD, ShiftConv2d, swap_head, targets
 from tests.samples import TINY
@@ -94,6 +95,18 @@ def test_a_captured_step_replays(scoring):
         step_first()
         graph.replay()
     torch.testing.assert_close(first.state_dict(), second.state_dict(), rtol=0, atol=2e-3)
+
+
+def test_a_first_step_under_reduce_overhead_keeps_its_plans_out_of_the_graphs_pool():
+    model = timm.create_model("addressnet_20", **TINY).cuda()
+    compiled = torch.compile(copy.deepcopy(model), mode="reduce-overhead", fullgraph=True)
+    for _ in range(4):
+        x, results = torch.randn(3, 3, 13, 19, device="cuda"), []  # a size that has no plan yet
+        for own in (compiled, model):
+            loss = own(x).square().sum()
+            results.append([loss.clone(), *torch.autograd.grad(loss, list(own.parameters()))])
+        torch.testing.assert_close(*results, rtol=1e-3, atol=1e-3)
+    assert cudagraph_trees.get_manager(0).new_graph_id().id >= 2
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA GPUs")

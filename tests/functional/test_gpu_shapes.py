@@ -1,6 +1,9 @@
 """Shapes that cross the GPU kernels' tiles and spans, and the 16-bit types that only they take."""
 
+import copy
+
 import pytest
+import timm
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -14,20 +17,38 @@ from lit_shift.functional.sparse_sgd import Descent, sparse_sgd
 from lit_shift.functional.wta_select import Choice
 from tests.functional.test_blocks import chain, pair
 from tests.functional.test_wta_select import select
-from tests.support import assert_matches_reference, assert_near, move_lists, using_backend, windows
+from tests.samples import TINY
+from tests.support import (
+    HALF,
+    OpLog,
+    assert_matches_reference,
+    assert_near,
+    move_lists,
+    output_and_grads,
+    using_backend,
+    windows,
+)
 
 pytestmark = pytest.mark.gpu_kernels
 halves = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 
 
-def assert_rounds_once(op, reference, inputs, dtypes):
-    """The inputs are exact in the type and sums are float32, so only the result is rounded."""
+def assert_rounds_once(op, reference, inputs, dtypes, readers=None):
+    """The inputs are exact in the type and sums are float32, so only the result is rounded.
+
+    `readers` counts how often a shift reads each element of the first input. As in plain PyTorch,
+    the gradient of one that is read several times is a sum of rounded terms.
+    """
     dtype, results = next(d for d in dtypes if d != torch.float32), []
     for function, kinds in ((op, dtypes), (reference, [torch.float64] * len(inputs))):
         leaves = [t.to(dtype).to(k).requires_grad_() for t, k in zip(inputs, kinds, strict=True)]
         out = function(*leaves)
         grad = torch.arange(out.numel()).cos().view(out.shape).to(dtype).to(out.dtype)
         results.append([out, *torch.autograd.grad(out, leaves, grad)])
+    if readers is not None:
+        dx, exact = results[0][1], results[1][1]
+        assert_near(dx, exact, 0.51 * (readers.max().item() + 1) * torch.finfo(dtype).eps)
+        results[0][1] = dx.where(readers < 2, exact.to(dtype))
     for a, b in zip(*results, strict=True):
         assert_near(a, b, max(0.51 * torch.finfo(a.dtype).eps, 2e-5))
 
@@ -44,6 +65,7 @@ def test_16_bit_convolutions(dtype, data, groups, height, width, moves):
         lambda *t: shift_conv_reference(*t, None, *settings),
         [x, torch.randn(outputs, depth, 1, 1), torch.randn(outputs)],
         [dtype, torch.float32, torch.float32],
+        torch.func.grad(lambda x: shift_reference(x, *settings[:2]).sum())(x),
     )
     assert_rounds_once(
         lambda x: shift_op(x, moves, 1), lambda x: shift_reference(x, moves, 1), [x], [dtype]
@@ -80,11 +102,77 @@ def test_16_bit_blocks_are_as_precise_as_plain_pytorch(dtype):
         assert (ours - exact).norm() < 1.5 * (plain - exact).norm()
 
 
-@pytest.mark.parametrize(("channels", "depth", "shape"), [(70, 34, (2, 3, 3)), (2, 1, (3, 40, 40))])
-def test_blocks_wider_and_longer_than_a_tile(channels, depth, shape):
-    parameters, fixed, settings = chain(channels, 1, [0, 1, -1, 0], [(depth, 0, 1)])
+@pytest.mark.parametrize(
+    ("channels", "blocks", "shape"),
+    [
+        (100, [(70, 0, 1)], (4, 6, 6)),
+        (2, [(1, 0, 1)], (3, 40, 40)),
+        (3, [(20, 2, 2), (3, 1, 1), (2, 2, 2)], (3, 16, 28)),
+        (2, [(1, 0, 1)] * 33, (2, 2, 3)),
+    ],
+)
+def test_blocks_past_a_tile_a_ring_and_a_batch_of_jobs(channels, blocks, shape):
+    parameters, fixed, settings = chain(channels, 1, [0, 1, -1, 0], blocks)
     x = torch.randn(shape[0], channels, *shape[1:])
     assert_matches_reference(*pair(fixed, None, settings), [x, *parameters], 1e-4)
+
+
+@pytest.mark.parametrize("start", [1, 2, 4])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_a_map_that_starts_at_any_address(dtype, start):
+    x, weight = torch.randn(start + 2 * 8 * 64).to(dtype)[start:], torch.randn(6, 4, 1, 1)
+    x, settings = x.view(2, 8, 8, 8), (None, None, [0, 1, -1, 0], 2, 2, 1)
+    assert torch.equal(*(shift_conv_op(own, weight, *settings) for own in (x, x.clone())))
+    parameters, fixed, settings = chain(8, 2, [0, 1, -1, 0], [(3, 0, 1)])
+    op, _ = pair(fixed, None, settings)
+    assert torch.equal(op(x, *parameters), op(x.clone(), *parameters))
+
+
+@pytest.mark.skipif(torch.bfloat16 != HALF, reason="TF32 needs compute capability 8.0")
+def test_float32_rounds_to_tf32_only_if_torch_allows_it(monkeypatch):
+    """Its factors then have float16's precision, and are rounded to the nearest."""
+    inputs = [torch.randn(2, 40, 7, 6), torch.randn(18, 20, 1, 1)]
+    settings = (None, None, [0, 1, -1, 0], 5, 2, 1)
+
+    def results(function, dtype):
+        return output_and_grads(lambda *t: function(*t, *settings), inputs, dtype)
+
+    exact, plain = (
+        results(shift_conv_reference, torch.float64),
+        results(shift_conv_op, torch.float32),
+    )
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
+    for fast, careful, right in zip(
+        results(shift_conv_op, torch.float32), plain, exact, strict=True
+    ):
+        assert (careful - right).norm() < 1e-6 * right.norm()
+        assert 1e-4 < (fast - right).norm() / right.norm() < 4e-4
+
+
+@halves
+@pytest.mark.parametrize("training", [True, False])
+def test_a_model_with_16_bit_weights_runs_natively(dtype, training):
+    """A ReLU that rounding flips changes a whole gradient, so the median of some inputs counts."""
+    model = timm.create_model("addressnet_20", **TINY).to(dtype).train(training)
+
+    def results(x, backend, kind):
+        own = copy.deepcopy(model).to(kind)
+        with using_backend(backend), OpLog() as log:
+            out = own(x.to(kind))
+            grads = torch.autograd.grad(out.float().square().sum(), list(own.parameters()))
+        state = [t for t in own.buffers() if t.is_floating_point()]
+        assert {t.dtype for t in (out, *grads, *state)} == {kind}
+        assert log.ours == ["stem", "blocks", "blocks_grad", "stem_grad"] * (backend == "native")
+        return [torch.cat([t.flatten() for t in ts]) for ts in ([out], grads, state)]
+
+    def errors(x):
+        exact = results(x, "reference", torch.float32)
+        sides = [results(x, backend, dtype) for backend in ("reference", "native")]
+        return [[(a - b).norm().item() for a, b in zip(s, exact, strict=True)] for s in sides]
+
+    inputs = torch.randn(7, 3, 3, 6, 5).to(dtype)
+    plain, ours = torch.tensor([errors(x) for x in inputs]).median(0).values
+    assert (ours <= 2 * plain).all()
 
 
 @pytest.mark.parametrize(("classes", "width", "sections"), [(9000, 24, 6), (600, 13000, 300)])

@@ -1,149 +1,97 @@
 // A block, forward and backward.
 //
-// The wide map between the convolutions is stored once, as the first one leaves it. Batch-norm, ReLU
-// and both shifts are applied by the loads of its readers, and so is batch-norm's backward pass.
-// The shortcut's gradient is the epilogue of the input's.
-#include "correlate.cuh"
-#include "norm.cuh"
-#include "shifted_conv.h"
+// The wide map between the convolutions is stored as the first one leaves it. The second one and its
+// weight's gradient apply batch-norm, ReLU and both shifts as they load it, and batch-norm's backward
+// pass undoes the shifts as it loads the gradient.
+#include "conv.h"
+#include "norm.h"
 
 namespace lit_shift::cuda {
 namespace {
 
-// The block's output: relu(x + branch), or relu of the pooled input and then the branch.
+// A block's maps and weights, as the kernels take them.
 template <class T>
-struct Joined {
-  Rows<T> x, z;
-  const Affine* norm;
-  const float* keep;
-  int shortcut;
-  Size size;
+struct Parts {
+  const BlockShape& s;
+  Index before, after;  // the pixels of a plane
+  Planes<T> x;
+  Normed<T> middle, branch;
 
-  LIT_SHIFT_DEVICE float pooled(Index sample, int pixel, int channel) const {
-    const auto patch = Patches<T>{x.data, shortcut, size}.at(sample, pixel);
-    float sum = 0;
-    LIT_SHIFT_UNROLL for (int tap = 0; tap < 9; ++tap) sum += patch(channel * 9 + tap);
-    return sum / 9;
-  }
+  explicit Parts(const BlockOf<T>& b)
+      : s(b.shape), before(s.grid.pixels()), after(s.grid.out_pixels()), x(b.x, s.in, before),
+        middle{b.first.norm, s.batch, {b.first.map, s.mid, before}},
+        branch{b.second.norm, s.batch, {b.z, s.branch, after}, b.keep} {}
 
-  LIT_SHIFT_DEVICE auto at(Index sample, int pixel) const {
-    return [this, sample, pixel, factor = keep ? keep[sample] : 1](int row) {
-      if (row < shortcut)
-        return relu(size.stride == 1 ? x.at(sample, pixel)(row) : pooled(sample, pixel, row));
-      const float branch = factor * norm[row - shortcut](z.at(sample, pixel)(row - shortcut));
-      return relu(shortcut ? branch : branch + x.at(sample, pixel)(row));
-    };
+  // Of a map like the output.
+  Planes<T> shortcut_of(const T* map) const { return {map, s.shortcut + s.branch, after}; }
+  Planes<T> branch_of(const T* map) const { return {map, s.shortcut + s.branch, after, s.shortcut}; }
+
+  Shifted<T> shifted(const Scratch<Affine>& norm) const {
+    return {middle.x.data, s.mid, s.grid, s.shift, norm.at()};
   }
 };
 
-// What reaches the second batch-norm. `grad` and `out` start at the branch's channels.
+// Two for each block.
 template <class T>
-struct IntoBranch {
-  Rows<T> grad, out, z;
-  const float* keep;
-
-  LIT_SHIFT_DEVICE auto at(Index sample, int pixel) const {
-    return [grads = grad.at(sample, pixel), outs = out.at(sample, pixel), zs = z.at(sample, pixel),
-            factor = keep ? keep[sample] : 1](int row) {
-      return Arriving{factor * gated(grads(row), outs(row)), zs(row)};
-    };
+std::vector<Packed<T>> weights_of(const std::vector<BlockOf<T>>& chain, bool transposed) {
+  std::vector<Weight> weights;
+  for (const BlockOf<T>& b : chain) {
+    const BlockShape& s = b.shape;
+    for (const Weight& w : {Weight(b.first.weight, s.groups, s.mid, s.in),
+                            Weight(b.second.weight, s.groups, s.branch, s.mid)})
+      weights.push_back(transposed ? w.transpose() : w);
   }
-};
-
-// Adds the shortcut's gradient to the branch's, and stores the input's. dx may be grad.
-template <class T>
-struct WithShortcut : TilesOnly {
-  Store<T> dx;
-  Rows<T> grad, out;
-  bool pools;
-  Size size;
-
-  LIT_SHIFT_DEVICE auto at(Index sample, int pixel) const {
-    // The windows that hold this pixel: one, or two along each odd coordinate.
-    const int h = pixel / size.width, w = pixel % size.width;
-    const int down = pools && h % 2 && h / 2 + 1 < size.out_height ? 2 : 1;
-    const int across = pools && w % 2 && w / 2 + 1 < size.out_width ? 2 : 1;
-    const int first = pools ? h / 2 * size.out_width + w / 2 : pixel;
-    return [this, store = dx.at(sample, pixel), sample, first, down, across](int row, float y) {
-      float sum = 0;
-      for (int i = 0; i < down; ++i) {
-        for (int j = 0; j < across; ++j) {
-          const int p = first + i * size.out_width + j;
-          sum += gated(grad.at(sample, p)(row), out.at(sample, p)(row));
-        }
-      }
-      store(row, y + (pools ? sum / 9 : sum));
-    };
-  }
-};
-
-struct Geometry {
-  Columns before, after;
-  int groups, in, mid;  // the last two per group
-  Index out;
-  ConvShape second;
-
-  explicit Geometry(const BlockShape& s)
-      : before{s.batch, int(s.grid.pixels())}, after{s.batch, int(s.grid.out_pixels())},
-        groups(s.groups), in(s.in / s.groups), mid(s.mid / s.groups), out(s.shortcut + s.branch),
-        second{s.batch, s.mid, s.branch, s.groups, 0, s.grid, s.shift} {}
-};
-
-template <class T>
-void forward(const BlockOf<T>& b) {
-  const BlockShape& s = b.shape;
-  const Geometry g(s);
-  const Rows<T> x = rows_of(b.x, s.in, g.before);
-  const auto norm1 = normalised(b.first.norm, g.before, [&](Moments* moments) {
-    multiply<T>({b.first.weight, g.groups, g.mid, g.in, false, g.before, moments}, x,
-                store_in(b.first.map, s.mid, g.before));
-  });
-  const auto norm2 = normalised(b.second.norm, g.after, [&](Moments* moments) {
-    shifted_conv(g.second, b.first.map, norm1.at(), b.second.weight, nullptr, b.z, moments);
-  });
-  const Rows<T> z = rows_of(b.z, s.branch, g.after);
-  write(Joined<T>{x, z, norm2.at(), b.keep, int(s.shortcut), Size(s.grid)}, g.after, g.out, b.out);
+  return pack_weights<T>(weights);
 }
 
 template <class T>
-void backward(const BlockOf<T>& b, const T* grad, const BlockGradsOf<T>& grads) {
+void forward(const BlockOf<T>& b, const Packed<T>* weights) {
+  const Parts<T> p(b);
   const BlockShape& s = b.shape;
-  const Geometry g(s);
-  const Scratch<T> middle_grad(s.mid * g.before.count());
-  const auto norm1 = affine_of(b.first.norm);
-  {
-    const Index branch = s.out_at(0, s.shortcut);
-    const IntoBranch<T> arriving{rows_of(grad + branch, g.out, g.after),
-                                 rows_of(b.out + branch, g.out, g.after),
-                                 rows_of(b.z, s.branch, g.after), b.keep};
-    const auto backward2 = backward_of(b.second.norm, arriving, g.after, grads.second);
-    const Scratch<T> dz(s.branch * g.after.count());
-    write(BehindNorm<IntoBranch<T>>{arriving, backward2.at()}, g.after, s.branch, dz.at());
-    shifted_conv_weight_grad(g.second, dz.at(), b.first.map, norm1.at(), grads.second.weight);
-    shift_conv_input_grad(g.second, dz.at(), b.second.weight, middle_grad.at());
-  }
-  const ThroughRelu<T> arriving{rows_of(middle_grad.at(), s.mid, g.before),
-                                rows_of(b.first.map, s.mid, g.before), norm1.at()};
-  const auto backward1 = backward_of(b.first.norm, arriving, g.before, grads.first);
-  const BehindNorm<ThroughRelu<T>> dy{arriving, backward1.at()};
-  correlate<T>({g.groups, g.mid, g.in, g.before}, dy, rows_of(b.x, s.in, g.before),
-               grads.first.weight);
-  multiply<T>({b.first.weight, g.groups, g.in, g.mid, true, g.before}, dy,
-              WithShortcut<T>{{}, store_in(grads.dx, s.in, g.before), rows_of(grad, g.out, g.after),
-                              rows_of(b.out, g.out, g.after), s.grid.stride == 2, Size(s.grid)});
+  const auto first = gemm(weights[0], p.x, s.batch, {.out = p.middle.x, .measure = b.first.norm.measure}, s.tf32);
+  const auto norm = affine_table(b.first.norm, first.sums, s.batch * p.before);
+  const auto second =
+      gemm(weights[1], p.shifted(norm), s.batch, {.out = p.branch.x, .measure = b.second.norm.measure}, s.tf32);
+  activate(p.branch, second.sums, s.shortcut ? Planes<T>() : p.x, p.branch_of(b.out));
+  if (s.shortcut) shortcut(s.batch, s.in, s.grid, p.x, p.shortcut_of(b.out));
+}
+
+template <class T>
+void backward(const BlockOf<T>& b, const Packed<T>* transposed, const T* grad, const BlockGradsOf<T>& grads,
+              WeightGrads& weight_grads) {
+  const Parts<T> p(b);
+  const BlockShape& s = b.shape;
+  const Scratch<T> branch_room(s.batch * s.branch * p.after), shifted_room(s.batch * s.mid * p.after),
+      middle_room(s.batch * s.mid * p.before);
+  const Planes<T> dz(branch_room.at(), s.branch, p.after), dy(middle_room.at(), s.mid, p.before),
+      dx(grads.dx, s.in, p.before), gated = p.branch_of(grads.dy);
+
+  activate_grad(p.branch, p.branch_of(grad), p.branch_of(b.out), gated, grads.second, dz);
+  gemm(transposed[1], dz, s.batch, {.out = {shifted_room.at(), s.mid, p.after}}, s.tf32);
+  const auto norm = shifted_grad(p.middle, Unshifted(shifted_room.at(), s.mid, s.grid, s.shift), grads.first, dy);
+  weight_grads.add(transposed[1].shape, p.shifted(norm), dz, s.batch, grads.second.weight);
+  weight_grads.add(transposed[0].shape.transpose(), dy, p.x, s.batch, grads.first.weight);
+  if (s.shortcut)
+    shortcut_grad(s.batch, s.in, s.grid, p.shortcut_of(grad), p.shortcut_of(b.out), p.shortcut_of(grads.dy), dx);
+  gemm(transposed[0], dy, s.batch, {.out = dx, .addend = s.shortcut ? dx : gated}, s.tf32);
 }
 
 }  // namespace
 
 template <class T>
 void blocks(const std::vector<BlockOf<T>>& chain) {
-  for (const BlockOf<T>& block : chain) forward(block);
+  const auto weights = weights_of(chain, false);
+  for (std::size_t i = 0; i < chain.size(); ++i) forward(chain[i], &weights[2 * i]);
 }
 
 template <class T>
 void blocks_grad(const std::vector<BlockOf<T>>& chain, const T* grad,
                  const std::vector<BlockGradsOf<T>>& grads) {
-  for (std::size_t i = chain.size(); i-- > 0; grad = grads[i].dx) backward(chain[i], grad, grads[i]);
+  const auto transposed = weights_of(chain, true);
+  WeightGrads weight_grads(chain[0].shape.tf32);
+  for (std::size_t i = chain.size(); i-- > 0; grad = grads[i].dx)
+    backward(chain[i], &transposed[2 * i], grad, grads[i], weight_grads);
+  weight_grads.finish();
 }
 
 #define INSTANTIATE(T)                                                \

@@ -14,6 +14,9 @@ template <class T>
 void shift(Index batch, Index channels, Index pixels, const Shift&, const T* x, T* out);
 template <class T>
 void shift_grad(Index batch, Index channels, Index pixels, const Shift&, const T* grad, T* dx);
+// The same for a shifted map that the grid's stride has sampled.
+template <class T>
+void unshift(Index batch, Index channels, const Grid&, const Shift&, const T* grad, T* dx);
 
 // shift_conv.cu
 template <class T>

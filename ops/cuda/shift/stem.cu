@@ -1,43 +1,73 @@
-// The stem: a product whose source is the image's 3x3 patches, then batch-norm and ReLU.
-#include "correlate.cuh"
-#include "norm.cuh"
+// The stem: a 1x1 convolution of the image's 3x3 patches, then batch-norm and ReLU.
+#include "conv.h"
+#include "norm.h"
+#include "sweep.cuh"
 
 namespace lit_shift::cuda {
 namespace {
 
+// Channel 9*c + 3*i + j of the patches is channel c's tap (i, j), with zero padding.
 template <class T>
-struct Activated {
-  Rows<T> x;
-  const Affine* norm;
+LIT_SHIFT_SWEEP patches_kernel(const Sweep<T> sweep, const Size size, const Planes<T> x, const Planes<T> out) {
+  const int c = sweep.channel();
+  const unsigned top = c % 9 / 3 - 1, left = c % 3 - 1;
+  for (const Place place : sweep) {
+    const T* plane = x.at({place.sample}, c / 9);
+    unsigned h = size.out_width.into(place.pixel), w = place.pixel - h * size.out_width.value;
+    Chunk chunk = {};
+    LIT_SHIFT_EACH_PIXEL(j) {
+      const unsigned row = h * size.stride.value + top, column = w * size.stride.value + left;
+      if (j < place.count && row < unsigned(size.height) && column < size.width.value)
+        insert(chunk, j, plane + (row * size.width.value + column));
+      if (++w == size.out_width.value) w = 0, ++h;
+    }
+    out.store(place, c, chunk);
+  }
+}
 
-  LIT_SHIFT_DEVICE auto at(Index sample, int pixel) const {
-    return [xs = x.at(sample, pixel), norm = norm](int row) { return relu(norm[row](xs(row))); };
+template <class T>
+struct Patches {
+  Scratch<T> room;
+  Planes<T> planes;
+
+  Patches(const StemShape& s, const T* x)
+      : room(size_of(s)), planes(room.at(), s.taps(), s.grid.out_pixels()) {
+    const Sweep<T> sweep(s.batch, s.taps(), planes.pixels);
+    launch(patches_kernel<T>, sweep.blocks(), 0, sweep, Size(s.grid), Planes(x, s.in, s.grid.pixels()), planes);
+  }
+
+  static Index size_of(const StemShape& s) {
+    if (s.taps() * s.grid.out_pixels() > INT32_MAX)
+      throw std::runtime_error("on a GPU, a sample's 3x3 patches must have fewer than 2^31 elements");
+    return s.batch * s.taps() * s.grid.out_pixels();
   }
 };
+
+template <class T>
+Planes<T> like_output(const StemShape& s, const T* map) {
+  return {map, s.out, s.grid.out_pixels()};
+}
 
 }  // namespace
 
 template <class T>
 void stem(const StemShape& s, const T* x, const ConvNormOf<T>& layer, T* out) {
-  const Columns columns{s.batch, int(s.grid.out_pixels())};
-  const auto norm = normalised(layer.norm, columns, [&](Moments* moments) {
-    multiply<T>({layer.weight, 1, int(s.out), int(s.taps()), false, columns, moments},
-                Patches<T>{x, int(s.in), Size(s.grid)}, store_in(layer.map, s.out, columns));
-  });
-  write(Activated<T>{rows_of(layer.map, s.out, columns), norm.at()}, columns, s.out, out);
+  const Normed<T> normed{layer.norm, s.batch, like_output(s, layer.map)};
+  const auto moments = gemm(pack_weights<T>({Weight(layer.weight, 1, s.out, s.taps())})[0], Patches(s, x).planes,
+                            s.batch, {.out = normed.x, .measure = layer.norm.measure}, s.tf32);
+  activate(normed, moments.sums, {}, like_output(s, out));
 }
 
 template <class T>
-void stem_grad(const StemShape& s, const T* grad, const T*, const T* x, const ConvNormOf<T>& layer,
+void stem_grad(const StemShape& s, const T* grad, const T* out, const T* x, const ConvNormOf<T>& layer,
                LayerGrads grads) {
-  const Columns columns{s.batch, int(s.grid.out_pixels())};
-  const auto norm = affine_of(layer.norm);
-  const ThroughRelu<T> arriving{rows_of(grad, s.out, columns), rows_of(layer.map, s.out, columns),
-                                norm.at()};
-  const auto backward = backward_of(layer.norm, arriving, columns, grads);
-  correlate<T>({1, int(s.out), int(s.taps()), columns},
-               BehindNorm<ThroughRelu<T>>{arriving, backward.at()},
-               Patches<T>{x, int(s.in), Size(s.grid)}, grads.weight);
+  const Scratch<T> room(s.batch * s.out * s.grid.out_pixels());
+  const Planes<T> dy = like_output(s, room.at());
+  activate_grad({layer.norm, s.batch, like_output(s, layer.map)}, like_output(s, grad), like_output(s, out), dy,
+                grads, dy);
+  WeightGrads weight_grads(s.tf32);
+  weight_grads.add(Weight(nullptr, 1, s.out, s.taps()), dy, Patches(s, x).planes, s.batch, grads.weight);
+  weight_grads.finish();
 }
 
 #define INSTANTIATE(T)                                                                          \

@@ -1,107 +1,127 @@
-// The float32 sums of a kRows x kColumns tile of a product, spread over a block's registers.
+// What gemm.cu and weight_grad.cu share: a ring of stages in shared memory, and a warp's product.
 //
-// `add` takes kDepth steps from shared memory: a is [kRows][depth], and b is [depth][kColumns], or
-// [kColumns][depth] if kTransposed. 16-bit types run on tensor cores, a warp to each 16 columns
-// (and half the rows if there are only 64 columns); float32 runs on multiply-adds, since TF32
-// would round. Groups are often narrow, so fragments past `rows` or `depth` are skipped.
+// A source fills a stage's rows with chunks. `start(slot, place, channel, wanted, last)` begins a
+// copy, some stages ahead of its use; `last` marks a row's last slot, which a spare one follows.
+// Once the copy has arrived, the whole warp calls `finish(slot, place, channel, wanted)`. The slot
+// then holds the chunk, or zeros if it was not wanted. The spare slot also staggers the rows' banks.
 #pragma once
 
-#include <mma.h>
-
-#include "../launch.cuh"
+#include "chunks.cuh"
 
 namespace lit_shift::cuda {
 
-// Rows are padded so that they start in different banks, as far as WMMA's alignment allows.
-template <class T>
-constexpr int kPad = sizeof(T) == 2 ? 8 : 1;
+constexpr int kTile = 16;  // the side of a warp's smallest product
+constexpr int kSlab = 96;  // the most rows of a result that one block takes
 
-template <class T, int kRows, int kColumns, int kDepth, bool kTransposed>
-struct Staged {
-  static constexpr int kPitchA = kDepth + kPad<T>;
-  static constexpr int kPitchB = (kTransposed ? kDepth : kColumns) + kPad<T>;
-  static constexpr int kPitchC = kColumns + 4;
+// sm_75 copies at once, and has room for no more than two stages.
+constexpr int stages_on(int architecture, int wanted) { return architecture < 80 ? 2 : wanted; }
 
-  union {
-    struct {
-      T a[kRows][kPitchA];
-      T b[kTransposed ? kColumns : kDepth][kPitchB];
-    } in;
-    float c[kRows][kPitchC];
-  };
+constexpr int round_up(Index size, int unit) { return ceil_div(size, unit) * unit; }
+
+// Rows, cut into equal slabs of whole tiles.
+struct Slabs {
+  int rows, count, height;
+
+  explicit Slabs(Index size)
+      : rows(size), count(ceil_div(size, kSlab)), height(round_up(ceil_div(size, count), kTile)) {}
+
+  LIT_SHIFT_DEVICE int rows_in(int slab) const { return min(height, rows - slab * height); }
 };
 
-template <class T, int kRows, int kColumns, int kDepth, bool kTransposed>
-class Tile {
-  static constexpr int kAcross = kColumns / 16, kFragments = kRows / 16 / (kWarps / kAcross);
-  using Order = std::conditional_t<kTransposed, nvcuda::wmma::col_major, nvcuda::wmma::row_major>;
-  nvcuda::wmma::fragment<nvcuda::wmma::accumulator, 16, 16, 16, float> sums_[kFragments];
+// Blocks stay for the whole launch, two to a multiprocessor. Each of `jobs` gets a team of this many,
+// which take turns at the tiles of columns.
+inline int team_size(Index jobs, Index tiles) {
+  return std::clamp<Index>(2 * limits().multiprocessors / jobs, 1, std::max<Index>(tiles, 1));
+}
 
-  LIT_SHIFT_DEVICE static int column() { return threadIdx.x / kWarp % kAcross * 16; }
-  LIT_SHIFT_DEVICE static int row(int f) {
-    return (f * (kWarps / kAcross) + threadIdx.x / kWarp / kAcross) * 16;
+// An operand whose rows of kPitch chunks run along the depth. Its tiles are kSpacing rows apart.
+template <class T, int kPitch, int kSpacing>
+struct AlongDepth {
+  const Chunk* first;
+
+  // {rows 0-7, rows 8-15} of the step's first 16 bytes, and then of its second.
+  LIT_SHIFT_DEVICE void load(unsigned (&fragment)[4], int tile, int step) const {
+    const int lane = threadIdx.x % kWarp;
+    load_matrices(fragment, first + (tile * kSpacing + lane % 16) * kPitch + 2 * step + lane / 16);
   }
 
- public:
-  using Memory = Staged<T, kRows, kColumns, kDepth, kTransposed>;
-
-  LIT_SHIFT_DEVICE Tile() {
-    LIT_SHIFT_UNROLL for (int f = 0; f < kFragments; ++f) nvcuda::wmma::fill_fragment(sums_[f], 0.0f);
-  }
-
-  LIT_SHIFT_DEVICE void add(const Memory& m, int rows, int columns, int depth) {
-    using namespace nvcuda::wmma;
-    LIT_SHIFT_UNROLL for (int k = 0; k < kDepth; k += 16) {
-      if (k >= depth || column() >= columns) break;
-      fragment<matrix_b, 16, 16, 16, T, Order> b;
-      load_matrix_sync(b, kTransposed ? &m.in.b[column()][k] : &m.in.b[k][column()], Memory::kPitchB);
-      LIT_SHIFT_UNROLL for (int f = 0; f < kFragments; ++f) {
-        if (row(f) >= rows) break;
-        fragment<matrix_a, 16, 16, 16, T, row_major> a;
-        load_matrix_sync(a, &m.in.a[row(f)][k], Memory::kPitchA);
-        mma_sync(sums_[f], a, b, sums_[f]);
-      }
-    }
-  }
-
-  LIT_SHIFT_DEVICE void store(Memory& m, int rows) const {
-    using namespace nvcuda::wmma;
-    LIT_SHIFT_UNROLL for (int f = 0; f < kFragments; ++f) {
-      if (row(f) < rows)
-        store_matrix_sync(&m.c[row(f)][column()], sums_[f], Memory::kPitchC, mem_row_major);
-    }
+  LIT_SHIFT_DEVICE float value(int tile, int row, int k) const {
+    return widen(reinterpret_cast<const T*>(first + (tile * kSpacing + row) * kPitch)[k]);
   }
 };
 
-// A warp takes every eighth row, and a lane every 32nd column.
-template <int kRows, int kColumns, int kDepth, bool kTransposed>
-class Tile<float, kRows, kColumns, kDepth, kTransposed> {
-  static constexpr int kDown = kRows / kWarps, kAcross = kColumns / kWarp;
-  float sums_[kDown][kAcross] = {};
+// An operand with a row of kPitch chunks for each step of the depth. Its tiles lie side by side.
+template <class T, int kPitch>
+struct AcrossDepth {
+  const Chunk* first;
 
-  LIT_SHIFT_DEVICE static int row(int i) { return i * kWarps + threadIdx.x / kWarp; }
-  LIT_SHIFT_DEVICE static int column(int j) { return j * kWarp + threadIdx.x % kWarp; }
-
- public:
-  using Memory = Staged<float, kRows, kColumns, kDepth, kTransposed>;
-
-  LIT_SHIFT_DEVICE void add(const Memory& m, int rows, int, int depth) {
-    for (int k = 0; k < depth; ++k) {
-      float b[kAcross];
-      LIT_SHIFT_UNROLL for (int j = 0; j < kAcross; ++j) {
-        b[j] = kTransposed ? m.in.b[column(j)][k] : m.in.b[k][column(j)];
-      }
-      LIT_SHIFT_UNROLL for (int i = 0; i < kDown; ++i) {
-        if (i * kWarps >= rows) break;
-        const float a = m.in.a[row(i)][k];
-        LIT_SHIFT_UNROLL for (int j = 0; j < kAcross; ++j) sums_[i][j] += a * b[j];
+  LIT_SHIFT_DEVICE void load(unsigned (&fragment)[4], int tile, int step) const {
+    const int lane = threadIdx.x % kWarp;
+    if constexpr (sizeof(T) == 2) {
+      const int k = 16 * step + lane / 16 * 8 + lane % 8;
+      load_matrices<true>(fragment, first + k * kPitch + 2 * tile + lane / 8 % 2);
+    } else {
+      LIT_SHIFT_UNROLL for (int i = 0; i < 4; ++i) {
+        fragment[i] = __float_as_uint(value(tile, i % 2 * 8 + lane / 4, 8 * step + i / 2 * 4 + lane % 4));
       }
     }
   }
 
-  LIT_SHIFT_DEVICE void store(Memory& m, int) const {
-    LIT_SHIFT_UNROLL for (int i = 0; i < kDown; ++i) {
-      LIT_SHIFT_UNROLL for (int j = 0; j < kAcross; ++j) m.c[row(i)][column(j)] = sums_[i][j];
+  LIT_SHIFT_DEVICE float value(int tile, int column, int k) const {
+    return widen(reinterpret_cast<const T*>(first + k * kPitch)[tile * kTile + column]);
+  }
+};
+
+// A warp's kDown x kAcross tiles of sums.
+template <class T, int kDown, int kAcross>
+struct Accumulator {
+  // [.][.][c][2*r + i] is at row 8*r + lane/4 and column 8*c + 2*(lane%4) + i of its tile.
+  float sums[kDown][kAcross][2][4] = {};
+
+  // Adds a b^T to the first down x across tiles. A step is 32 bytes of depth.
+  template <int kSteps, class A, class B>
+  LIT_SHIFT_DEVICE void add(const A& a, int down, const B& b, int across, int steps, bool tf32) {
+    if (down <= 0 || across <= 0) return;
+    if (!has_mma<T>() || (sizeof(T) == 4 && !tf32)) return add_exactly(a, down, b, across, steps);
+    LIT_SHIFT_UNROLL for (int step = 0; step < kSteps; ++step) {
+      if (step >= steps) break;
+      unsigned left[4], right[kAcross][4];
+      LIT_SHIFT_UNROLL for (int n = 0; n < kAcross; ++n) if (n < across) load(right[n], b, n, step);
+      LIT_SHIFT_UNROLL for (int m = 0; m < kDown; ++m) {
+        if (m >= down) break;
+        load(left, a, m, step);
+        LIT_SHIFT_UNROLL for (int n = 0; n < kAcross; ++n) {
+          if (n >= across) break;
+          mma<T>(sums[m][n][0], left, right[n][0], right[n][2]);
+          mma<T>(sums[m][n][1], left, right[n][1], right[n][3]);
+        }
+      }
+    }
+  }
+
+ private:
+  template <class Operand>
+  static LIT_SHIFT_DEVICE void load(unsigned (&fragment)[4], const Operand& from, int tile, int step) {
+    from.load(fragment, tile, step);
+    if constexpr (sizeof(T) == 4) LIT_SHIFT_UNROLL for (unsigned& word : fragment) word = round_to_tf32(word);
+  }
+
+  template <class A, class B>
+  LIT_SHIFT_DEVICE void add_exactly(const A& a, int down, const B& b, int across, int steps) {
+    const int g = threadIdx.x % kWarp / 4, t = threadIdx.x % 4;
+    _Pragma("unroll 1") for (int k = 0; k < steps * 2 * kChunk<T>; ++k) {
+      LIT_SHIFT_UNROLL for (int n = 0; n < kAcross; ++n) {
+        if (n >= across) break;
+        float right[4];
+        LIT_SHIFT_UNROLL for (int i = 0; i < 4; ++i) right[i] = b.value(n, i / 2 * 8 + 2 * t + i % 2, k);
+        LIT_SHIFT_UNROLL for (int m = 0; m < kDown; ++m) {
+          if (m >= down) break;
+          const float left[] = {a.value(m, g, k), a.value(m, g + 8, k)};
+          LIT_SHIFT_UNROLL for (int i = 0; i < 8; ++i) {
+            sums[m][n][i / 4][i % 4] += left[i / 2 % 2] * right[i / 4 * 2 + i % 2];
+          }
+        }
+      }
     }
   }
 };

@@ -44,6 +44,7 @@ void cp_async_wait_group() {
 
 inline void griddepcontrol_launch_dependents() {}
 inline void griddepcontrol_wait() { ++emulator::waits; }
+inline void prefetch_l2(const void* place) { *static_cast<const volatile char*>(place); }
 
 void distribute_matrices(unsigned* m, int count, bool transposed, const emulator::Bytes<16>& row);
 

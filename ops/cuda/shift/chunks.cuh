@@ -1,0 +1,210 @@
+// The unit of every shift kernel is a chunk: 16 bytes of consecutive pixels of one channel. A
+// plane's last chunk may be short, and then reads as if it ended in zeros.
+//
+// A sample has fewer than 2^31 elements, so offsets within one are 32-bit.
+#pragma once
+
+#include "../instructions.cuh"
+#include "kernels.h"
+
+namespace lit_shift::cuda {
+
+using Chunk = Words<16>;
+
+template <class T>
+constexpr int kChunk = sizeof(Chunk) / sizeof(T);
+
+#define LIT_SHIFT_EACH_PIXEL(j) LIT_SHIFT_UNROLL for (int j = 0; j < kChunk<T>; ++j)
+
+// A chunk's pixels as floats.
+template <class T>
+struct Values {
+  float at[kChunk<T>] = {};
+
+  Values() = default;
+
+  LIT_SHIFT_DEVICE explicit Values(const Chunk& chunk) {
+    LIT_SHIFT_EACH_PIXEL(j) {
+      if constexpr (sizeof(T) == 4) at[j] = __uint_as_float(chunk.words[j]);
+      else at[j] = unpack<T>(chunk.words[j / 2], j % 2);
+    }
+  }
+
+  LIT_SHIFT_DEVICE Chunk rounded() const {
+    Chunk chunk;
+    LIT_SHIFT_UNROLL for (int i = 0; i < 4; ++i) {
+      if constexpr (sizeof(T) == 4) chunk.words[i] = __float_as_uint(at[i]);
+      else chunk.words[i] = pack<T>(at[2 * i], at[2 * i + 1]);
+    }
+    return chunk;
+  }
+
+  LIT_SHIFT_DEVICE float& operator[](int j) { return at[j]; }
+  LIT_SHIFT_DEVICE float operator[](int j) const { return at[j]; }
+};
+
+template <class T>
+using Bits = std::conditional_t<sizeof(T) == 4, unsigned, std::uint16_t>;
+
+// Fills pixel j of a chunk that began as zeros.
+template <class T>
+LIT_SHIFT_DEVICE void insert(Chunk& chunk, int j, const T* from) {
+  const unsigned bits = *reinterpret_cast<const Bits<T>*>(from);
+  chunk.words[j * sizeof(T) / 4] |= bits << j * sizeof(T) % 4 * 8;
+}
+
+// Divides numbers below 2^31 by a multiplication.
+struct Divisor {
+  unsigned value, multiplier, shift = 0;
+
+  explicit Divisor(Index divisor) : value(divisor) {
+    while (Index{1} << shift < divisor) ++shift;
+    multiplier = (((Index{1} << shift) - divisor) << 32) / divisor + 1;
+  }
+
+  LIT_SHIFT_DEVICE unsigned into(unsigned n) const { return (__umulhi(n, multiplier) + n) >> shift; }
+};
+
+// A `Grid` for the device.
+struct Size {
+  int height, pixels, out_height;
+  Divisor width, out_width, stride;
+
+  explicit Size(const Grid& g)
+      : height(g.height), pixels(g.pixels()), out_height(g.out_height()), width(g.width),
+        out_width(g.out_width()), stride(g.stride) {}
+};
+
+// Where a chunk lies in any channel. It has `count` pixels if that is between 0 and kChunk.
+struct Place {
+  int sample, pixel, count;
+};
+
+// The chunks of one channel through the batch, with `gap` empty ones after each sample.
+template <class T>
+struct Columns {
+  int pixels;
+  Divisor per_sample;
+  unsigned chunks;
+
+  Columns(Index batch, Index plane, int gap = 0)
+      : pixels(plane), per_sample(ceil_div(plane, kChunk<T>) + gap), chunks(batch * per_sample.value) {
+    if (std::max(batch * per_sample.value, plane) > INT32_MAX - (1 << 20))
+      throw std::runtime_error("on a GPU, one channel of the batch is limited to about 2^31 chunks");
+  }
+
+  // Chunks past the end are empty.
+  LIT_SHIFT_DEVICE Place operator[](unsigned chunk) const {
+    const unsigned own = min(chunk, chunks - 1), sample = per_sample.into(own);
+    const int pixel = (own - sample * per_sample.value) * kChunk<T>;
+    return {int(sample), pixel, chunk < chunks ? pixels - pixel : 0};
+  }
+};
+
+// Channels of a dense map. They move 16 bytes at a time where the planes are aligned to that, else
+// 8, else pixel by pixel.
+template <class T>
+struct Planes {
+  using Half = Words<8>;
+  T* data = nullptr;
+  int sample_length = 0, pixels = 0, alignment = 0;
+
+  Planes() = default;
+
+  // From channel `first` on, of a map that has `channels`.
+  Planes(const T* map, Index channels, Index plane, Index first = 0)
+      : data(const_cast<T*>(map) + first * plane), sample_length(channels * plane), pixels(plane) {
+    const auto bits = reinterpret_cast<std::uintptr_t>(data) | plane * sizeof(T) | 16;
+    alignment = bits & -bits;
+  }
+
+  LIT_SHIFT_DEVICE T* at(const Place& place, int channel) const {
+    return data + Index(place.sample) * sample_length + unsigned(channel * pixels + place.pixel);
+  }
+
+  LIT_SHIFT_DEVICE Chunk load(const Place& place, int channel) const {
+    const T* from = at(place, channel);
+    Chunk chunk = {};
+    if (alignment == 16) {
+      if (place.count > 0) chunk = *reinterpret_cast<const Chunk*>(from);
+    } else if (alignment == 8) {
+      LIT_SHIFT_UNROLL for (int i = 0; i < 2; ++i) {
+        const Half half = place.count > i * kChunk<T> / 2 ? reinterpret_cast<const Half*>(from)[i] : Half{};
+        chunk.words[2 * i] = half.words[0], chunk.words[2 * i + 1] = half.words[1];
+      }
+    } else {
+      LIT_SHIFT_EACH_PIXEL(j) if (j < place.count) insert(chunk, j, from + j);
+    }
+    return chunk;
+  }
+
+  // The place must not be empty.
+  LIT_SHIFT_DEVICE void store(const Place& place, int channel, const Chunk& chunk) const {
+    T* to = at(place, channel);
+    if (alignment == 16) {
+      *reinterpret_cast<Chunk*>(to) = chunk;
+    } else if (alignment == 8) {
+      reinterpret_cast<Half*>(to)[0] = {chunk.words[0], chunk.words[1]};
+      if (place.count > kChunk<T> / 2) reinterpret_cast<Half*>(to)[1] = {chunk.words[2], chunk.words[3]};
+    } else {
+      LIT_SHIFT_EACH_PIXEL(j) {
+        if (j < place.count)
+          reinterpret_cast<Bits<T>*>(to)[j] = chunk.words[j * sizeof(T) / 4] >> j * sizeof(T) % 4 * 8;
+      }
+    }
+  }
+
+  // As a source of the tiled kernels; see tile.cuh.
+  static constexpr int kGap = 0;
+
+  LIT_SHIFT_DEVICE void start(Chunk* slot, Place place, int channel, bool wanted, bool) const {
+    if (!wanted) place.count = 0;
+    const T* from = at(place, channel);
+    if (alignment == 16) {
+      copy_async(slot, from, place.count > 0);
+    } else if (alignment == 8) {
+      copy_async<8>(slot->words, from, place.count > 0);
+      copy_async<8>(slot->words + 2, from + kChunk<T> / 2, place.count > kChunk<T> / 2);
+    } else {
+      *slot = load(place, channel);
+    }
+  }
+
+  LIT_SHIFT_DEVICE void finish(Chunk*, const Place&, int, bool) const {}
+};
+
+// A run is a chunk that starts at any pixel. It lies in two aligned chunks.
+template <class T>
+struct Run {
+  const Chunk* aligned;
+  unsigned bytes;
+
+  LIT_SHIFT_DEVICE explicit Run(const T* first) {
+    bytes = reinterpret_cast<std::uintptr_t>(first) % 16;
+    aligned = reinterpret_cast<const Chunk*>(reinterpret_cast<const char*>(first) - bytes);
+  }
+
+  // Whether the run at this offset has that many aligned chunks inside a sample of this length.
+  static LIT_SHIFT_DEVICE bool fits(unsigned offset, int chunks, int length) {
+    return offset >= kChunk<T> && Index(offset) + chunks * kChunk<T> <= length;
+  }
+
+  LIT_SHIFT_DEVICE Chunk from(const Chunk& low, const Chunk& high) const {
+    unsigned words[8];
+    LIT_SHIFT_UNROLL for (int i = 0; i < 4; ++i) words[i] = low.words[i], words[4 + i] = high.words[i];
+    LIT_SHIFT_UNROLL for (int i = 0; i < 6; ++i) words[i] = bytes & 8 ? words[i + 2] : words[i];
+    LIT_SHIFT_UNROLL for (int i = 0; i < 5; ++i) words[i] = bytes & 4 ? words[i + 1] : words[i];
+    Chunk chunk;
+    LIT_SHIFT_UNROLL for (int i = 0; i < 4; ++i) {
+      chunk.words[i] = sizeof(T) == 4 ? words[i] : __funnelshift_r(words[i], words[i + 1], 8 * bytes);
+    }
+    return chunk;
+  }
+
+  LIT_SHIFT_DEVICE Chunk load() const {
+    const Chunk low = aligned[0], high = aligned[1];
+    return from(low, high);
+  }
+};
+
+}  // namespace lit_shift::cuda

@@ -1,0 +1,68 @@
+// The transposed shift: reads the gradient of a shifted, sampled map at the pixels of the map itself.
+// A chunk adds up what its channel's readers hold for it, so nothing is scattered.
+#pragma once
+
+#include "chunks.cuh"
+
+namespace lit_shift::cuda {
+
+template <class T>
+struct Unshifted {
+  const T* data;
+  const Reach* reaches;
+  const Reader* readers;
+  int plane, length;  // of the gradient
+  Size size;
+
+  Unshifted(const T* grad, Index channels, const Grid& grid, const Shift& shift)
+      : data(grad), reaches(shift.reaches), readers(shift.readers), plane(grid.out_pixels()),
+        length(channels * plane), size(grid) {}
+
+  LIT_SHIFT_DEVICE Values<T> load(const Place& place, const Reach& reach) const {
+    const T* own = data + Index(place.sample) * length;
+    Values<T> sum;
+    _Pragma("unroll 1") for (int i = reach.first_reader; i < reach.end_reader; ++i) {
+      const Reader reader = readers[i];
+      // The chunk's pixels [begin, end) are the reader's from `pixel + begin` on.
+      const int begin = reader.begin - place.pixel, end = reader.end - place.pixel;
+      if (end <= 0 || begin >= kChunk<T>) continue;
+      const int pixel = place.pixel + reader.offset;
+      const unsigned row = reader.channel * plane;
+      if (size.stride.value == 1 && Run<T>::fits(row + pixel, 2, length)) {
+        const Values<T> run(Run(own + (row + pixel)).load());
+        if (begin <= 0 && end >= kChunk<T>) LIT_SHIFT_EACH_PIXEL(j) sum[j] += run[j];
+        else LIT_SHIFT_EACH_PIXEL(j) sum[j] += begin <= j && j < end ? run[j] : 0;
+      } else if (size.stride.value == 2 && size.width.value % 2 == 0) {
+        add_halved(sum, own + row, pixel, begin, end);
+      } else {
+        add_sampled(sum, own + row, pixel, begin, end);
+      }
+    }
+    return sum;
+  }
+
+ private:
+  // At stride 2 and an even width, the even pixels of the even rows are sampled.
+  LIT_SHIFT_DEVICE void add_halved(Values<T>& sum, const T* row, int pixel, int begin, int end) const {
+    const int odd = pixel & 1;
+    float found[kChunk<T> / 2];
+    LIT_SHIFT_UNROLL for (int i = 0; i < kChunk<T> / 2; ++i) {
+      const int j = 2 * i + odd;
+      const unsigned p = pixel + j, h = size.width.into(p);
+      const bool sampled = begin <= j && j < end && h % 2 == 0;
+      found[i] = widen(sampled ? row[(p - h * size.out_width.value) / 2] : T{});
+    }
+    LIT_SHIFT_EACH_PIXEL(j) if (j % 2 == odd) sum[j] += found[j / 2];
+  }
+
+  LIT_SHIFT_DEVICE void add_sampled(Values<T>& sum, const T* row, int pixel, int begin, int end) const {
+    LIT_SHIFT_EACH_PIXEL(j) {
+      const unsigned p = pixel + j, h = size.width.into(p), w = p - h * size.width.value;
+      const unsigned down = size.stride.into(h), across = size.stride.into(w), stride = size.stride.value;
+      const bool sampled = begin <= j && j < end && down * stride == h && across * stride == w;
+      sum[j] += widen(sampled ? row[down * size.out_width.value + across] : T{});
+    }
+  }
+};
+
+}  // namespace lit_shift::cuda
