@@ -142,12 +142,12 @@ def scramble_norms(model):
     return model
 
 
-def python(*args, env=None, cwd=None):
+def python(*args, env=None, cwd=None, timeout=300):
     return subprocess.run(
         [sys.executable, *map(str, args)],
         env={**os.environ, **{key: str(value) for key, value in (env or {}).items()}},
         cwd=cwd,
         capture_output=True,
         text=True,
-        timeout=300,
+        timeout=timeout,
     )

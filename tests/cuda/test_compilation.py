@@ -1,47 +1,118 @@
-"""The real toolkit and the real loader, which need no GPU."""
+"""The real toolkit, the real loader, and the machine code that they make. No GPU is needed."""
 
-from dataclasses import replace
+import json
 from pathlib import Path
 
 import pytest
 import torch
 
+from benchmarks import machine_code, sass
 from lit_shift.native import build, toolkit
-from tests.support import python
+from tests.support import ROOT, python
 
-NO_SPILLS = ("-Xptxas=--warn-on-spills,--warn-on-local-memory-usage,--warning-as-error",)
-BUILD = f"""
-import dataclasses, torch
+ARCHITECTURES = {"TORCH_CUDA_ARCH_LIST": "7.5;8.0;9.0"}
+BUILD = """
+import torch
 from lit_shift.native import build, schemas
-library = build.cuda_library()
-print(dataclasses.replace(library, cuda_flags=library.cuda_flags + {NO_SPILLS}).load())
+print(build.cuda_library().load())
 for name in (schema.split("(")[0] for schema in schemas.SCHEMAS):
     assert torch._C._dispatch_has_kernel_for_dispatch_key("lit_shift_kernels::" + name, "CUDA")
 """
+PLANTED = """
+__global__ void __launch_bounds__(1024, 2) spills(volatile float* p) {
+  float v[80];
+  _Pragma("unroll") for (int i = 0; i < 80; ++i) v[i] = p[i];
+  _Pragma("unroll") for (int i = 0; i < 80; ++i) p[i] = v[79 - i];
+}
+
+__global__ void indexes(float* p, int place) {
+  float v[64] = {};
+  for (int i = 0; i < place; ++i) v[int(p[i])] += 1;
+  p[0] = v[place];
+}
+
+// As nvcc 13.0 can compile a store through a lambda that captures `this`. It reserves no memory.
+__global__ void stores_astray(float* p) { asm volatile("st.local.f32 [%0], 0f00000000;" ::"l"(p)); }
+
+// Each turn loads 16 bytes for two products.
+__global__ void multiplies(const uint4* p, float* out, int turns) {
+  float c[4] = {};
+  _Pragma("unroll 1") for (int i = 0; i < turns; ++i) {
+    const uint4 v = p[32 * i + threadIdx.x];
+    _Pragma("unroll") for (int j = 0; j < 2; ++j)
+      asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5}, {%6},"
+          "{%0,%1,%2,%3};"
+          : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+          : "r"(v.x), "r"(v.y), "r"(j ? v.z : v.w));
+  }
+  _Pragma("unroll 1") for (int i = 0; i < turns; ++i) out[i] += c[0] + c[1] + c[2] + c[3];
+}
+"""
 
 
-@pytest.mark.toolkit
-def test_every_op_compiles_links_and_loads_without_spills():
-    result = python("-c", BUILD, env={"TORCH_CUDA_ARCH_LIST": "8.0;9.0"})
+def with_local_memory(kernels):
+    return {(sass.readable(k.name), k.architecture) for k in kernels if k.uses_local_memory()}
+
+
+@pytest.fixture(scope="module")
+def library():
+    """Every op compiles, links and loads."""
+    result = python("-c", BUILD, env=ARCHITECTURES, cwd=ROOT, timeout=900)
     assert result.returncode == 0, result.stderr[-5000:]
-    built = Path(result.stdout.strip()).read_bytes()
-    assert b"sm_80" in built and b"sm_90" in built
+    return Path(result.stdout.strip())
+
+
+@pytest.fixture(scope="module")
+def planted(tmp_path_factory):
+    root = tmp_path_factory.mktemp("planted")
+    (root / "cuda").mkdir()
+    (root / "cuda/planted.cu").write_text(PLANTED)
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in {**ARCHITECTURES, "LIT_SHIFT_CACHE": str(root)}.items():
+            patch.setenv(name, value)
+        return sass.read(build.Library("cuda", root, cuda_flags=toolkit.flags()).load())
 
 
 @pytest.mark.toolkit
-def test_a_spill_fails_that_build(tmp_path, monkeypatch):
-    monkeypatch.setenv("LIT_SHIFT_CACHE", str(tmp_path))
-    (tmp_path / "cuda").mkdir()
-    (tmp_path / "cuda/hungry.cu").write_text(
-        """__global__ void __launch_bounds__(1024, 2) hungry(volatile float* p) {
-          float v[64];
-          _Pragma("unroll") for (int i = 0; i < 64; ++i) v[i] = p[i];
-          _Pragma("unroll") for (int i = 0; i < 64; ++i) p[i] = v[63 - i];
-        }"""
-    )
-    library = build.cuda_library()
-    with pytest.raises(RuntimeError, match=r"spilled|[Ll]ocal memory"):
-        replace(library, root=tmp_path, cuda_flags=library.cuda_flags + NO_SPILLS).load()
+def test_no_kernel_uses_local_memory(library):
+    kernels = sass.read(library)
+    assert {kernel.architecture for kernel in kernels} == {75, 80, 90}
+    assert not with_local_memory(kernels)
+
+
+@pytest.mark.toolkit
+def test_each_planted_use_of_local_memory_is_found(planted):
+    names = ("spills", "indexes", "stores_astray")
+    assert with_local_memory(planted) == {(name, sm) for name in names for sm in (75, 80, 90)}
+
+
+@pytest.mark.toolkit
+def test_a_planted_main_loop_is_counted(planted):
+    loops = [kernel.main_loop() for kernel in planted if "multiplies" in kernel.name]
+    assert len(loops) == 3
+    for figures in map(machine_code.loop_figures, loops):
+        assert figures["loop_mma"] == 2 and figures["loop_instructions"] < 20
+        assert (figures["bytes_per_global_load"], figures["global_bytes_per_mma"]) == (16, 256)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "registers", "shared", "blocks"),
+    [(90, 32, 0, 8), (90, 81, 0, 2), (90, 32, 75 << 10, 3), (90, 32, 76 << 10, 2), (75, 32, 0, 4)],
+)
+def test_occupancy_is_set_by_the_scarcest_resource(architecture, registers, shared, blocks):
+    gpu = machine_code.GPUS[architecture]
+    assert machine_code.occupancy(gpu, 256, registers, shared) == 8 * blocks / gpu.warps
+
+
+@pytest.mark.toolkit
+@pytest.mark.usefixtures("library")
+def test_the_report_follows_a_real_step(tmp_path):
+    options = ["--parts", "addressnet_20", "--out", tmp_path / "report.json"]
+    result = python("-m", "benchmarks.machine_code", *options, env=ARCHITECTURES, cwd=ROOT)
+    assert result.returncode == 0, result.stderr[-5000:]
+    rows = json.loads((tmp_path / "report.json").read_text())["kernels"]["addressnet_20"]
+    assert all(row["occupancy"] > 0 for row in rows)
+    assert any(row.get("loop_mma") and row["shared_bytes"] for row in rows)
 
 
 def test_the_toolkit_is_found_behind_a_wrapper(tmp_path, monkeypatch):

@@ -1,0 +1,106 @@
+"""Lists the launches that a piece of work would make on a GPU, without one.
+
+`machine_code` runs this file with launches.cpp preloaded, and with the lit_shift of the checkout
+that it reads. The real build's host code gets CPU tensors of the full size, and no kernel runs.
+"""
+
+import ctypes
+import os
+import sys
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import timm
+import torch
+import torch.nn.functional as F
+
+import lit_shift
+from lit_shift.native import backend, loaders
+
+Step = Callable[[], object]
+
+
+def training(name: str, batch: int, half: torch.dtype) -> Step:
+    model = timm.create_model(name)
+    images = torch.zeros(batch, *model.pretrained_cfg["input_size"])
+
+    def step() -> None:
+        with torch.autocast("cpu", half):
+            features = model.forward_features(images)
+        features.backward(torch.empty_like(features))
+
+    return step
+
+
+def head(half: torch.dtype) -> Step:
+    layer = lit_shift.WTAHashHead(512, 1_000_000, rehash_every=1)
+    optimizer = lit_shift.HashedSGD(layer, 0.1, 0.9)
+    x, labels = F.normalize(torch.randn(512, 512)).requires_grad_(), torch.arange(512)
+
+    def step() -> None:
+        with torch.autocast("cpu", half):
+            layer.loss(x, labels).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step
+
+
+def inference(_: torch.dtype) -> Step:
+    fast = lit_shift.optimize_for_inference(timm.create_model("enhanced_addressnet_a"))
+    return partial(fast, torch.zeros(1, 3, 224, 224))
+
+
+# Those of gpu_steps and gpu_latency. The head's step includes a rehash.
+WORK: dict[str, Callable[[torch.dtype], Step]] = {
+    "enhanced_addressnet_a": partial(training, "enhanced_addressnet_a", 256),
+    "addressnet_20": partial(training, "addressnet_20", 128),
+    "head": head,
+    "inference": inference,
+}
+
+
+def _send_cpu_tensors_to_cuda_kernels() -> tuple[Path, torch.library.Library]:
+    """Returns the build's path, and the registrations, which last as long as they are held."""
+    loader: Any = loaders.CudaLoader()
+    backend.LOADERS["cpu"] = loader
+    path, loader.make_ready = loader.load(), lambda *_: None
+    library = torch.library.Library("lit_shift_kernels", "IMPL")
+    cuda = torch._C.DispatchKeySet(torch._C.DispatchKey.CUDA)
+    for name in torch._C._dispatch_get_all_op_names():
+        space, _, op = name.partition("::")
+        if space == library.ns and torch._C._dispatch_has_kernel_for_dispatch_key(name, "CUDA"):
+            overload = getattr(torch.ops.lit_shift_kernels, op).default
+            library.impl(op, partial(overload.redispatch, cuda), "CPU")
+    return path, library
+
+
+def _zero_new_indices() -> None:
+    """No kernel fills them, and torch's own ops would refuse what they happen to hold."""
+
+    def new_empty(*arguments: Any, **options: Any) -> torch.Tensor:
+        made = torch._C.TensorBase.new_empty(*arguments, **options)
+        return made if made.is_floating_point() else made.zero_()
+
+    torch.Tensor.new_empty = new_empty  # type: ignore[method-assign]
+
+
+def main() -> None:
+    """Writes the launches of a second step to the given file, and prints the build's path."""
+    work, out, *gpu = sys.argv[1:]
+    multiprocessors, architecture, shared_bytes = map(int, gpu)
+    recorder = ctypes.CDLL(os.environ.pop("LD_PRELOAD"))
+    recorder.describe_gpu(multiprocessors, architecture, shared_bytes)
+    path, _held = _send_cpu_tensors_to_cuda_kernels()
+    _zero_new_indices()
+    step = WORK[work](torch.bfloat16 if architecture >= 80 else torch.float16)
+    step()
+    recorder.record_launches(os.fsencode(out))
+    step()
+    print(path)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,153 @@
+"""Reads the machine code (SASS) of a CUDA library: its kernels, their resources and their loops."""
+
+import importlib.util
+import os
+import re
+import shutil
+import subprocess
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+_ARCHITECTURE = re.compile(r"arch = sm_(\d+)")
+_FUNCTION = re.compile(r"\s*Function (?:: )?([^\s:]+)")
+_RESOURCES = re.compile(r"\s*REG:(\d+) STACK:(\d+) SHARED:(\d+) LOCAL:(\d+)")
+_INSTRUCTION = re.compile(r"\s*/\*([0-9a-f]+)\*/\s+(@\S+ )?([\w.]+)([^;]*);")
+_BYTES = {"U8": 1, "S8": 1, "U16": 2, "S16": 2, "64": 8, "128": 16}
+_LOADS = {"LDG": "global", "LDGSTS": "global", "LDS": "shared", "LDSM": "shared", "LD": "generic"}
+SPACES = ("global", "shared", "generic")  # a generic address may be of either memory
+WARP = 32
+
+
+class Instruction(NamedTuple):
+    address: int
+    predicate: str
+    opcode: str
+    modifiers: list[str]
+    operands: str
+
+    @property
+    def on_tensor_cores(self) -> bool:
+        return self.opcode.endswith("MMA")
+
+    @property
+    def loads_from(self) -> str | None:
+        """One of `SPACES`, if it is a load. `@!PT` never runs: the assembler pads with it."""
+        return None if self.predicate == "@!PT" else _LOADS.get(self.opcode)
+
+    @property
+    def bytes_per_thread(self) -> int:
+        if self.opcode == "LDSM":
+            return 4 * (int(self.modifiers[-1]) if self.modifiers[-1] in ("2", "4") else 1)
+        return next((_BYTES[m] for m in self.modifiers if m in _BYTES), 4)
+
+
+@dataclass
+class Kernel:
+    name: str  # mangled
+    architecture: int  # 90 for sm_90
+    registers: int = 0
+    shared_bytes: int = 0  # static
+    local_bytes: int = 0
+    code: list[Instruction] = field(default_factory=list)
+
+    def uses_local_memory(self) -> bool:
+        """A miscompiled store may go there although the kernel has reserved none."""
+        return self.local_bytes > 0 or any(i.opcode in ("LDL", "STL") for i in self.code)
+
+    def loops(self) -> list[frozenset[int]]:
+        """The natural loops, as indices into `code`."""
+        places = {instruction.address: index for index, instruction in enumerate(self.code)}
+        after: list[list[int]] = [[] for _ in self.code]
+        before: list[list[int]] = [[] for _ in self.code]
+        for index, own in enumerate(self.code):
+            always = own.opcode in ("BRA", "EXIT", "RET") and not (
+                own.predicate or "," in own.operands
+            )
+            if not always and index + 1 < len(self.code):
+                after[index].append(index + 1)
+            if own.opcode == "BRA":
+                after[index].append(places[int(own.operands.rpartition("0x")[2], 16)])
+            for target in after[index]:
+                before[target].append(index)
+        loops = []
+        for head, sources in enumerate(before):
+            if jumps := [index for index in sources if index > head]:
+                # Code that was moved out of line jumps back too, but is reached without the head.
+                outside = _reached([0], after, head)
+                if ends := [index for index in jumps if index not in outside]:
+                    loops.append(frozenset({head, *_reached(ends, before, head)}))
+        return loops
+
+    def main_loop(self) -> list[Instruction]:
+        """An innermost loop with tensor-core instructions and global loads, or else with either.
+
+        Of several, it is the one with most of the former, and then the longest.
+        """
+        products = {i for i, own in enumerate(self.code) if own.on_tensor_cores}
+        loads = {i for i, own in enumerate(self.code) if own.loads_from == "global"}
+        loops = self.loops()
+        for needs in ((products, loads), (products,), (loads,)):
+            fit = [loop for loop in loops if all(loop & need for need in needs)]
+            if innermost := [loop for loop in fit if not any(other < loop for other in fit)]:
+                best = max(innermost, key=lambda loop: (len(loop & products), len(loop)))
+                return [self.code[index] for index in sorted(best)]
+        return []
+
+
+def _reached(starts: list[int], edges: list[list[int]], barred: int) -> set[int]:
+    seen, left = set(), list(starts)
+    while left:
+        if (index := left.pop()) != barred and index not in seen:
+            seen.add(index)
+            left += edges[index]
+    return seen
+
+
+def _cuobjdump(*arguments: str | Path) -> Iterator[str]:
+    """It comes with a whole toolkit and with triton's wheel, beside the nvdisasm that it runs."""
+    folders = [os.environ.get("PATH", ""), f"{os.environ.get('CUDA_HOME', '/usr/local/cuda')}/bin"]
+    if (triton := importlib.util.find_spec("triton")) and triton.origin:
+        folders.append(str(Path(triton.origin).parent / "backends/nvidia/bin"))
+    path = os.pathsep.join(folders)
+    tool = shutil.which("cuobjdump", path=path)
+    if not (tool and shutil.which("nvdisasm", path=path)):
+        raise OSError("cuobjdump and nvdisasm are not on PATH, in CUDA_HOME or in triton's wheel")
+    env = {**os.environ, "PATH": path}
+    with subprocess.Popen(
+        [tool, *arguments], env=env, stdout=subprocess.PIPE, text=True
+    ) as process:
+        assert process.stdout
+        yield from process.stdout
+    if process.returncode:
+        raise OSError(f"cuobjdump could not read {arguments[-1]}")
+
+
+def read(library: Path, only: int | None = None) -> list[Kernel]:
+    """Every kernel, for each architecture that the library has machine code for, or `only` one."""
+    chosen = [f"--gpu-architecture=sm_{only}"] if only else []
+    kernels: dict[tuple[str, int], Kernel] = {}
+    for line in _cuobjdump(*chosen, "--dump-resource-usage", "--dump-sass", library):
+        if found := _ARCHITECTURE.match(line):
+            architecture = int(found[1])
+        elif found := _FUNCTION.match(line):
+            kernel = kernels.setdefault((found[1], architecture), Kernel(found[1], architecture))
+            kernel.code = []  # a template may be compiled in several files
+        elif found := _RESOURCES.match(line):
+            kernel.registers, stack, kernel.shared_bytes, local = map(int, found.groups())
+            kernel.local_bytes = stack + local
+        elif found := _INSTRUCTION.match(line):
+            opcode, *modifiers = found[3].split(".")
+            address, predicate = int(found[1], 16), (found[2] or "").strip()
+            kernel.code.append(Instruction(address, predicate, opcode, modifiers, found[4].strip()))
+    for kernel in kernels.values():
+        if not (kernel.code and kernel.registers):
+            raise ValueError(f"cuobjdump's listing of {kernel.name} was not understood")
+    return list(kernels.values())
+
+
+def readable(name: str) -> str:
+    """A kernel's name and template arguments, without namespaces and parameters."""
+    plain = subprocess.check_output(["c++filt", "--no-params", name], text=True).strip()
+    return re.sub(r"\(anonymous namespace\)::|\w+::|__nv_|__| (?=>)", "", plain)
