@@ -1,126 +1,200 @@
-"""Everything that needs a GPU, in one command, without a network and within eight minutes.
+"""Everything that needs a GPU, without a network, in stages of at most ten minutes each.
 
 python -m benchmarks.gpu_check --out results.json
 
-It builds the kernels; then runs the op and model tests on the GPU, the stream and graph tests and
-compute-sanitizer side by side, while the benchmarks' peers compile; then the benchmarks, alone.
-`--device cpu --seconds 1200` rehearses the stages on the CPU kernels, with the `benchmarks` extra.
+The file is written after each job. `--stage` runs only some stages, and keeps the others' results
+in the file. `--device cpu` rehearses on the CPU kernels, with the `benchmarks` extra.
 """
 
 import contextlib
 import json
+import math
 import os
 import shutil
 import signal
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from benchmarks import harness
-from benchmarks.gpu_latency import MODEL
-from benchmarks.gpu_steps import TARGETS
+import torch
+
+from benchmarks import gpu_steps, harness
+from lit_shift import __version__
 
 ROOT = Path(__file__).parents[1]
-SUITES = ["tests/functional", "tests/models", "tests/wta", "tests/inference"]
-SUITES += ["tests/cuda/test_gpu.py"]
-# Module: the parts whose peers have something to compile
-BENCHMARKS = {"gpu_steps": list(TARGETS), "gpu_latency": [MODEL], "primitives": []}
+STAGE_SECONDS = 570
+PYTHON = sys.executable
+SUITES = {
+    "ops": ["tests/functional"],
+    "models": ["tests/models", "tests/wta", "tests/inference", "tests/cuda/test_gpu.py"],
+}
 SANITIZERS = ["memcheck", "racecheck", "synccheck"]
-SELF_CHECK = """
+COMPARISON = """
 import sys, torch
-from lit_shift.functional.self_check import faults
+from lit_shift.cli.comparison import faults
 sys.exit(", ".join(faults(torch.device(sys.argv[1]))) or None)
 """
+# Stage: its module in this package, and arguments
+BENCHMARKS = {part: ["gpu_steps", "--parts", part] for part in gpu_steps.TARGETS}
+BENCHMARKS |= {"latency": ["gpu_latency"], "primitives": ["primitives"]}
+STAGES = ["build", *SUITES, "sanitizer", *BENCHMARKS]
 
 
-class Runner:
-    def __init__(self, device: str, seconds: float) -> None:
-        self.deadline = time.monotonic() + seconds
-        self.env = {**os.environ, "LIT_SHIFT_TEST_DEVICE": device, "LIT_SHIFT_BACKEND": "native"}
-        self.stages: dict[str, dict[str, Any]] = {}
+class Job(NamedTuple):
+    name: str
+    command: list[str]
+    env: dict[str, str] | None = None
 
-    def run(self, name: str, command: list[str], spare: float = 0, **env: str) -> None:
-        """Stops the command `spare` seconds before the deadline."""
+
+class Report:
+    """The one file: under "stages" how each job ended, and under "benchmarks" the figures."""
+
+    def __init__(self, path: Path, device: str, resume: bool) -> None:
+        self.path, self.lock = path, threading.Lock()
+        self.content: dict[str, Any] = {"device": device, "stages": {}, "benchmarks": {}}
+        if resume and path.exists():
+            try:
+                earlier = json.loads(path.read_text())
+                self.content = {key: earlier[key] for key in self.content}
+            except (ValueError, LookupError, TypeError):
+                raise SystemExit(f"{path} is not a file of gpu_check; give another --out") from None
+            if earlier["device"] != device:
+                raise SystemExit(f"{path} is of --device {earlier['device']}; give another --out")
+        self.content["versions"] = {"lit_shift": __version__, "torch": torch.__version__}
+        self.content["gpus"] = [
+            torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())
+        ]
+        self.sound = True
+
+    def forget(self, stage: str) -> None:
+        jobs = self.content["stages"]
+        self.content["stages"] = {n: job for n, job in jobs.items() if job.get("stage") != stage}
+        self.content["benchmarks"].pop(stage, None)
+
+    def record(
+        self, stage: str, name: str, status: str, output: str = "", seconds: float = 0
+    ) -> None:
+        tail = output[-1000 if status == "passed" else -8000 :]
+        job = {"stage": stage, "status": status, "seconds": round(seconds), "output": tail}
+        with self.lock:
+            self.content["stages"][name] = job
+            self.sound &= status in ("passed", "started")
+            harness.write(self.content, self.path)
+            if status != "started":
+                print(f"{name}: {status}, {seconds:.0f} s\n{tail}".rstrip(), flush=True)
+
+    def add_figures(self, stage: str, path: Path) -> None:
+        self.content["benchmarks"][stage] = json.loads(path.read_text()) if path.exists() else None
+        harness.write(self.content, self.path)
+
+
+class Stage:
+    def __init__(self, name: str, device: str, deadline: float, report: Report) -> None:
+        self.name, self.device, self.report = name, device, report
+        self.deadline = min(deadline, time.monotonic() + STAGE_SECONDS)
+        self.env = {"LIT_SHIFT_TEST_DEVICE": device, "LIT_SHIFT_BACKEND": "native"}
+        self.env |= {"PYTHONUNBUFFERED": "1"}
+        self.stopped = threading.Event()
+
+    def run(self) -> None:
+        self.report.forget(self.name)
+        if self.name == "build":
+            wanted = ["--cuda"] if self.device == "cuda" else []
+            self._together([Job("build", [PYTHON, "-m", "lit_shift", "doctor", *wanted])])
+        elif self.name in SUITES:
+            pytest = [PYTHON, "-m", "pytest", "-q", "--tb=short"]
+            self._together([Job(suite, [*pytest, suite]) for suite in SUITES[self.name]])
+        elif self.name == "sanitizer":
+            self._sanitize()
+        else:
+            self._benchmark()
+
+    def _sanitize(self) -> None:
+        comparison = [PYTHON, "-c", COMPARISON, self.device]
+        folders = [os.getenv("PATH", ""), os.getenv("CUDA_HOME", "/usr/local/cuda") + "/bin"]
+        if self.device == "cpu":
+            self._together([Job("self-check, in place of compute-sanitizer", comparison)])
+        elif tool := shutil.which("compute-sanitizer", path=os.pathsep.join(folders)):
+            # Without torch's cache, each tensor is its own allocation, so an overrun is seen.
+            options = [tool, "--error-exitcode=1", "--kernel-name", "kns=lit_shift", "--tool"]
+            uncached = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
+            self._together([Job(s, [*options, s, *comparison], uncached) for s in SANITIZERS])
+        else:
+            why = "it is neither on PATH nor in CUDA_HOME"
+            self.report.record(self.name, "compute-sanitizer", "not run", why)
+
+    def _benchmark(self) -> None:
+        """A network's peers first compile side by side, into torch's cache."""
+        module, *options = BENCHMARKS[self.name]
+        command = [PYTHON, "-m", f"benchmarks.{module}", *options, "--device", self.device]
+        if module == "gpu_steps" and self.name != "head":
+            forms = gpu_steps.COMPILED_FORMS if self.device == "cuda" else gpu_steps.FORMS
+            warm = [*command, "--compile-only", "--sides"]
+            self._together([Job(f"{self.name}, {form}", [*warm, form]) for form in forms])
+        with tempfile.TemporaryDirectory() as folder:
+            path = Path(folder, "figures.json")
+            command += ["--out", str(path), *(["--rounds=3"] if self.device == "cpu" else [])]
+            self._together([Job(self.name, command)])
+            self.report.add_figures(self.name, path)
+
+    def _together(self, jobs: list[Job]) -> None:
+        env = self.env | ({"OMP_NUM_THREADS": "1"} if len(jobs) > 1 else {})
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            try:
+                list(pool.map(lambda job: self._run_job(job, env), jobs))
+            except KeyboardInterrupt:
+                self.stopped.set()
+                raise
+
+    def _run_job(self, job: Job, env: dict[str, str]) -> None:
         began = time.monotonic()
+        if began > self.deadline or self.stopped.is_set():
+            self.report.record(self.name, job.name, "not run", "no time was left")
+            return
+        self.report.record(self.name, job.name, "started")
         with tempfile.TemporaryFile("w+", errors="replace") as log:
             process = subprocess.Popen(
-                command,
+                job.command,
                 cwd=ROOT,
-                env=self.env | env,
+                env={**os.environ, **env, **(job.env or {})},
                 stdout=log,
                 stderr=log,
                 start_new_session=True,
             )
-            try:
-                status = "failed" if process.wait(self.deadline - spare - began) else "passed"
-            except subprocess.TimeoutExpired:
-                status = "out of time"
-            finally:
-                with contextlib.suppress(ProcessLookupError):
-                    os.killpg(process.pid, signal.SIGKILL)
+            while process.poll() is None and time.monotonic() < self.deadline:
+                if self.stopped.wait(0.1):
+                    break
+            code = process.poll()
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+            late = "interrupted" if self.stopped.is_set() else "out of time"
+            status = late if code is None else "failed" if code else "passed"
             log.seek(0)
-            self.record(name, status, log.read(), time.monotonic() - began)
-
-    def record(self, name: str, status: str, output: str, seconds: float = 0) -> None:
-        tail = output[-300 if status == "passed" else -8000 :]
-        self.stages[name] = {"status": status, "seconds": round(seconds), "output": tail}
-        print(f"{name}: {status}, {seconds:.0f} s" + ("" if status == "passed" else f"\n{tail}"))
-
-
-def side_by_side(runner: Runner, device: str) -> None:
-    python, spare = sys.executable, 120
-    self_check = [python, "-c", SELF_CHECK, device]
-    jobs: list[tuple[str, list[str], dict[str, str]]] = [
-        (suite, [python, "-m", "pytest", "-q", "--tb=short", suite], {}) for suite in SUITES
-    ]
-    sanitizer = shutil.which("compute-sanitizer", path=os.pathsep.join(_tool_folders()))
-    if device == "cpu":
-        jobs.append(("self-check, in place of compute-sanitizer", self_check, {}))
-    elif sanitizer:
-        # Without torch's cache, each tensor is its own allocation, so an overrun is seen.
-        options = [sanitizer, "--error-exitcode=1", "--kernel-name", "kns=lit_shift", "--tool"]
-        uncached = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
-        jobs += [(tool, [*options, tool, *self_check], uncached) for tool in SANITIZERS]
-    else:
-        runner.record("compute-sanitizer", "not run", "it is neither on PATH nor in CUDA_HOME")
-    for module, parts in BENCHMARKS.items():
-        warm = [python, "-m", f"benchmarks.{module}", "--device", device, "--rounds=2", "--parts"]
-        jobs += [(f"compiling for {module} {part}", [*warm, part], {}) for part in parts]
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
-        threads = {"OMP_NUM_THREADS": "1"}
-        list(pool.map(lambda job: runner.run(*job[:2], spare, **threads, **job[2]), jobs))
-
-
-def _tool_folders() -> list[str]:
-    return [os.environ.get("PATH", ""), os.environ.get("CUDA_HOME", "/usr/local/cuda") + "/bin"]
+            self.report.record(self.name, job.name, status, log.read(), time.monotonic() - began)
 
 
 def main() -> None:
     parser = harness.parser(__doc__)
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
-    parser.add_argument("--seconds", type=float, default=465, help="the limit for all stages")
+    parser.add_argument("--stage", nargs="+", choices=STAGES, help="by default, all")
+    parser.add_argument("--seconds", type=float, default=math.inf, help="the limit for all stages")
     args = parser.parse_args()
-    runner, out, figures = Runner(args.device, args.seconds), args.out or Path("gpu_check.json"), {}
-    wanted = ["--cuda"] if args.device == "cuda" else []
-    runner.run("build", [sys.executable, "-m", "lit_shift", "doctor", *wanted])
-    if runner.stages["build"]["status"] == "passed":
-        side_by_side(runner, args.device)
-        with tempfile.TemporaryDirectory() as folder:
-            for module in BENCHMARKS:
-                path = Path(folder, f"{module}.json")
-                options = ["--device", args.device, "--out", str(path)]
-                options += ["--rounds=3"] if args.device == "cpu" else []
-                runner.run(module, [sys.executable, "-m", f"benchmarks.{module}", *options])
-                figures[module] = json.loads(path.read_text()) if path.exists() else None
-    out.parent.mkdir(parents=True, exist_ok=True)
-    record = {"device": args.device, "stages": runner.stages, "benchmarks": figures}
-    out.write_text(json.dumps(record, indent=1) + "\n")
-    print(f"The results are in {out}")
-    sys.exit(any(stage["status"] != "passed" for stage in runner.stages.values()))
+    if args.device == "cuda" and not torch.cuda.is_available():
+        parser.error("torch sees no GPU; --device cpu rehearses without one")
+    deadline = time.monotonic() + args.seconds
+    report = Report(args.out or Path("gpu_check.json"), args.device, resume=bool(args.stage))
+    for name in (name for name in STAGES if name in (args.stage or STAGES)):
+        Stage(name, args.device, deadline, report).run()
+        if name == "build" and not report.sound:
+            break
+    print(f"The results are in {report.path}")
+    sys.exit(not report.sound)
 
 
 if __name__ == "__main__":

@@ -144,6 +144,19 @@ def measure(part: str, device: str, sides: Collection[str], rounds: int) -> dict
     return {"batch": batch, "type": str(devices.half_type(device)), **result, **target, **facts}
 
 
+def fill_compile_cache(part: str, device: str, sides: Collection[str]) -> None:
+    """One step of each side. Processes can do this side by side, before one process races them."""
+    sizes = sizes_for(device)
+    batch = sizes.batches[part]
+    if part == "head":
+        groups = (head_turns(classes, batch, device, sides) for classes in sizes.classes)
+    else:
+        groups = iter([network_turns(part, batch, device, sides)[0]])
+    for turns in groups:
+        for run, _ in turns.values():
+            run()
+
+
 def main() -> None:
     parser = harness.parser(__doc__)
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
@@ -151,10 +164,14 @@ def main() -> None:
     parser.add_argument("--sides", nargs="+", choices=SIDES, default=SIDES, metavar="SIDE",
                         help=f"by default all of: {'; '.join(SIDES)}")  # fmt: skip
     parser.add_argument("--rounds", type=int, default=20)
+    parser.add_argument("--compile-only", action="store_true", help="only fill torch's cache")
     args = parser.parse_args()
     results = {}
     for part in args.parts:
         torch.manual_seed(0)
+        if args.compile_only:
+            fill_compile_cache(part, args.device, args.sides)
+            continue
         results[part] = result = measure(part, args.device, args.sides, args.rounds)
         for side, ms in result["ms"].items():
             print(f"{part}, {side}: {harness.spread(ms)} ms", flush=True)
