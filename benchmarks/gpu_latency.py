@@ -28,9 +28,9 @@ def main() -> None:
     for name in args.parts:
         model, x = (each.to(args.device) for each in runtimes.realistic(name))
         plain = plain_variants(model)
-        expected = runtimes.eager(plain.pop("reference"), x)()  # it cannot be captured
+        expected = runtimes.eager(plain["reference"], x)()
         runtimes.eager(plain["channels-last"], x)()  # makes its indices
-        for form in ("sliced", "channels-last") if args.device == "cuda" else ():
+        for form in list(plain) if args.device == "cuda" else ():
             plain[f"compiled {form}"] = torch.compile(copy.deepcopy(plain[form]), dynamic=False)
         sides = {peer: runtimes.eager(m, x) for peer, m in plain.items()}
         sides["native, its own graph"] = partial(optimize_for_inference(model), x)

@@ -38,10 +38,13 @@ SMALL = Sizes({**FULL.batches, "enhanced_addressnet_a": 32}, FULL.classes[:-1])
 TOY = Sizes({"addressnet_20": 2, "enhanced_addressnet_a": 2, "head": 16}, FULL.classes[:1])
 TARGETS = {"addressnet_20": 1.5, "enhanced_addressnet_a": 1.5, "head": 5.0}
 
-# The reference itself copies its offsets from the host in each call, which no graph can hold.
-FORMS = ["sliced", "sliced, matmul", "channels-last"]
+FORMS = ["reference", "sliced", "sliced, matmul", "channels-last"]
 COMPILED_FORMS = [f"compiled {form}" for form in FORMS]
-SIDES = [*FORMS, *COMPILED_FORMS, "dense", "compiled dense", "native"]
+NETWORK_SIDES, HEAD_SIDES = (
+    ["native", *FORMS, *COMPILED_FORMS],
+    ["native", "dense", "compiled dense"],
+)
+SIDES = NETWORK_SIDES + HEAD_SIDES[1:]
 DROP_BEYOND = 1.5
 
 
@@ -76,9 +79,9 @@ def network_turns(
     exact = stepper(models["sliced"], "reference", images, labels)() if "native" in sides else None
     torch.backends.cudnn.benchmark = True
     torch.compiler.reset()
-    models = {form: models[form] for form in FORMS} | {"native": model}
+    models["native"] = model
     for form, side in zip(FORMS, COMPILED_FORMS, strict=True):
-        if device == "cuda":
+        if side in sides:
             models[side] = torch.compile(copy.deepcopy(models[form]), dynamic=False)
     half = devices.half_type(device)
     every = {
@@ -161,18 +164,23 @@ def main() -> None:
     parser = harness.parser(__doc__)
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
     parser.add_argument("--parts", nargs="+", choices=list(TARGETS), default=list(TARGETS))
-    parser.add_argument("--sides", nargs="+", choices=SIDES, default=SIDES, metavar="SIDE",
-                        help=f"by default all of: {'; '.join(SIDES)}")  # fmt: skip
+    listed = f"any of: {'; '.join(SIDES)}. By default all, but on the CPU no compiled network"
+    parser.add_argument("--sides", nargs="+", choices=SIDES, metavar="SIDE", help=listed)
     parser.add_argument("--rounds", type=int, default=20)
     parser.add_argument("--compile-only", action="store_true", help="only fill torch's cache")
     args = parser.parse_args()
+    sides = args.sides or [s for s in SIDES if args.device == "cuda" or s not in COMPILED_FORMS]
     results = {}
+    for part in args.parts:
+        own = HEAD_SIDES if part == "head" else NETWORK_SIDES
+        if not set(sides) & set(own):
+            parser.error(f"{part} has none of these sides; it has {'; '.join(own)}")
     for part in args.parts:
         torch.manual_seed(0)
         if args.compile_only:
-            fill_compile_cache(part, args.device, args.sides)
+            fill_compile_cache(part, args.device, sides)
             continue
-        results[part] = result = measure(part, args.device, args.sides, args.rounds)
+        results[part] = result = measure(part, args.device, sides, args.rounds)
         for side, ms in result["ms"].items():
             print(f"{part}, {side}: {harness.spread(ms)} ms", flush=True)
         devices.report(part, result)

@@ -14,7 +14,6 @@ from typing import Any
 
 import timm
 import torch
-import torch.nn.functional as F
 
 import lit_shift
 from lit_shift.native import backend, loaders
@@ -37,7 +36,8 @@ def training(name: str, batch: int, half: torch.dtype) -> Step:
 def head(half: torch.dtype) -> Step:
     layer = lit_shift.WTAHashHead(512, 1_000_000, rehash_every=1)
     optimizer = lit_shift.HashedSGD(layer, 0.1, 0.9)
-    x, labels = F.normalize(torch.randn(512, 512)).requires_grad_(), torch.arange(512)
+    x = torch.randn(512, 512, requires_grad=True)
+    labels = torch.zeros(512, dtype=torch.int64)  # the one class that will seem to be active
 
     def step() -> None:
         with torch.autocast("cpu", half):
@@ -49,8 +49,9 @@ def head(half: torch.dtype) -> Step:
 
 
 def inference(_: torch.dtype) -> Step:
-    fast = lit_shift.optimize_for_inference(timm.create_model("enhanced_addressnet_a"))
-    return partial(fast, torch.zeros(1, 3, 224, 224))
+    """A first call, which launches what later ones replay as a graph."""
+    model = timm.create_model("enhanced_addressnet_a")
+    return lambda: lit_shift.optimize_for_inference(model)(torch.zeros(1, 3, 224, 224))
 
 
 # Those of gpu_steps and gpu_latency. The head's step includes a rehash.

@@ -92,14 +92,6 @@ class OpLog(TorchDispatchMode):
         return [n.removeprefix("lit_shift::") for n in self.names if n.startswith("lit_shift::")]
 
 
-def bound_kernels():
-    """The raw ops on tensors that the loaded library has a kernel for."""
-    prefix, key = "lit_shift_kernels::", DEVICE.upper()
-    names = [n for n in torch._C._dispatch_get_all_op_names() if n.startswith(prefix)]
-    bound = [n for n in names if torch._C._dispatch_has_kernel_for_dispatch_key(n, key)]
-    return {name.removeprefix(prefix) for name in bound}
-
-
 @contextmanager
 def recording_kernels(path):
     """Writes the names of the raw ops that ran. Unlike `OpLog`, it sees inside custom ops."""

@@ -13,8 +13,13 @@ from lit_shift.native import backend, first_use, loaders
 
 def faults(device: torch.device) -> list[str]:
     """The ops that are wrong on this device, found in this process."""
-    on_gpu = native.on_gpu(torch.empty(0, device=device))
-    return self_check.faults(device) + ([] if on_gpu else network_faults())
+    found = self_check.faults(device)
+    with self_check.using_tf32(False):
+        found += network_faults(device)
+    if native.on_gpu(torch.empty(0, device=device)):
+        with self_check.using_tf32(True):
+            found += [f"{fault} with TF32 allowed" for fault in network_faults(device)]
+    return found
 
 
 def print_verdict(library: str, device_name: str) -> None:

@@ -63,7 +63,7 @@ def _exact(tensor: Tensor) -> Tensor:
 
 
 @contextmanager
-def _tf32(allowed: bool) -> Iterator[None]:
+def using_tf32(allowed: bool) -> Iterator[None]:
     convolutions = torch.backends.cudnn.conv  # type: ignore[attr-defined]
     before, convolutions.fp32_precision = convolutions.fp32_precision, "tf32" if allowed else "ieee"
     try:
@@ -85,7 +85,7 @@ def kernel_errors(device: torch.device) -> dict[tuple[str, str], float]:
         if native.working_type(probe, dtype) != dtype or (tf32 and not native.on_gpu(probe)):
             continue
         generator.manual_seed(0)
-        with _tf32(tf32):
+        with using_tf32(tf32):
             for kind, shape in SHAPES.items():
                 found = _shift_errors(random, dtype, shape)
                 errors |= {(op, f"{name}, {kind}"): error for op, error in found.items()}

@@ -13,11 +13,11 @@ import torch.nn.functional as F
 
 import lit_shift
 from lit_shift.functional import self_check
-from lit_shift.native import backend, build, first_use, loaders
+from lit_shift.native import backend, build, first_use, loaders, schemas
 from tests.functional import test_gpu_shapes
 from tests.functional.test_blocks import chain, pair
 from tests.samples import TINY
-from tests.support import OpLog, assert_matches_reference, bound_kernels, using_backend
+from tests.support import OpLog, assert_matches_reference, using_backend
 
 BARRIERS = [
     (file, number)
@@ -95,7 +95,8 @@ from tests.support import recording_kernels
 comparison.faults = recording_kernels({str(reached)!r})(comparison.faults)
 """
     assert first_use_with(recording) == ([], ["shift", "shift"])
-    assert set(reached.read_text().split()) == bound_kernels()
+    declared = {schema.split("(")[0] for schema in schemas.SCHEMAS + schemas.CUDA_SCHEMAS}
+    assert set(reached.read_text().split()) == declared
 
 
 def test_a_wrong_gradient_fails_the_first_use_check(first_use_with):

@@ -15,7 +15,7 @@ BUILD = """
 import torch
 from lit_shift.native import build, schemas
 print(build.cuda_library().load())
-for name in (schema.split("(")[0] for schema in schemas.SCHEMAS):
+for name in (schema.split("(")[0] for schema in schemas.SCHEMAS + schemas.CUDA_SCHEMAS):
     assert torch._C._dispatch_has_kernel_for_dispatch_key("lit_shift_kernels::" + name, "CUDA")
 """
 PLANTED = """
