@@ -147,9 +147,10 @@ class CudaPlanner:
             weight[rows].index_add_(1, torch.tensor(places, device="cpu"), conv.weight[own])
             self.add(_read_table(chunks, steps * STEP_CHUNKS))
             self.add(bias)
-            # Column 4t + 2j + i of a unit is column 2t + i of its tensor-core tile j.
-            tiles = weight.to(self.dtype).view(units, 4, 2, 2, steps, -1)
-            self.add(tiles.permute(0, 4, 2, 1, 3, 5))
+            # In product k of a step, lane 4g + t holds words 2k and 2k + 1 of chunk t, for the
+            # unit's columns 2g and 2g + 1.
+            words = weight.to(self.dtype).view(torch.int32).view(units, 8, 2, steps, 4, 2, 2)
+            self.add(words.permute(3, 0, 5, 1, 4, 6, 2))
 
     def gather(self, x: Map, reads: Sequence[Read]) -> tuple[list[Read], list[int]]:
         """The aligned chunks that hold these channels, and each channel's place among them."""

@@ -2,12 +2,12 @@
 //
 // At batch 1 a layer is a few microseconds of latency, so its tiles are small, and a block does all
 // it can before the previous kernel has ended: it finds its addresses, and fetches its weights into
-// shared memory, where they lie in the order of the tensor cores' fragments.
+// shared memory, where they lie as the fragments of mma's operand A.
 //
 // A warp takes 16 pixels and up to kMostUnits units of columns. A block's warps lie side by side along
 // the pixels, or split the depth where a map has few. No two warps read the same input, so it goes from
-// global memory straight into fragments: in each step, lane 4g + t loads chunk t of pixels g and g + 8.
-// The weights' columns are ordered so that the same lane ends with quad t of each unit.
+// global memory straight into operand B: in each step, lane 4g + t loads chunk t of the pixels g and
+// g + 8, the two halves. The sums pass through shared memory, and that lane stores quad t of each unit.
 #pragma once
 
 #include "map.cuh"
@@ -20,76 +20,98 @@ constexpr int kStepChunks = 2 * kWarp;  // of weights, for one unit
 
 using Chunk = Words<kChunkBytes>;
 
+// Shared memory holds a round's weights, Chunk[step][unit][kStepChunks]; the warps' sums,
+// Quad[unit][half][thread]; and the quads of an added shortcut, PackedQuad[turn][thread].
 template <class T>
 struct ConvArgs {
-  Map<T> source, target, shortcut;  // the shortcut's data is null if there is none
+  Map<T> source, target, shortcut;
   const int *bounds, *groups;
   Index group_size;
   int steps, units, stride, joined;
-  int log_split, tile_units;     // 2^log_split warps share a pixel's depth
+  bool adds;
+  int log_split, tile_units;       // 2^log_split warps share a pixel's depth
+  int sums_start, shortcut_start;  // in shared memory, in chunks
   Divisor group_tiles, all_tiles;  // along the columns
-  int conv_blocks;               // the blocks after these copy the joined shortcut
+  int conv_blocks;                 // the blocks after these copy the joined shortcut
   Divisor joined_quads;
 };
 
-// Steps of weights that shared memory holds at once. The warps' partial sums follow them.
-__host__ LIT_SHIFT_DEVICE int staged_steps(int steps, int log_split) {
-  return steps < kRoundSteps << log_split ? steps : kRoundSteps << log_split;
+// Where a warp keeps a half's quad. Neither its writers nor its readers meet in a bank.
+LIT_SHIFT_DEVICE int slot(int pixel, int quad) {
+  return pixel % 2 * 16 + (pixel / 2 ^ pixel % 2) * 4 + (quad ^ (pixel / 2 & 2));
 }
 
-// sums[j] is the 16 × 8 tile j of a unit, with mma's layout. `weights` is that unit's step.
+// A unit's sums on tensor cores. Rows g and g + 8 of A and D are its columns 2g and 2g + 1.
 template <class T>
-LIT_SHIFT_DEVICE void mma_step(float (&sums)[2][4], const Chunk (&x)[2], const Chunk* weights) {
-  LIT_SHIFT_UNROLL for (int j = 0; j < 2; ++j) {
-    Chunk w = weights[j * kWarp + threadIdx.x % kWarp];
-    if constexpr (sizeof(T) == 4) {  // round_to_tf32, for values that are finite
-      LIT_SHIFT_UNROLL for (unsigned& word : w.words) word += 0x1000;
-    }
-    LIT_SHIFT_UNROLL for (int k = 0; k < 4; k += 2) {
-      const unsigned a[] = {x[0].words[k], x[1].words[k], x[0].words[k + 1], x[1].words[k + 1]};
-      mma<T>(sums[j], a, w.words[k], w.words[k + 1]);
-    }
-  }
-}
+struct MmaSums {
+  float sums[2][4] = {};
 
-// The same in exact float32, for one chunk of the step.
-LIT_SHIFT_DEVICE void fma_chunk(float (&sums)[2][4], const Chunk (&x)[2], const Chunk* weights, int chunk) {
-  LIT_SHIFT_UNROLL for (int column = 0; column < kQuad; ++column) {
-    const Chunk w = weights[column / 2 * kWarp + (threadIdx.x % 4 * 2 + column % 2) * 4 + chunk];
-    LIT_SHIFT_UNROLL for (int half = 0; half < 2; ++half) {
-      LIT_SHIFT_UNROLL for (int k = 0; k < 4; ++k) {
-        sums[column / 2][2 * half + column % 2] +=
-            __uint_as_float(x[half].words[k]) * __uint_as_float(w.words[k]);
-      }
-    }
+  LIT_SHIFT_DEVICE void start(const Quad* bias, int lane) {
+    const float2 own = reinterpret_cast<const float2*>(bias)[lane / 4];
+    LIT_SHIFT_UNROLL for (auto& d : sums) d[0] = d[1] = own.x, d[2] = d[3] = own.y;
   }
-}
 
-template <class T, bool kTensorCores>
-LIT_SHIFT_DEVICE void multiply_step(float (&sums)[kMostUnits][2][4], Chunk (&x)[2], const Chunk* weights,
-                                    int units, int unit_chunks) {
-  if constexpr (kTensorCores) {
+  static LIT_SHIFT_DEVICE void step(MmaSums (&all)[kMostUnits], int units, Chunk (&x)[2], const Chunk* weights,
+                                    int lane) {
     if constexpr (sizeof(T) == 4) {
-      LIT_SHIFT_UNROLL for (Chunk& chunk : x) {
-        LIT_SHIFT_UNROLL for (unsigned& word : chunk.words) word = round_to_tf32(word);
-      }
+      LIT_SHIFT_UNROLL for (int i = 0; i < 8; ++i) x[i / 4].words[i % 4] = round_to_tf32(x[i / 4].words[i % 4]);
     }
     LIT_SHIFT_UNROLL for (int unit = 0; unit < kMostUnits; ++unit) {
-      if (unit < units) mma_step<T>(sums[unit], x, weights + unit * unit_chunks);
-    }
-  } else {
-    // The four lanes of a pixel pass their chunks round.
-    _Pragma("unroll 1") for (int turn = 0; turn < 4; ++turn) {
-      Chunk other[2];
-      LIT_SHIFT_UNROLL for (int i = 0; i < 8; ++i) {
-        other[i / 4].words[i % 4] = __shfl_xor_sync(0xffffffff, x[i / 4].words[i % 4], turn);
-      }
-      LIT_SHIFT_UNROLL for (int unit = 0; unit < kMostUnits; ++unit) {
-        if (unit < units) fma_chunk(sums[unit], other, weights + unit * unit_chunks, threadIdx.x % 4 ^ turn);
+      if (unit && unit >= units) break;
+      LIT_SHIFT_UNROLL for (int k = 0; k < 2; ++k) {
+        Chunk w = weights[unit * kStepChunks + k * kWarp + lane];
+        if constexpr (sizeof(T) == 4) {  // round_to_tf32, for values that are finite
+          LIT_SHIFT_UNROLL for (unsigned& word : w.words) word += 0x1000;
+        }
+        LIT_SHIFT_UNROLL for (int half = 0; half < 2; ++half) {
+          mma<T>(all[unit].sums[half], w.words, x[half].words[2 * k], x[half].words[2 * k + 1]);
+        }
       }
     }
   }
-}
+
+  LIT_SHIFT_DEVICE void leave(Quad* quads, int lane) const {
+    LIT_SHIFT_UNROLL for (int i = 0; i < 4; ++i) {
+      Quad* quad = quads + i / 2 * kThreads + slot(lane % 4 * 2 + i % 2, lane / 8);
+      reinterpret_cast<float2*>(quad)[lane / 4 % 2] = {sums[i / 2][i % 2], sums[i / 2][i % 2 + 2]};
+    }
+  }
+};
+
+// The same in exact float32, from the same weights. A lane sums the quads that it will store.
+struct FmaSums {
+  Quad sums[2] = {};
+
+  LIT_SHIFT_DEVICE void start(const Quad* bias, int lane) { sums[0] = sums[1] = bias[lane % 4]; }
+
+  // The four lanes of a pixel pass their chunks round.
+  static LIT_SHIFT_DEVICE void step(FmaSums (&all)[kMostUnits], int units, Chunk (&x)[2], const Chunk* weights,
+                                    int lane) {
+    _Pragma("unroll 1") for (int turn = 0; turn < 4; ++turn) {
+      float values[2][4];
+      LIT_SHIFT_UNROLL for (int i = 0; i < 8; ++i) {
+        values[i / 4][i % 4] = __uint_as_float(__shfl_xor_sync(0xffffffff, x[i / 4].words[i % 4], turn));
+      }
+      const Chunk* own = weights + lane % 4 * 8 + (lane % 4 ^ turn);
+      LIT_SHIFT_UNROLL for (int unit = 0; unit < kMostUnits; ++unit) {
+        if (unit && unit >= units) break;
+        LIT_SHIFT_UNROLL for (int part = 0; part < 4; ++part) {
+          const int k = part / 2, pair = part % 2;
+          const Chunk w = own[unit * kStepChunks + k * kWarp + pair * 4];
+          LIT_SHIFT_UNROLL for (int i = 0; i < 8; ++i) {
+            const int half = i / 4, word = i % 4;
+            all[unit].sums[half].values[2 * pair + word % 2] +=
+                values[half][2 * k + word / 2] * __uint_as_float(w.words[word]);
+          }
+        }
+      }
+    }
+  }
+
+  LIT_SHIFT_DEVICE void leave(Quad* quads, int lane) const {
+    LIT_SHIFT_UNROLL for (int half = 0; half < 2; ++half) quads[half * kThreads + slot(lane / 4, lane % 4)] = sums[half];
+  }
+};
 
 // Copies a quad of the shortcut in front of the branch. Across a stride it is the mean of 3 × 3 pixels.
 template <class T>
@@ -118,14 +140,17 @@ LIT_SHIFT_DEVICE void join(const ConvArgs<T>& args, int item) {
 }
 
 template <class T, bool kTensorCores>
-LIT_SHIFT_KERNEL folded_conv_kernel(const __grid_constant__ ConvArgs<T> args) {
+__global__ void __launch_bounds__(kThreads, kTensorCores ? 3 : 2)
+    folded_conv_kernel(const __grid_constant__ ConvArgs<T> args) {
+  using Sums = std::conditional_t<kTensorCores, MmaSums<T>, FmaSums>;
   if (kTensorCores && !has_mma<T>()) return;  // it is not launched there
   start_next_kernel();
   if (int(blockIdx.x) >= args.conv_blocks)
     return join(args, (blockIdx.x - args.conv_blocks) * kThreads + threadIdx.x);
 
   const Map<T>&source = args.source, &target = args.target;
-  const int warp = threadIdx.x / kWarp, lane = threadIdx.x % kWarp, t = lane % 4;
+  // The shuffle tells the compiler that a warp's lanes branch alike.
+  const int warp = __shfl_sync(0xffffffff, threadIdx.x / kWarp, 0), lane = threadIdx.x % kWarp, t = lane % 4;
   const int split = 1 << args.log_split, share = warp & (split - 1);
   const int row_tile = args.all_tiles.quotient(blockIdx.x), tile = blockIdx.x - row_tile * args.all_tiles.value;
   const int group = args.group_tiles.quotient(tile);
@@ -134,40 +159,37 @@ LIT_SHIFT_KERNEL folded_conv_kernel(const __grid_constant__ ConvArgs<T> args) {
 
   const auto* reads = reinterpret_cast<const Read*>(args.groups + group * args.group_size);
   const auto* biases = reinterpret_cast<const Quad*>(reads + args.steps * 4);
-  const auto* weights = reinterpret_cast<const Chunk*>(biases + args.units * 4) +
-                        Index(first_unit) * args.steps * kStepChunks;
+  const auto* weights = reinterpret_cast<const Chunk*>(biases + args.units * 4) + first_unit * kStepChunks;
   const int begin = args.bounds[group], end = args.bounds[group + 1];
   const int column = (begin & -kQuad) + first_unit * kUnit + t * kQuad;
 
   // Rows past the end repeat the last one, and are not stored.
   const int row = ((row_tile * kWarps + warp) >> args.log_split) * kWarpRows + lane / 4;
-  Pixel pixels[2];
-  const T* inputs[2];
-  LIT_SHIFT_UNROLL for (int half = 0; half < 2; ++half) {
-    const Pixel pixel = pixels[half] = target.pixel(min(row + 8 * half, target.rows - 1));
-    const int y = target.width.quotient(pixel.index), x = pixel.index - y * target.width.value;
-    inputs[half] = source.at({pixel.sample, (y * source.width.value + x) * args.stride});
-  }
+  const auto input = [](const ConvArgs<T>& args, int row) {
+    const Pixel pixel = args.target.pixel(min(row, args.target.rows - 1));
+    const int y = args.target.width.quotient(pixel.index), x = pixel.index - y * args.target.width.value;
+    return args.source.at({pixel.sample, (y * args.source.width.value + x) * args.stride});
+  };
+  const T* inputs[] = {input(args, row), input(args, row + 8)};
 
-  float sums[kMostUnits][2][4] = {};
+  Sums sums[kMostUnits];
   LIT_SHIFT_UNROLL for (int unit = 0; unit < kMostUnits; ++unit) {
-    if (unit >= units || share) continue;
-    const Quad bias = biases[(first_unit + unit) * 4 + t];
-    LIT_SHIFT_UNROLL for (int i = 0; i < 8; ++i) sums[unit][i / 4][i % 4] = bias.values[i / 4 * 2 + i % 2];
+    if (unit < units && !share) sums[unit].start(biases + (first_unit + unit) * 4, lane);
   }
 
   Chunk* staged = &shared<Chunk>();
-  const int unit_chunks = staged_steps(args.steps, args.log_split) * kStepChunks;
+  auto* added = reinterpret_cast<PackedQuad<T>*>(staged + args.shortcut_start) + threadIdx.x;
+  const int step_chunks = args.tile_units * kStepChunks;
   for (int done = 0; done < args.steps; done += kRoundSteps * split) {
-    const int steps = staged_steps(args.steps - done, args.log_split);
+    const int steps = min(args.steps - done, kRoundSteps * split);
     if (done) __syncthreads();
-    _Pragma("unroll 1") for (int i = threadIdx.x; i < steps * kStepChunks; i += kThreads) {
+    _Pragma("unroll 1") for (int step = warp / 2; step < steps; step += kWarps / 2) {
+      Chunk* to = staged + step * step_chunks + threadIdx.x % kStepChunks;
+      const Chunk* from = weights + Index(done + step) * args.units * kStepChunks + threadIdx.x % kStepChunks;
       LIT_SHIFT_UNROLL for (int unit = 0; unit < kMostUnits; ++unit) {
-        if (unit < units)
-          copy_async(staged + unit * unit_chunks + i, weights + (unit * args.steps + done) * kStepChunks + i);
+        if (unit < units) copy_async(to + unit * kStepChunks, from + unit * kStepChunks);
       }
     }
-    commit_copies();
     int offsets[kRoundSteps];
     LIT_SHIFT_UNROLL for (int i = 0; i < kRoundSteps; ++i) {
       const Read read = reads[(done + min(share + i * split, steps - 1)) * 4 + t];
@@ -180,48 +202,43 @@ LIT_SHIFT_KERNEL folded_conv_kernel(const __grid_constant__ ConvArgs<T> args) {
       if (share + i / 2 * split < steps)
         x[i / 2][i % 2] = *reinterpret_cast<const Chunk*>(inputs[i % 2] + offsets[i / 2]);
     }
-    // The last share has the fewest steps.
-    if (!done && share == split - 1 && args.shortcut.data && !args.joined) {
-      PackedQuad<T> added[kMostUnits][2] = {};
-      LIT_SHIFT_UNROLL for (int i = 0; i < 2 * kMostUnits; ++i) {
-        if (i / 2 < units && column + i / 2 * kUnit < end)
-          added[i / 2][i % 2] = *reinterpret_cast<const PackedQuad<T>*>(args.shortcut.at(pixels[i % 2]) +
-                                                                        column + i / 2 * kUnit);
-      }
-      LIT_SHIFT_UNROLL for (int i = 0; i < 2 * kMostUnits; ++i) {
-        const Quad quad = unpacked<T>(added[i / 2][i % 2]);
-        LIT_SHIFT_UNROLL for (int k = 0; k < kQuad; ++k) sums[i / 2][k / 2][i % 2 * 2 + k % 2] += quad.values[k];
+    commit_copies();
+    if (!done && args.adds) {
+      _Pragma("unroll 1") for (int i = share; i < 2 * units; i += split) {
+        const int own_row = row + i % 2 * 8, own = column + i / 2 * kUnit;
+        if (own_row < target.rows && own < end)
+          copy_async<sizeof(*added)>(added + (i >> args.log_split) * kThreads,
+                                     args.shortcut.at(target.pixel(own_row)) + own);
       }
     }
-    wait_for_copies();
+    commit_copies();
+    wait_for_copies<1>();
     __syncthreads();
     LIT_SHIFT_UNROLL for (int i = 0; i < kRoundSteps; ++i) {
-      if (const int step = share + i * split; step < steps)
-        multiply_step<T, kTensorCores>(sums, x[i], staged + step * kStepChunks, units, unit_chunks);
+      if (share + i * split >= steps) break;
+      Sums::step(sums, units, x[i], staged + (share + i * split) * step_chunks, lane);
     }
   }
 
-  // Quad[unit][half][thread]. The warps that share a depth then share its quads, and add in order.
-  Quad* partial = reinterpret_cast<Quad*>(staged + args.tile_units * unit_chunks) + threadIdx.x;
-  LIT_SHIFT_UNROLL for (int i = 0; i < 2 * kMostUnits; ++i) {
-    const auto& own = sums[i / 2];
-    const int at = i % 2 * 2;
-    if (i / 2 < units) partial[i * kThreads] = {own[0][at], own[0][at + 1], own[1][at], own[1][at + 1]};
+  // The warps that share a depth take turns at its quads, and add the parts in order.
+  Quad* quads = reinterpret_cast<Quad*>(staged + args.sums_start) + warp * kWarp;
+  LIT_SHIFT_UNROLL for (int unit = 0; unit < kMostUnits; ++unit) {
+    if (unit < units) sums[unit].leave(quads + 2 * unit * kThreads, lane);
   }
+  wait_for_copies();
   if (split > 1) __syncthreads();
+  else __syncwarp();
   _Pragma("unroll 1") for (int i = share; i < 2 * units; i += split) {
-    const Quad* parts = partial + i * kThreads - share * kWarp;
+    const int own_row = row + i % 2 * 8, own = column + i / 2 * kUnit;
+    const Quad* parts = quads + i * kThreads - share * kWarp + slot(lane / 4, t);
     Quad quad = parts[0];
-    if (split > 1) {
-      LIT_SHIFT_UNROLL for (int other = 1; other < kWarps; ++other) {
-        const Quad part = other < split ? parts[other * kWarp] : Quad{};
-        LIT_SHIFT_UNROLL for (int k = 0; k < kQuad; ++k) quad.values[k] += part.values[k];
-      }
+    LIT_SHIFT_UNROLL for (int first = 1; first < kWarps; first *= 2) {
+      if (first >= split) break;
+      LIT_SHIFT_UNROLL for (int other = first; other < 2 * first; ++other) quad += parts[other * kWarp];
     }
+    if (args.adds) quad += unpacked<T>(added[(i >> args.log_split) * kThreads]);
     LIT_SHIFT_UNROLL for (float& value : quad.values) value = relu(value);
-    const Pixel pixel = {i % 2 ? pixels[1].sample : pixels[0].sample, i % 2 ? pixels[1].index : pixels[0].index};
-    const int own = column + i / 2 * kUnit;
-    if (row + i % 2 * 8 < target.rows && own < end) target.store(pixel, own, quad, begin, end);
+    if (own_row < target.rows && own < end) target.store(target.pixel(own_row), own, quad, begin, end);
   }
 }
 

@@ -31,16 +31,20 @@ struct Tiling {
   Index blocks(const Step& step, Index rows) const {
     return ceil_div(rows, kWarps * kWarpRows >> log_split) * step.groups * group_tiles(step);
   }
+  Index turns() const { return ceil_div(2 * units, 1 << log_split); }  // of a warp, at storing
+  Index sums_start(const Step& step) const {
+    return std::min<Index>(step.steps, kRoundSteps << log_split) * units * kStepChunks;
+  }
+  Index shortcut_start(const Step& step) const { return sums_start(step) + 2 * units * kThreads; }
   Index shared_bytes(const Step& step) const {
-    return units * (staged_steps(step.steps, log_split) * kStepChunks + 2 * kThreads) * kChunkBytes;
+    return (shortcut_start(step) + adds(step) * turns() * kThreads) * kChunkBytes;
   }
 
   // A rough count of cycles: a multiprocessor's loads and instructions, and each round's latency.
   Index cost(const Step& step, Index rows, bool tensor_cores, const Limits& gpu) const {
     const Index own_steps = ceil_div(step.steps, 1 << log_split), rounds = ceil_div(own_steps, kRoundSteps);
     const Index bytes = step.steps * (units + (kWarps >> log_split)) * kStepChunks * kChunkBytes;
-    const Index instructions = 200 + own_steps * (30 + units * (tensor_cores ? 16 : 150)) +
-                               ceil_div(2 * units, 1 << log_split) * 60;
+    const Index instructions = 200 + own_steps * (30 + units * (tensor_cores ? 16 : 150)) + turns() * 60;
     const Index waves = ceil_div(blocks(step, rows), gpu.multiprocessors);
     return waves * (bytes / 64 + 2 * instructions) + ceil_div(waves, 2) * rounds * 600;
   }
@@ -68,7 +72,7 @@ void conv(const Layout& layout, const Step& step, T* workspace, const Limits& gp
   }
   args.bounds = layout.program.constants.data() + step.offset;
   args.groups = args.bounds + bounds_size(step), args.group_size = group_size(step);
-  args.steps = step.steps, args.units = step.units, args.joined = step.joined;
+  args.steps = step.steps, args.units = step.units, args.joined = step.joined, args.adds = adds(step);
   args.stride = 1 << (maps[step.target].level - maps[step.source].level);
 
   const Index rows = args.target.rows, quads = ceil_div(step.joined, kQuad);
@@ -76,6 +80,7 @@ void conv(const Layout& layout, const Step& step, T* workspace, const Limits& gp
     throw std::invalid_argument("the images are too large for a GPU's 32-bit offsets");
   const Tiling tiling = choose_tiling(step, rows, kTensorCores, gpu);
   args.log_split = tiling.log_split, args.tile_units = tiling.units;
+  args.sums_start = tiling.sums_start(step), args.shortcut_start = tiling.shortcut_start(step);
   args.group_tiles = Divisor(tiling.group_tiles(step));
   args.all_tiles = Divisor(step.groups * tiling.group_tiles(step));
   args.conv_blocks = tiling.blocks(step, rows), args.joined_quads = Divisor(std::max<Index>(quads, 1));

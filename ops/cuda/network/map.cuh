@@ -26,13 +26,17 @@ struct Pixel {
 
 struct alignas(16) Quad {
   float values[kQuad];
+
+  LIT_SHIFT_DEVICE void operator+=(const Quad other) {
+    LIT_SHIFT_UNROLL for (int i = 0; i < kQuad; ++i) values[i] += other.values[i];
+  }
 };
 
 template <class T>
 using PackedQuad = Words<kQuad * sizeof(T)>;
 
 template <class T>
-LIT_SHIFT_DEVICE Quad unpacked(const PackedQuad<T>& packed) {
+LIT_SHIFT_DEVICE Quad unpacked(const PackedQuad<T> packed) {
   Quad quad;
   LIT_SHIFT_UNROLL for (int i = 0; i < kQuad; ++i) {
     if constexpr (sizeof(T) == 4) quad.values[i] = __uint_as_float(packed.words[i]);

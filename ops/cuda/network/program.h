@@ -15,7 +15,7 @@ namespace lit_shift::cuda::network {
 constexpr int kRegions = 4;
 constexpr int kPitchStep = 8;     // columns
 constexpr int kQuad = 4;          // columns that a thread stores at once
-constexpr int kUnit = 16;         // output columns of two tensor-core tiles
+constexpr int kUnit = 16;         // output columns of a tensor-core tile
 constexpr int kChunkBytes = 16;   // a thread's load; four chunks are a step along the depth
 constexpr int kStemColumns = 32;  // of a thread block
 
@@ -33,7 +33,7 @@ enum Kind : Index { kStem, kConv, kCopy };
 //   copy  Read[pitch]
 //   conv  int bounds[groups + 1], padded to whole chunks; and for each group, which writes the columns
 //         [bounds[g], bounds[g + 1]) in units that start at the quad of bounds[g]:
-//         Read[steps * 4], float bias[units * kUnit], T weight[units][steps][2][lane][chunk]
+//         Read[steps * 4], float bias[units * kUnit], T weight[steps][units][2][lane][chunk]
 // The shortcut's columns from `shortcut_column` on are added, or else, if `joined` is not 0, that many
 // of them are copied to the target's first columns. Across a stride they are averaged.
 struct Step {
@@ -58,6 +58,8 @@ struct Images {
 };
 
 constexpr Index round_up(Index size, Index step) { return ceil_div(size, step) * step; }
+
+constexpr bool adds(const Step& step) { return step.shortcut >= 0 && !step.joined; }
 
 // Of a convolution's constants, in words.
 constexpr Index bounds_size(const Step& step) { return round_up(step.groups + 1, kChunkBytes / 4); }
