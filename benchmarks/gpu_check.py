@@ -33,6 +33,7 @@ SUITES = {
     "ops": ["tests/functional"],
     "models": ["tests/models", "tests/wta", "tests/inference", "tests/cuda/test_gpu.py"],
 }
+SUITES["models"] += ["tests/cuda/test_gpu_inference.py"]
 SANITIZERS = ["memcheck", "racecheck", "synccheck"]
 COMPARISON = """
 import sys, torch
