@@ -4,7 +4,6 @@ import copy
 import ctypes
 import gc
 import os
-from contextlib import contextmanager
 from functools import partial
 
 import pytest
@@ -15,6 +14,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from lit_shift import native, optimize_for_inference, swap_head
+from lit_shift.functional.self_check import using_tf32
 from lit_shift.inference import cuda
 from lit_shift.inference.cuda_program import CONV
 from lit_shift.inference.self_check import network_faults
@@ -22,6 +22,7 @@ from lit_shift.models.addressnet import SlidingBlock
 from lit_shift.models.blocks import AddressBlock, Chain
 from lit_shift.models.layers import FeatureMapShift, ShiftConv2d
 from lit_shift.models.mobilenet import address_block
+from lit_shift.native import build
 from tests.inference.strategies import networks
 from tests.support import DEVICE, KERNELS, OpLog, assert_near, scramble_norms
 
@@ -37,15 +38,6 @@ MODES = {
 HEADLESS = {"num_classes": 0, "global_pool": ""}
 SMALL = {"stem_width": 8, "stages": [[16, 2, 2, 2, 2]]}
 each_mode = pytest.mark.parametrize("mode", MODES)
-
-
-@contextmanager
-def using_tf32(allowed):
-    before, torch.backends.cudnn.allow_tf32 = torch.backends.cudnn.allow_tf32, allowed
-    try:
-        yield
-    finally:
-        torch.backends.cudnn.allow_tf32 = before
 
 
 @pytest.fixture(autouse=True)
@@ -237,9 +229,29 @@ if KERNELS == "emulated":
         pretend(75)
         try:
             if mode == "bfloat16":  # on such a GPU, optimize_for_inference chooses float32
-                with pytest.raises(ValueError, match=r"needs compute capability 8\.0"):
+                with pytest.raises(ValueError, match=r"built for compute capability 8\.0"):
                     check(model, torch.randn(1, 3, 2, 3), mode)
             else:
                 check(model, torch.randn(1, 3, 2, 3), mode)
         finally:
             pretend(90)
+
+    def test_each_planted_missing_barrier_is_caught():
+        drop = ctypes.CDLL(os.environ["LIT_SHIFT_TEST_LIBRARY"]).emulator_drop_barrier
+        barriers = [
+            (file.name, number)
+            for file in (build.CPU.root / "cuda/network").iterdir()
+            for number, line in enumerate(file.read_text().splitlines(), 1)
+            if "__syncthreads()" in line
+        ]
+        model = create(groups=1, in_chans=4, stem_width=44, stages=[[44, 1, 1, 13]])
+        x = torch.randn(1, 4, 3, 4)
+        assert len(barriers) == 6
+        check(model, x)
+        try:
+            for file, line in barriers:
+                drop(file.encode(), line)
+                with pytest.raises(AssertionError, match="not close"):
+                    check(model, x)
+        finally:
+            drop(b"", 0)

@@ -93,14 +93,16 @@ void conv(const Layout& layout, const Step& step, T* workspace, const Limits& gp
 template <class T>
 void blocks(const Layout& layout, bool tf32, T* workspace) {
   const Limits gpu = limits();
-  if (std::is_same_v<T, __nv_bfloat16> && gpu.architecture < 80)
-    throw std::invalid_argument("a bfloat16 network needs compute capability 8.0");
+  cudaFuncAttributes built;  // a new GPU may be running an older one's code
+  check(cudaFuncGetAttributes(&built, folded_copy_kernel<T>));
+  if (std::is_same_v<T, __nv_bfloat16> && built.ptxVersion < 80)
+    throw std::invalid_argument("a bfloat16 network needs kernels built for compute capability 8.0 or later");
   for (const Step& step : layout.program.steps.subspan(1)) {
     if (step.kind == kCopy) {
       const Map<T> source(layout, step.source, workspace), target(layout, step.target, workspace);
       launch<kEarly>(folded_copy_kernel<T>, ceil_div(Index(target.rows) * target.pitch / kQuad, kThreads), 0,
                      source, target, reinterpret_cast<const Read*>(&layout.program.constants[step.offset]));
-    } else if (tf32 && gpu.architecture >= 80) {
+    } else if (tf32 && built.ptxVersion >= 80) {
       conv<T, true>(layout, step, workspace, gpu);
     } else {
       conv<T, sizeof(T) == 2>(layout, step, workspace, gpu);
