@@ -117,19 +117,19 @@ struct FmaSums {
 template <class T>
 LIT_SHIFT_DEVICE void join(const ConvArgs<T>& args, int item) {
   const Map<T>&from = args.shortcut, &to = args.target;
-  const int row = args.joined_quads.quotient(item), column = (item - row * args.joined_quads.value) * kQuad;
+  const int row = args.joined_quads.into(item), column = (item - row * args.joined_quads.value) * kQuad;
   const Pixel pixel = to.pixel(row);
-  const int y = to.width.quotient(pixel.index), x = pixel.index - y * to.width.value;
+  const int y = to.by_width.into(pixel.index), x = pixel.index - y * to.width;
   const int stride = args.stride, reach = stride - 1;
-  const T* centre = from.at({pixel.sample, (y * from.width.value + x) * stride}) + column;
+  const T* centre = from.at({pixel.sample, (y * from.width + x) * stride}) + column;
   wait_for_previous_kernel();
   if (row >= to.rows) return;
   PackedQuad<T> taps[9] = {};
   LIT_SHIFT_UNROLL for (int tap = 0; tap < 9; ++tap) {
     const int dy = tap / 3 - 1, dx = tap % 3 - 1;
     if ((reach || tap == 4) && unsigned(y * stride + dy) < unsigned(from.height) &&
-        unsigned(x * stride + dx) < unsigned(from.width.value))
-      taps[tap] = *reinterpret_cast<const PackedQuad<T>*>(centre + Index(dy * from.width.value + dx) * from.pitch);
+        unsigned(x * stride + dx) < unsigned(from.width))
+      taps[tap] = *reinterpret_cast<const PackedQuad<T>*>(centre + Index(dy * from.width + dx) * from.pitch);
   }
   Quad mean{};
   LIT_SHIFT_UNROLL for (const auto& tap : taps) {
@@ -152,8 +152,8 @@ __global__ void __launch_bounds__(kThreads, kTensorCores ? 3 : 2)
   // The shuffle tells the compiler that a warp's lanes branch alike.
   const int warp = __shfl_sync(0xffffffff, threadIdx.x / kWarp, 0), lane = threadIdx.x % kWarp, t = lane % 4;
   const int split = 1 << args.log_split, share = warp & (split - 1);
-  const int row_tile = args.all_tiles.quotient(blockIdx.x), tile = blockIdx.x - row_tile * args.all_tiles.value;
-  const int group = args.group_tiles.quotient(tile);
+  const int row_tile = args.all_tiles.into(blockIdx.x), tile = blockIdx.x - row_tile * args.all_tiles.value;
+  const int group = args.group_tiles.into(tile);
   const int first_unit = (tile - group * args.group_tiles.value) * args.tile_units;
   const int units = min(args.tile_units, args.units - first_unit);
 
@@ -167,8 +167,8 @@ __global__ void __launch_bounds__(kThreads, kTensorCores ? 3 : 2)
   const int row = ((row_tile * kWarps + warp) >> args.log_split) * kWarpRows + lane / 4;
   const auto input = [](const ConvArgs<T>& args, int row) {
     const Pixel pixel = args.target.pixel(min(row, args.target.rows - 1));
-    const int y = args.target.width.quotient(pixel.index), x = pixel.index - y * args.target.width.value;
-    return args.source.at({pixel.sample, (y * args.source.width.value + x) * args.stride});
+    const int y = args.target.by_width.into(pixel.index), x = pixel.index - y * args.target.width;
+    return args.source.at({pixel.sample, (y * args.source.width + x) * args.stride});
   };
   const T* inputs[] = {input(args, row), input(args, row + 8)};
 
@@ -193,7 +193,7 @@ __global__ void __launch_bounds__(kThreads, kTensorCores ? 3 : 2)
     int offsets[kRoundSteps];
     LIT_SHIFT_UNROLL for (int i = 0; i < kRoundSteps; ++i) {
       const Read read = reads[(done + min(share + i * split, steps - 1)) * 4 + t];
-      offsets[i] = (read.dy * source.width.value + read.dx) * source.pitch + read.column;
+      offsets[i] = (read.dy * source.width + read.dx) * source.pitch + read.column;
     }
 
     if (!done) wait_for_previous_kernel();

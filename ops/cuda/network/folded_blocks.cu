@@ -12,7 +12,7 @@ LIT_SHIFT_KERNEL folded_copy_kernel(const Map<T> source, const Map<T> target, co
   const int quads = target.pitch / kQuad, row = thread_index() / quads;
   const int column = (thread_index() - Index(row) * quads) * kQuad;
   const Pixel pixel = target.pixel(row);
-  const int width = target.width.value, y = target.width.quotient(pixel.index), x = pixel.index - y * width;
+  const int width = target.width, y = target.by_width.into(pixel.index), x = pixel.index - y * width;
   wait_for_previous_kernel();
   if (row >= target.rows) return;
   Quad quad{};
@@ -65,7 +65,8 @@ Tiling choose_tiling(const Step& step, Index rows, bool tensor_cores, const Limi
 template <class T, bool kTensorCores>
 void conv(const Layout& layout, const Step& step, T* workspace, const Limits& gpu) {
   const auto maps = layout.program.maps;
-  ConvArgs<T> args{{layout, step.source, workspace}, {layout, step.target, workspace}};
+  ConvArgs<T> args{};
+  args.source = {layout, step.source, workspace}, args.target = {layout, step.target, workspace};
   if (step.shortcut >= 0) {
     args.shortcut = {layout, step.shortcut, workspace};
     args.shortcut.data += step.shortcut_column;

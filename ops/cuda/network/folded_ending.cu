@@ -7,8 +7,8 @@ namespace {
 
 template <class T>
 LIT_SHIFT_KERNEL planes_kernel(const Map<T> map, float* out) {
-  const Index plane = thread_index() / map.pixels.value;
-  const Pixel pixel{int(plane / map.channels), int(thread_index() - plane * map.pixels.value)};
+  const Index plane = thread_index() / map.pixels;
+  const Pixel pixel{int(plane / map.channels), int(thread_index() - plane * map.pixels)};
   wait_for_previous_kernel();
   if (thread_index() < Index(map.rows) * map.channels)
     out[thread_index()] = widen(map.at(pixel)[map.first + plane - Index(pixel.sample) * map.channels]);
@@ -19,19 +19,19 @@ template <class T>
 LIT_SHIFT_KERNEL means_kernel(const Map<T> map, const Divisor tiles, float* means) {
   constexpr int kInFlight = 8;
   start_next_kernel();
-  const int sample = tiles.quotient(blockIdx.x), warp = threadIdx.x / kWarp, lane = threadIdx.x % kWarp;
+  const int sample = tiles.into(blockIdx.x), warp = threadIdx.x / kWarp, lane = threadIdx.x % kWarp;
   const int channel = (blockIdx.x - sample * tiles.value) * kWarp + lane;
   const T* column = map.at({sample, 0}) + map.first + min(channel, map.channels - 1);
   wait_for_previous_kernel();
   float sum = 0;
-  for (int first = warp; first < map.pixels.value; first += kInFlight * kWarps) {
+  for (int first = warp; first < map.pixels; first += kInFlight * kWarps) {
     T values[kInFlight];
     LIT_SHIFT_UNROLL for (int i = 0; i < kInFlight; ++i) {
-      values[i] = column[Index(min(first + i * kWarps, map.pixels.value - 1)) * map.pitch];
+      values[i] = column[Index(min(first + i * kWarps, map.pixels - 1)) * map.pitch];
     }
     float own = 0;
     LIT_SHIFT_UNROLL for (int i = 0; i < kInFlight; ++i) {
-      own += first + i * kWarps < map.pixels.value ? widen(values[i]) : 0;
+      own += first + i * kWarps < map.pixels ? widen(values[i]) : 0;
     }
     sum += own;
   }
@@ -40,7 +40,7 @@ LIT_SHIFT_KERNEL means_kernel(const Map<T> map, const Divisor tiles, float* mean
   __syncthreads();
   if (warp || channel >= map.channels) return;
   LIT_SHIFT_UNROLL for (int other = 1; other < kWarps; ++other) sum += parts[other][lane];
-  means[Index(sample) * map.channels + channel] = sum / map.pixels.value;
+  means[Index(sample) * map.channels + channel] = sum / map.pixels;
 }
 
 // A warp takes one class of one sample, and fetches its first weights before the means are ready.

@@ -17,10 +17,10 @@ template <class T>
 LIT_SHIFT_KERNEL folded_stem_kernel(const float* images, const Images shape, int stride, const Quad* constants,
                                     const Divisor tiles, const Map<T> target) {
   start_next_kernel();
-  const int row_tile = tiles.quotient(blockIdx.x), first_quad = (blockIdx.x - row_tile * tiles.value) * kQuads;
+  const int row_tile = tiles.into(blockIdx.x), first_quad = (blockIdx.x - row_tile * tiles.value) * kQuads;
   const int row = row_tile * kPixels + threadIdx.x / kPixelThreads, quad = threadIdx.x % kPixelThreads;
   const Pixel pixel = target.pixel(min(row, target.rows - 1));
-  const int y = target.width.quotient(pixel.index), x = pixel.index - y * target.width.value;
+  const int y = target.by_width.into(pixel.index), x = pixel.index - y * target.width;
   const int channels = shape.channels, height = shape.height, width = shape.width;
   const Index plane = shape.height * shape.width;
   const float* centre = images + Index(pixel.sample) * channels * plane + (Index(y) * width + x) * stride;

@@ -1,24 +1,11 @@
 // A map as the kernels see it, and the one way in which they write it. program.h has the layout.
 #pragma once
 
-#include <bit>
-
+#include "../divisor.cuh"
 #include "../instructions.cuh"
 #include "layout.h"
 
 namespace lit_shift::cuda::network {
-
-// Divides numbers below 2^31 with one multiplication.
-struct Divisor {
-  int value, shift;
-  unsigned factor;
-
-  Divisor() = default;
-  explicit Divisor(Index divisor) : value(divisor), shift(std::bit_width(unsigned(divisor - 1))) {
-    factor = (((Index(1) << shift) - divisor) << 32) / divisor + 1;
-  }
-  LIT_SHIFT_DEVICE int quotient(int x) const { return (__umulhi(x, factor) + x) >> shift; }
-};
 
 struct Pixel {
   int sample, index;
@@ -48,8 +35,8 @@ LIT_SHIFT_DEVICE Quad unpacked(const PackedQuad<T> packed) {
 template <class T>
 struct Map {
   T* data;  // the first sample's first pixel
-  int pitch, first, channels, height, halo, span, rows;
-  Divisor width, pixels;
+  int pitch, first, channels, height, width, pixels, halo, span, rows;
+  Divisor by_width, by_pixels;
 
   Map() = default;
   Map(const Layout& layout, Index number, T* workspace) {
@@ -57,15 +44,15 @@ struct Map {
     const Plane plane = layout.plane(spec);
     data = workspace + layout.start(spec) + plane.halo * spec.pitch;
     pitch = spec.pitch, first = spec.first, channels = spec.channels;
-    height = plane.height, halo = plane.halo, span = plane.span();
-    rows = layout.images.batch * plane.pixels();
-    width = Divisor(plane.width), pixels = Divisor(plane.pixels());
+    height = plane.height, width = plane.width, pixels = plane.pixels();
+    halo = plane.halo, span = plane.span(), rows = layout.images.batch * pixels;
+    by_width = Divisor(width), by_pixels = Divisor(pixels);
   }
 
   // Of the batch's pixels, counted without halos.
   LIT_SHIFT_DEVICE Pixel pixel(int row) const {
-    const int sample = pixels.quotient(row);
-    return {sample, row - sample * pixels.value};
+    const int sample = by_pixels.into(row);
+    return {sample, row - sample * pixels};
   }
 
   LIT_SHIFT_DEVICE T* at(Pixel pixel) const {
@@ -86,8 +73,8 @@ struct Map {
       *reinterpret_cast<PackedQuad<T>*>(row + column) = {pack<T>(v[0], v[1]), pack<T>(v[2], v[3])};
     }
     if (pixel.index < halo) repeat<1>(row, pixel.index, column, quad, begin, end);
-    if (pixels.value - pixel.index <= halo)
-      repeat<-1>(row, pixels.value - 1 - pixel.index, column, quad, begin, end);
+    if (pixels - pixel.index <= halo)
+      repeat<-1>(row, pixels - 1 - pixel.index, column, quad, begin, end);
   }
 
  private:
@@ -98,8 +85,8 @@ struct Map {
                                int end) const {
     int columns[kQuad];
     LIT_SHIFT_UNROLL for (int i = 0; i < kQuad; ++i) columns[i] = column + i;
-    _Pragma("unroll 1") for (; distance < halo; distance += pixels.value) {
-      row += Index(kSide * pixels.value) * pitch;
+    _Pragma("unroll 1") for (; distance < halo; distance += pixels) {
+      row += Index(kSide * pixels) * pitch;
       LIT_SHIFT_UNROLL for (int i = 0; i < kQuad; ++i) {
         const unsigned channel = columns[i] - first;
         const bool wraps = channel == (kSide > 0 ? 0 : channels - 1);

@@ -4,6 +4,7 @@
 // A sample has fewer than 2^31 elements, so offsets within one are 32-bit.
 #pragma once
 
+#include "../divisor.cuh"
 #include "../instructions.cuh"
 #include "kernels.h"
 
@@ -52,18 +53,6 @@ LIT_SHIFT_DEVICE void insert(Chunk& chunk, int j, const T* from) {
   const unsigned bits = *reinterpret_cast<const Bits<T>*>(from);
   chunk.words[j * sizeof(T) / 4] |= bits << j * sizeof(T) % 4 * 8;
 }
-
-// Divides numbers below 2^31 by a multiplication.
-struct Divisor {
-  unsigned value, multiplier, shift = 0;
-
-  explicit Divisor(Index divisor) : value(divisor) {
-    while (Index{1} << shift < divisor) ++shift;
-    multiplier = (((Index{1} << shift) - divisor) << 32) / divisor + 1;
-  }
-
-  LIT_SHIFT_DEVICE unsigned into(unsigned n) const { return (__umulhi(n, multiplier) + n) >> shift; }
-};
 
 // A `Grid` for the device.
 struct Size {
