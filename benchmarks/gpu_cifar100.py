@@ -164,7 +164,7 @@ def main() -> None:
     module = CIFAR100DataModule(args.root, **recipe["data"].get("init_args", {}))
     data = ResidentData(module, seed, args.device)
     torch.manual_seed(seed)
-    classifier = Classifier(**recipe["model"], num_classes=len(module.classes))
+    classifier = Classifier(**recipe["model"])
     results: dict[str, Any] = {
         "recipe": args.recipe,
         "backend": os.environ["LIT_SHIFT_BACKEND"],

@@ -2,7 +2,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from lit_shift.native import backend
+from lit_shift.native import backend, build, loaders
 from tests.support import DEVICE, KERNELS
 
 settings.register_profile(
@@ -20,6 +20,8 @@ if KERNELS == "emulated":
 
     emulation.install()
 elif KERNELS == "cuda":
+    # Without the first-use check, a wrong kernel fails its own tests and not all of them.
+    backend.LOADERS["cuda"] = loaders.UncheckedLoader(build.cuda_library().load())
     torch.set_default_device("cuda")
 if KERNELS != "cpu":
     torch.backends.cudnn.allow_tf32 = False
@@ -35,7 +37,6 @@ def pytest_collection_modifyitems(config, items):
 @pytest.fixture(scope="session", autouse=True)
 def _own_cache(tmp_path_factory):
     """Data sets are prepared into the cache, so the tests get one that shares only the kernels."""
-    backend.LOADERS[DEVICE].make_ready()
     kernels, own = backend.LOADERS[DEVICE].load().parent, tmp_path_factory.mktemp("cache")
     for path in {*kernels.glob("*.*")} - {*kernels.glob("*.lock")}:
         (own / path.name).symlink_to(path)

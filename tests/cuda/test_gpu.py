@@ -10,6 +10,7 @@ from torch._inductor import cudagraph_trees
 
 from lit_shift import HashedSGD, ShiftConv2d, swap_head, targets
 from tests.samples import TINY
+from tests.support import HALF
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 
@@ -25,7 +26,7 @@ def trainee(scoring, device="cuda"):
 
         def step():
             model.head.fc.samples_seen = 0  # a graph keeps one order among ties
-            with torch.autocast("cuda", torch.bfloat16, cache_enabled=False), targets(model, y):
+            with torch.autocast("cuda", HALF, cache_enabled=False), targets(model, y):
                 loss = F.cross_entropy(model(x), y)
             loss.backward()
             optimizer.step()

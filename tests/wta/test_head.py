@@ -10,7 +10,7 @@ from torch import nn
 
 from lit_shift import WTAHashHead, targets
 from lit_shift.wta import exact, seeded
-from tests.support import DEVICE, OpLog, assert_near, clustered, using_backend
+from tests.support import DEVICE, HALF, OpLog, assert_near, clustered, using_backend
 
 SCORINGS = ["lookup", "votes"]
 
@@ -267,8 +267,8 @@ def test_other_precisions(kind):
     if kind != "autocast":
         layer, x = layer.to(kind), x.to(kind)
     head = WTAHashHead.from_linear(layer, num_active=300)
-    with torch.autocast(DEVICE, torch.bfloat16, enabled=kind == "autocast"), targets(head, y):
-        x = x.bfloat16() if kind == "autocast" else x
+    with torch.autocast(DEVICE, HALF, enabled=kind == "autocast"), targets(head, y):
+        x = x.to(HALF) if kind == "autocast" else x
         pairs = [(head(x), layer(x)), (head.loss(x, y), F.cross_entropy(layer(x), y))]
         pairs.append((head.topk(x, 2)[0], layer(x).topk(2).values))
     for ours, theirs in pairs:

@@ -1,0 +1,77 @@
+"""What the GPU benchmarks record, rehearsed on the CPU. Their speeds are not tested."""
+
+import json
+import sys
+import time
+
+import pytest
+import torch
+
+from benchmarks import devices, gpu_check, gpu_cifar100
+from lit_shift.data import CIFAR100DataModule
+
+
+def run(module, monkeypatch, out, *options):
+    arguments = ["--device", "cpu", "--out", out, *options]
+    monkeypatch.setattr(sys, "argv", [module.__name__, *map(str, arguments)])
+    try:
+        module.main()
+    except SystemExit as ending:
+        return ending.code, json.loads(out.read_text())
+    return None, json.loads(out.read_text())
+
+
+def test_gpu_check_saves_as_it_goes_and_keeps_other_stages(monkeypatch, tmp_path):
+    def statuses(code, *options):
+        monkeypatch.setattr(gpu_check, "COMPARISON", code)
+        failed, saved = run(gpu_check, monkeypatch, out, "--stage", *options)
+        return failed, {job["stage"]: job["status"] for job in saved["stages"].values()}
+
+    out = tmp_path / "check.json"
+    assert statuses("", "ops", "--seconds=-1") == (True, {"ops": "not run"})
+    late = statuses("import time; time.sleep(100)", "sanitizer", "--seconds=1")
+    assert late == (True, {"ops": "not run", "sanitizer": "out of time"})
+    assert statuses("raise SystemExit(1)", "sanitizer")[1]["sanitizer"] == "failed"
+    saved_meanwhile = f"assert 'started' in open({str(out)!r}).read()"
+    assert statuses(saved_meanwhile, "sanitizer") == (False, {**late[1], "sanitizer": "passed"})
+    assert list(tmp_path.iterdir()) == [out]
+
+    out.write_text('{"another": "file"}')
+    message, kept = run(gpu_check, monkeypatch, out, "--stage", "ops")
+    assert "not a file of gpu_check" in message and kept == {"another": "file"}
+
+
+def test_a_slow_peer_is_dropped_with_its_time_and_ours_never_is():
+    def slow():
+        time.sleep(0.05)
+
+    turns = {"slow": (slow, 1), "quick": (lambda: None, 1), "native": (slow, 1)}
+    result = devices.contest(turns, "cpu", 2, drop_beyond=1.5)
+    assert list(result["ms"]) == result["compared"] == ["quick", "native"]
+    assert result["dropped_after_first_ms"]["slow"] >= 50
+
+
+def test_the_resident_batches_are_those_of_the_torch_loader(cifar_folders):
+    module = CIFAR100DataModule(cifar_folders, batch_size=5, loader="torch")
+    loader = module.train_dataloader()
+    loader.sampler.set_epoch(3)
+    resident = gpu_cifar100.ResidentData(module, 0, "cpu").epoch(3)
+    torch.testing.assert_close(resident, [tuple(batch) for batch in loader], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(("limit", "finished"), [("--seconds=0", False), ("--seconds=999", True)])
+def test_a_recipe_run_says_whether_it_finished(
+    monkeypatch, tmp_path, cifar_folders, limit, finished
+):
+    recipe = tmp_path / "recipe.yaml"
+    model = {"model_kwargs": {"stages": [[48, 1, 2]]}, "milestones": [1], "factors": [0.5]}
+    settings = {"seed_everything": 0, "trainer": {"max_epochs": 2}, "model": model, "data": {}}
+    recipe.write_text(json.dumps(settings))
+    monkeypatch.setattr(gpu_cifar100, "shipped", lambda: {"cifar100/addressnet_20": recipe})
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", False)  # main sets it
+    _, saved = run(gpu_cifar100, monkeypatch, tmp_path / "run.json", cifar_folders, limit)
+    (last,) = saved["tests"]
+    assert saved["finished"] == finished
+    assert (last["steps"], last["rate"]) == (
+        (saved["planned_steps"], 0.05) if finished else (1, 0.1)
+    )
