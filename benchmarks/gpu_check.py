@@ -29,9 +29,10 @@ from lit_shift import __version__
 ROOT = Path(__file__).parents[1]
 STAGE_SECONDS = 570
 PYTHON = sys.executable
+GPU_TESTS = sorted(str(file.relative_to(ROOT)) for file in ROOT.glob("tests/cuda/test_gpu*.py"))
 SUITES = {
     "ops": ["tests/functional"],
-    "models": ["tests/models", "tests/wta", "tests/inference", "tests/cuda/test_gpu.py"],
+    "models": ["tests/models", "tests/wta", "tests/inference", *GPU_TESTS],
 }
 SUITES["models"] += ["tests/cuda/test_gpu_inference.py"]
 SANITIZERS = ["memcheck", "racecheck", "synccheck"]
