@@ -37,9 +37,9 @@ std::vector<Packed<T>> weights_of(const std::vector<BlockOf<T>>& chain, bool tra
   std::vector<Weight> weights;
   for (const BlockOf<T>& b : chain) {
     const BlockShape& s = b.shape;
-    for (const Weight& w : {Weight(b.first.weight, s.groups, s.mid, s.in),
-                            Weight(b.second.weight, s.groups, s.branch, s.mid)})
-      weights.push_back(transposed ? w.transpose() : w);
+    const Weight both[] = {Weight(b.first.weight, s.groups, s.mid, s.in),
+                           Weight(b.second.weight, s.groups, s.branch, s.mid)};
+    for (const Weight& w : both) weights.push_back(transposed ? w.transpose() : w);
   }
   return pack_weights<T>(weights);
 }
