@@ -174,8 +174,8 @@ struct Run {
   }
 
   // Whether the run at this offset has that many aligned chunks inside a sample of this length.
-  static LIT_SHIFT_DEVICE bool fits(unsigned offset, int chunks, int length) {
-    return offset >= kChunk<T> && Index(offset) + chunks * kChunk<T> <= length;
+  static LIT_SHIFT_DEVICE bool fits(int offset, int chunks, int length) {
+    return offset >= kChunk<T> && offset <= length - chunks * kChunk<T>;
   }
 
   LIT_SHIFT_DEVICE Chunk from(const Chunk& low, const Chunk& high) const {
