@@ -88,14 +88,18 @@ LIT_SHIFT_KERNEL weight_grad_kernel(const __grid_constant__ Correlation<T> job,
     stage = stage + 1 == stages ? 0 : stage + 1;
   }
 
-  float* part = job.parts + (Index(member) * job.groups + group) * job.rows.rows * job.depths.rows;
-  LIT_SHIFT_UNROLL for (int i = 0; i < kDown * kAcross * 8; ++i) {
-    const int m = i / 8 / kAcross, n = i / 8 % kAcross, lane = threadIdx.x % kWarp;
-    const int row = warp_row + m * 2 * kTile + i / 2 % 2 * 8 + lane / 4;
-    const int depth = warp_depth + n * kWarpsAcross * kTile + i / 4 % 2 * 8 + lane % 4 * 2 + i % 2;
-    if (row < rows.count && depth < depths.count)
-      part[Index(first_row + row) * job.row_pitch + Index(first_depth + depth) * job.depth_pitch] =
-          product.sums[m][n][i / 4 % 2][i % 4];
+  const int row = warp_row + threadIdx.x % kWarp / 4, depth = warp_depth + threadIdx.x % 4 * 2;
+  float* part = job.parts + (Index(member) * job.groups + group) * job.rows.rows * job.depths.rows +
+                Index(first_row + row) * job.row_pitch + Index(first_depth + depth) * job.depth_pitch;
+  LIT_SHIFT_UNROLL for (int i = 0; i < 2 * kDown; ++i) {
+    const int below = i / 2 * 2 * kTile + i % 2 * 8;
+    if (row + below >= rows.count) break;
+    LIT_SHIFT_UNROLL for (int j = 0; j < 4 * kAcross; ++j) {
+      const int right = j / 4 * kWarpsAcross * kTile + j / 2 % 2 * 8 + j % 2;
+      if (depth + right >= depths.count) break;
+      part[Index(below) * job.row_pitch + Index(right) * job.depth_pitch] =
+          product.sums[i / 2][j / 4][j / 2 % 2][i % 2 * 2 + j % 2];
+    }
   }
 }
 
