@@ -77,7 +77,8 @@ def planted(tmp_path_factory):
 def test_no_kernel_uses_local_memory(library):
     kernels = sass.read(library)
     assert {kernel.architecture for kernel in kernels} == {75, 80, 90}
-    assert not with_local_memory(kernels)
+    found = with_local_memory(kernels)
+    assert not found, "\n".join(f"{name} on sm_{sm}" for name, sm in sorted(found))
 
 
 @pytest.mark.toolkit
