@@ -137,16 +137,17 @@ class Stage:
         if module == "gpu_steps" and self.name != "head":
             forms = gpu_steps.COMPILED_FORMS if self.device == "cuda" else gpu_steps.FORMS
             warm = [*command, "--compile-only", "--sides"]
-            self._together([Job(f"{self.name}, {form}", [*warm, form]) for form in forms])
+            jobs = [Job(f"{self.name}, {form}", [*warm, form]) for form in forms]
+            self._together(jobs, most=2)  # at the full size, each takes over 20 GB
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, "figures.json")
             command += ["--out", str(path), *(["--rounds=3"] if self.device == "cpu" else [])]
             self._together([Job(self.name, command)])
             self.report.add_figures(self.name, path)
 
-    def _together(self, jobs: list[Job]) -> None:
+    def _together(self, jobs: list[Job], most: int = 8) -> None:
         env = self.env | ({"OMP_NUM_THREADS": "1"} if len(jobs) > 1 else {})
-        with ThreadPoolExecutor(os.cpu_count()) as pool:
+        with ThreadPoolExecutor(min(os.cpu_count() or 1, most)) as pool:
             try:
                 list(pool.map(lambda job: self._run_job(job, env), jobs))
             except KeyboardInterrupt:

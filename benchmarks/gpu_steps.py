@@ -45,6 +45,7 @@ NETWORK_SIDES, HEAD_SIDES = (
     ["native", "dense", "compiled dense"],
 )
 SIDES = NETWORK_SIDES + HEAD_SIDES[1:]
+YARDSTICK = "sliced, matmul"  # of errors: it needs no search for cuDNN's grouped convolutions
 DROP_BEYOND = 1.5
 
 
@@ -62,8 +63,8 @@ def _wrong_sides(
     def error(step: Callable[[], Any]) -> float:
         return ((step()[1] - exact).norm() / exact.norm()).item()
 
-    errors = {side: error(step) for side, step in {**steps, "sliced": yardstick}.items()}
-    return errors, [side for side in steps if not errors[side] < 2 * errors["sliced"]]
+    errors = {side: error(step) for side, step in {**steps, YARDSTICK: yardstick}.items()}
+    return errors, [side for side in steps if not errors[side] < 2 * errors[YARDSTICK]]
 
 
 def network_turns(
@@ -75,8 +76,9 @@ def network_turns(
     labels = torch.randint(model.num_classes, (batch,), device=device)
     models = plain_variants(model)
     torch.backends.cudnn.benchmark = False  # these two calls are not timed
-    stepper(models["channels-last"], "reference", images[:2], labels[:2])()  # makes its indices
-    exact = stepper(models["sliced"], "reference", images, labels)() if "native" in sides else None
+    if any("channels-last" in side for side in sides):
+        stepper(models["channels-last"], "reference", images[:2], labels[:2])()  # makes its indices
+    exact = stepper(models[YARDSTICK], "reference", images, labels)() if "native" in sides else None
     torch.backends.cudnn.benchmark = True
     torch.compiler.reset()
     models["native"] = model
@@ -90,7 +92,7 @@ def network_turns(
     }
     steps, facts = {side: step for side, step in every.items() if side in sides}, {}
     if exact:
-        errors, wrong = _wrong_sides(steps, exact[1], every["sliced"])
+        errors, wrong = _wrong_sides(steps, exact[1], every[YARDSTICK])
         if "native" in wrong:
             raise SystemExit(f"{name}: the gradients' errors against float32 are {errors}")
         steps = {side: step for side, step in steps.items() if side not in wrong}

@@ -4,10 +4,11 @@ python -m benchmarks.machine_code
 
 For each kernel it gives the launches in a step; the threads, registers and shared memory of a
 block; and the share of a multiprocessor's warps that these let be resident. For the main loop it
-gives the instructions, those on tensor cores (MMA), and for each of those the instructions and the
-bytes that a warp loads from global memory, from shared memory, and through generic addresses, which
-may be of either; and the mean bytes of one thread's global load. Instructions are counted in the
-listing, so both arms of a branch count, and an inner loop counts once.
+gives the instructions listed. The rest is of the loop's fast path, which leaves out arms for ragged
+edges: its instructions, and those on tensor cores (MMA); for each of those, the instructions and
+the bytes that a warp loads from global memory, from shared memory, and through generic addresses,
+which may be of either; and the mean bytes of one thread's global load. Nothing is run, so a
+predicated instruction always counts, and an inner loop counts once.
 """
 
 import functools
@@ -53,7 +54,8 @@ COLUMNS = {
     "shared_bytes": "shared",
     "occupancy": "occupancy",
     "loop_instructions": "loop",
-    "loop_mma": "MMA",
+    "path_instructions": "path",
+    "path_mma": "MMA",
     "instructions_per_mma": "instr/MMA",
     "global_bytes_per_mma": "global/MMA",
     "shared_bytes_per_mma": "shared/MMA",
@@ -71,14 +73,16 @@ def occupancy(gpu: Gpu, threads: int, registers: int, shared_bytes: int) -> floa
     return min(min(gpu.warps, by_registers) // warps, by_shared, gpu.blocks) * warps / gpu.warps
 
 
-def loop_figures(loop: list[sass.Instruction]) -> dict[str, float]:
-    if not loop:
+def loop_figures(kernel: sass.Kernel) -> dict[str, float]:
+    if not (loop := kernel.main_loop()):
         return {}
-    products = sum(own.on_tensor_cores for own in loop)
-    loads = {s: [own.bytes_per_thread for own in loop if own.loads_from == s] for s in sass.SPACES}
-    figures: dict[str, float] = {"loop_instructions": len(loop), "loop_mma": products}
+    path = kernel.fast_path(loop)
+    products = sum(own.on_tensor_cores for own in path)
+    loads = {s: [own.bytes_per_thread for own in path if own.loads_from == s] for s in sass.SPACES}
+    figures: dict[str, float] = {"loop_instructions": len(loop.body)}
+    figures |= {"path_instructions": len(path), "path_mma": products}
     if products:
-        figures["instructions_per_mma"] = round(len(loop) / products, 1)
+        figures["instructions_per_mma"] = round(len(path) / products, 1)
         for space, widths in loads.items():
             figures[f"{space}_bytes_per_mma"] = round(sass.WARP * sum(widths) / products)
     if loads["global"]:
@@ -121,7 +125,7 @@ def rows_for(work: str, checkout: Path, architecture: int, recorder: Path) -> li
         row = {"kernel": sass.readable(name), "launches": count, "threads": threads}
         row |= {"registers": kernel.registers, "shared_bytes": shared}
         row |= {"occupancy": round(occupancy(gpu, threads, kernel.registers, shared), 2)}
-        row |= {"local_memory": kernel.uses_local_memory(), **loop_figures(kernel.main_loop())}
+        row |= {"local_memory": kernel.uses_local_memory(), **loop_figures(kernel)}
         rows.append(row)
     return rows
 

@@ -7,6 +7,7 @@ import shutil
 import subprocess
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
@@ -43,6 +44,14 @@ class Instruction(NamedTuple):
         return next((_BYTES[m] for m in self.modifiers if m in _BYTES), 4)
 
 
+class Loop(NamedTuple):
+    """As indices into a kernel's code."""
+
+    head: int
+    ends: list[int]  # the jumps back to the head
+    body: set[int]
+
+
 @dataclass
 class Kernel:
     name: str  # mangled
@@ -56,31 +65,36 @@ class Kernel:
         """A miscompiled store may go there although the kernel has reserved none."""
         return self.local_bytes > 0 or any(i.opcode in ("LDL", "STL") for i in self.code)
 
-    def loops(self) -> list[frozenset[int]]:
-        """The natural loops, as indices into `code`."""
+    @cached_property
+    def successors(self) -> list[list[int]]:
+        """What may run after each instruction, as indices into `code`."""
         places = {instruction.address: index for index, instruction in enumerate(self.code)}
         after: list[list[int]] = [[] for _ in self.code]
-        before: list[list[int]] = [[] for _ in self.code]
         for index, own in enumerate(self.code):
-            always = own.opcode in ("BRA", "EXIT", "RET") and not (
-                own.predicate or "," in own.operands
-            )
-            if not always and index + 1 < len(self.code):
+            conditional = own.predicate or "," in own.operands
+            goes_on = conditional or own.opcode not in ("BRA", "EXIT", "RET")
+            if goes_on and index + 1 < len(self.code):
                 after[index].append(index + 1)
             if own.opcode == "BRA":
                 after[index].append(places[int(own.operands.rpartition("0x")[2], 16)])
-            for target in after[index]:
+        return after
+
+    def loops(self) -> list[Loop]:
+        """The natural loops."""
+        before: list[list[int]] = [[] for _ in self.code]
+        for index, targets in enumerate(self.successors):
+            for target in targets:
                 before[target].append(index)
         loops = []
         for head, sources in enumerate(before):
             if jumps := [index for index in sources if index > head]:
                 # Code that was moved out of line jumps back too, but is reached without the head.
-                outside = _reached([0], after, head)
+                outside = _reached([0], self.successors, head)
                 if ends := [index for index in jumps if index not in outside]:
-                    loops.append(frozenset({head, *_reached(ends, before, head)}))
+                    loops.append(Loop(head, ends, {head, *_reached(ends, before, head)}))
         return loops
 
-    def main_loop(self) -> list[Instruction]:
+    def main_loop(self) -> Loop | None:
         """An innermost loop with tensor-core instructions and global loads, or else with either.
 
         Of several, it is the one with most of the former, and then the longest.
@@ -89,11 +103,51 @@ class Kernel:
         loads = {i for i, own in enumerate(self.code) if own.loads_from == "global"}
         loops = self.loops()
         for needs in ((products, loads), (products,), (loads,)):
-            fit = [loop for loop in loops if all(loop & need for need in needs)]
-            if innermost := [loop for loop in fit if not any(other < loop for other in fit)]:
-                best = max(innermost, key=lambda loop: (len(loop & products), len(loop)))
-                return [self.code[index] for index in sorted(best)]
-        return []
+            fit = [loop for loop in loops if all(loop.body & need for need in needs)]
+            if innermost := [a for a in fit if not any(b.body < a.body for b in fit)]:
+                return max(innermost, key=lambda loop: (len(loop.body & products), len(loop.body)))
+        return None
+
+    def fast_path(self, loop: Loop) -> list[Instruction]:
+        """The shortest turn that has the most tensor-core instructions and widest global loads.
+
+        So it leaves out arms for ragged edges. It passes through an inner loop at most once.
+        """
+        widths = {
+            i: self.code[i].bytes_per_thread
+            for i in loop.body
+            if self.code[i].loads_from == "global"
+        }
+        # Without 16-byte loads there is no fast arm to prefer, and all bytes count.
+        gains = {i: n for i, n in widths.items() if n == 16} or widths
+        order = _topological(loop.head, self.successors, loop.body)
+        rank = {index: place for place, index in enumerate(order)}
+        best: dict[int, tuple[tuple[int, int, int], int | None]] = {loop.head: ((0, 0, 0), None)}
+        for index in order:
+            (products, loaded, shortness), own = best[index][0], self.code[index]
+            score = (products + own.on_tensor_cores, loaded + gains.get(index, 0), shortness - 1)
+            for target in self.successors[index]:
+                if rank.get(target, -1) > rank[index] and (
+                    target not in best or score > best[target][0]
+                ):
+                    best[target] = (score, index)
+        path, last = [], max(loop.ends, key=lambda end: best[end][0])
+        while last is not None:
+            path.append(self.code[last])
+            last = best[last][1]
+        return path[::-1]
+
+
+def _topological(start: int, edges: list[list[int]], within: set[int]) -> list[int]:
+    """Reverse postorder, in which only the edges that close a loop point backwards."""
+    finished, seen, stack = [], {start}, [start]
+    while stack:
+        if fresh := [index for index in edges[stack[-1]] if index in within and index not in seen]:
+            seen.add(fresh[0])
+            stack.append(fresh[0])
+        else:
+            finished.append(stack.pop())
+    return finished[::-1]
 
 
 def _reached(starts: list[int], edges: list[list[int]], barred: int) -> set[int]:

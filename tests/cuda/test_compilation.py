@@ -34,11 +34,17 @@ __global__ void indexes(float* p, int place) {
 // As nvcc 13.0 can compile a store through a lambda that captures `this`. It reserves no memory.
 __global__ void stores_astray(float* p) { asm volatile("st.local.f32 [%0], 0f00000000;" ::"l"(p)); }
 
-// Each turn loads 16 bytes for two products.
+// Each turn loads 16 bytes for two products: at once, or on a slow arm one by one.
 __global__ void multiplies(const uint4* p, float* out, int turns) {
   float c[4] = {};
   _Pragma("unroll 1") for (int i = 0; i < turns; ++i) {
-    const uint4 v = p[32 * i + threadIdx.x];
+    uint4 v = {};
+    if (i != turns / 2) {
+      v = p[32 * i + threadIdx.x];
+    } else {
+      const volatile unsigned char* bytes = reinterpret_cast<const unsigned char*>(p);
+      _Pragma("unroll") for (int j = 0; j < 32; ++j) v.x = v.x * v.x + bytes[j];
+    }
     _Pragma("unroll") for (int j = 0; j < 2; ++j)
       asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5}, {%6},"
           "{%0,%1,%2,%3};"
@@ -89,10 +95,11 @@ def test_each_planted_use_of_local_memory_is_found(planted):
 
 @pytest.mark.toolkit
 def test_a_planted_main_loop_is_counted(planted):
-    loops = [kernel.main_loop() for kernel in planted if "multiplies" in kernel.name]
-    assert len(loops) == 3
-    for figures in map(machine_code.loop_figures, loops):
-        assert figures["loop_mma"] == 2 and figures["loop_instructions"] < 20
+    kernels = [kernel for kernel in planted if "multiplies" in kernel.name]
+    assert len(kernels) == 3
+    for figures in map(machine_code.loop_figures, kernels):
+        assert figures["path_mma"] == 2
+        assert figures["path_instructions"] < 30 < 50 < figures["loop_instructions"]
         assert (figures["bytes_per_global_load"], figures["global_bytes_per_mma"]) == (16, 256)
 
 
@@ -113,7 +120,7 @@ def test_the_report_follows_a_real_step(tmp_path):
     assert result.returncode == 0, result.stderr[-5000:]
     rows = json.loads((tmp_path / "report.json").read_text())["kernels"]["addressnet_20"]
     assert all(row["occupancy"] > 0 for row in rows)
-    assert any(row.get("loop_mma") and row["shared_bytes"] for row in rows)
+    assert any(row.get("path_mma") and row["shared_bytes"] for row in rows)
 
 
 def test_the_toolkit_is_found_behind_a_wrapper(tmp_path, monkeypatch):
