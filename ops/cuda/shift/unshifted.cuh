@@ -56,12 +56,14 @@ struct Unshifted {
   }
 
   LIT_SHIFT_DEVICE void add_sampled(Values<T>& sum, const T* row, int pixel, int begin, int end) const {
+    Chunk found = {};
     LIT_SHIFT_EACH_PIXEL(j) {
       const unsigned p = pixel + j, h = size.width.into(p), w = p - h * size.width.value;
-      const unsigned down = size.stride.into(h), across = size.stride.into(w), stride = size.stride.value;
-      const bool sampled = begin <= j && j < end && down * stride == h && across * stride == w;
-      sum[j] += widen(sampled ? row[down * size.out_width.value + across] : T{});
+      const unsigned down = size.stride.into(h), across = size.stride.into(w);
+      if (begin <= j && j < end && (down * size.width.value + across) * size.stride.value == p)
+        insert(found, j, row + (down * size.out_width.value + across));
     }
+    LIT_SHIFT_EACH_PIXEL(j) sum[j] += Values<T>(found)[j];
   }
 };
 
