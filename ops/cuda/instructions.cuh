@@ -40,6 +40,9 @@ LIT_SHIFT_DEVICE void wait_for_copies() {
 LIT_SHIFT_DEVICE void start_next_kernel() { ptx::griddepcontrol_launch_dependents(); }
 LIT_SHIFT_DEVICE void wait_for_previous_kernel() { ptx::griddepcontrol_wait(); }
 
+// For a kernel with nothing to do ahead: only its launch overlaps the previous kernel.
+LIT_SHIFT_DEVICE void take_turn() { wait_for_previous_kernel(), start_next_kernel(); }
+
 // Loads 2 or 4 matrices of 8 rows of 16 bytes. Lane 8*i + r names row r of matrix i, and m[i] gets
 // word t of row g. Transposed, it gets the 16-bit values g of rows 2t and 2t+1.
 template <bool kTransposed = false, int kCount>
@@ -88,6 +91,12 @@ LIT_SHIFT_DEVICE unsigned pack(float low, float high) {
     memcpy(&word, &pair, 4);
   }
   return word;
+}
+
+template <class T>
+LIT_SHIFT_DEVICE unsigned pack_relu(float low, float high) {
+  if (!from_sm80()) return pack<T>(relu(low), relu(high));
+  return std::is_same_v<T, __half> ? ptx::cvt_relu_f16x2(high, low) : ptx::cvt_relu_bf16x2(high, low);
 }
 
 // The low (0) or high (1) value of such a word.

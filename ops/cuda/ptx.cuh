@@ -57,6 +57,19 @@ LIT_SHIFT_DEVICE void griddepcontrol_wait() {
 #endif
 }
 
+// These keep NaN.
+LIT_SHIFT_DEVICE unsigned cvt_relu_f16x2(float high, float low) {
+  unsigned word = 0;
+  LIT_SHIFT_FROM_SM80("cvt.rn.relu.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+  return word;
+}
+
+LIT_SHIFT_DEVICE unsigned cvt_relu_bf16x2(float high, float low) {
+  unsigned word = 0;
+  LIT_SHIFT_FROM_SM80("cvt.rn.relu.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+  return word;
+}
+
 LIT_SHIFT_DEVICE void prefetch_l2(const void* place) { asm volatile("prefetch.global.L2 [%0];" ::"l"(place)); }
 
 template <bool kTransposed, int kCount>

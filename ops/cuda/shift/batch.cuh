@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "../launch.cuh"
+#include "../instructions.cuh"
 
 namespace lit_shift::cuda {
 
@@ -27,7 +27,7 @@ void launch_batches(void (*kernel)(Batch<Job>), const std::vector<Job>& jobs, In
     const std::size_t count = std::min(kMostJobs, jobs.size() - first);
     Batch<Job> batch{{}, int(std::min<Index>(wanted_blocks, limits().multiprocessors))};
     std::copy_n(jobs.begin() + first, count, batch.jobs);
-    launch(kernel, count * batch.blocks_each, 0, batch);
+    launch<kEarly>(kernel, count * batch.blocks_each, 0, batch);
   }
 }
 

@@ -40,6 +40,16 @@ struct Values {
     return chunk;
   }
 
+  // The same after a ReLU.
+  LIT_SHIFT_DEVICE Chunk rectified() const {
+    Chunk chunk;
+    LIT_SHIFT_UNROLL for (int i = 0; i < 4; ++i) {
+      if constexpr (sizeof(T) == 4) chunk.words[i] = __float_as_uint(relu(at[i]));
+      else chunk.words[i] = pack_relu<T>(at[2 * i], at[2 * i + 1]);
+    }
+    return chunk;
+  }
+
   LIT_SHIFT_DEVICE float& operator[](int j) { return at[j]; }
   LIT_SHIFT_DEVICE float operator[](int j) const { return at[j]; }
 };

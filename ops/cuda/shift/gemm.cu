@@ -28,6 +28,7 @@ struct PackJob {
 
 template <class T>
 LIT_SHIFT_KERNEL pack_kernel(const __grid_constant__ Batch<PackJob> batch) {
+  take_turn();
   const PackJob& job = batch.own();
   const int rows = round_up(job.rows, kTile), depth = round_up(job.depth, kDepth);
   // A warp for each row.
@@ -222,6 +223,7 @@ struct Worker {
 
 template <class T, class Source>
 LIT_SHIFT_KERNEL gemm_kernel(const __grid_constant__ Gemm<T> job, const __grid_constant__ Source source) {
+  take_turn();
   // Slabs of the same columns run side by side, and so find the source in L2.
   const int slab = blockIdx.x % job.slabs.count, rest = blockIdx.x / job.slabs.count;
   Worker<T, Source> worker{job, source, slab, rest % job.groups, rest / job.groups};
@@ -267,7 +269,7 @@ SumsWorkspace gemm(const Packed<T>& weight, const Source& source, Index batch, c
   const SumsWorkspace moments(w.groups * w.rows, epilogue.measure ? team : 0);
   const Gemm<T> job{weight.values.at(), slabs, w.groups, w.depth, team, columns, epilogue, moments.sums, tf32};
   const int chunks = kTurnChunks + stages_on(limits().architecture, kStages) * job.stage_chunks();
-  launch(gemm_kernel<T, Source>, jobs * team, chunks * sizeof(Chunk), job, source);
+  launch<kEarly>(gemm_kernel<T, Source>, jobs * team, chunks * sizeof(Chunk), job, source);
   return moments;
 }
 

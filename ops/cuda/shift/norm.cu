@@ -19,6 +19,7 @@ LIT_SHIFT_DEVICE Affine measured(const Norm& norm, const PartialSums& moments, d
 
 // A warp for each channel.
 LIT_SHIFT_KERNEL affine_kernel(const Norm norm, const PartialSums moments, double share, Affine* table) {
+  take_turn();
   const int c = thread_index() / kWarp;
   if (c >= norm.channels) return;
   const Affine affine = measured(norm, moments, share, c, threadIdx.x % kWarp == 0);
@@ -28,6 +29,7 @@ LIT_SHIFT_KERNEL affine_kernel(const Norm norm, const PartialSums moments, doubl
 template <class T>
 LIT_SHIFT_SWEEP activate_kernel(const Sweep<T> sweep, const Normed<T> layer, const PartialSums moments,
                                 double share, const Planes<T> addend, const Planes<T> out) {
+  take_turn();
   const int c = sweep.channel();
   if (threadIdx.x < kWarp) {
     const Affine own = measured(layer.norm, moments, share, c, sweep.part() == 0 && threadIdx.x == 0);
@@ -39,8 +41,8 @@ LIT_SHIFT_SWEEP activate_kernel(const Sweep<T> sweep, const Normed<T> layer, con
     const Chunk x = layer.x.load(place, c), other = addend.data ? addend.load(place, c) : Chunk{};
     const float factor = layer.keep ? layer.keep[place.sample] : 1;
     Values<T> y(x), added(other);
-    LIT_SHIFT_EACH_PIXEL(j) y[j] = relu(factor * affine(y[j]) + added[j]);
-    out.store(place, c, y.rounded());
+    LIT_SHIFT_EACH_PIXEL(j) y[j] = factor * affine(y[j]) + added[j];
+    out.store(place, c, y.rectified());
   }
 }
 
@@ -48,14 +50,14 @@ LIT_SHIFT_SWEEP activate_kernel(const Sweep<T> sweep, const Normed<T> layer, con
 
 Scratch<Affine> affine_table(const Norm& norm, PartialSums moments, Index count) {
   const Scratch<Affine> table(norm.channels);
-  launch(affine_kernel, ceil_div(norm.channels, kWarps), 0, norm, moments, 1.0 / count, table.at());
+  launch<kEarly>(affine_kernel, ceil_div(norm.channels, kWarps), 0, norm, moments, 1.0 / count, table.at());
   return table;
 }
 
 template <class T>
 void activate(const Normed<T>& layer, PartialSums moments, const Planes<T>& addend, const Planes<T>& out) {
   const Sweep<T> sweep(layer.batch, layer.norm.channels, out.pixels);
-  launch(activate_kernel<T>, sweep.blocks(), sizeof(Affine), sweep, layer, moments,
+  launch<kEarly>(activate_kernel<T>, sweep.blocks(), sizeof(Affine), sweep, layer, moments,
          1.0 / (layer.batch * out.pixels), addend, out);
 }
 

@@ -60,6 +60,7 @@ struct FromShift {
 template <class T, class Arrival>
 LIT_SHIFT_SWEEP grad_sums_kernel(const Sweep<T> sweep, const Normed<T> layer, const Arrival arrival,
                                  const PartialSums sums) {
+  take_turn();
   const int c = sweep.channel();
   const auto channel = arrival.prepare(layer, c, sweep.part() == 0 && threadIdx.x == 0);
   const float mean = layer.norm.stats[c];
@@ -88,6 +89,7 @@ template <class T, class Arrival>
 LIT_SHIFT_SWEEP norm_grad_kernel(const Sweep<T> sweep, const Normed<T> layer, const Arrival arrival,
                                  const PartialSums sums, float share, const LayerGrads grads,
                                  const Planes<T> dx) {
+  take_turn();
   const int c = sweep.channel();
   const auto channel = arrival.prepare(layer, c, false);
   if (threadIdx.x < kWarp) {
@@ -116,9 +118,9 @@ template <class T, class Arrival>
 void norm_grad(const Normed<T>& layer, const Arrival& arrival, LayerGrads grads, const Planes<T>& dx) {
   const Sweep<T> sweep(layer.batch, layer.norm.channels, dx.pixels);
   const SumsWorkspace workspace(sweep.channels, sweep.parts);
-  launch(grad_sums_kernel<T, Arrival>, sweep.blocks(), sizeof(float2[kWarps]), sweep, layer, arrival,
+  launch<kEarly>(grad_sums_kernel<T, Arrival>, sweep.blocks(), sizeof(float2[kWarps]), sweep, layer, arrival,
          workspace.sums);
-  launch(norm_grad_kernel<T, Arrival>, sweep.blocks(), sizeof(Backward), sweep, layer, arrival,
+  launch<kEarly>(norm_grad_kernel<T, Arrival>, sweep.blocks(), sizeof(Backward), sweep, layer, arrival,
          workspace.sums, 1.0 / (layer.batch * dx.pixels), grads, dx);
 }
 

@@ -8,6 +8,7 @@ namespace {
 
 template <class T>
 LIT_SHIFT_SWEEP shift_kernel(const Sweep<T> sweep, const Shifted<T> x, const Planes<T> out) {
+  take_turn();
   const int c = sweep.channel();
   const Reach reach = x.reaches[c];
   for (const Place place : sweep) out.store(place, c, x.load(place, reach));
@@ -15,6 +16,7 @@ LIT_SHIFT_SWEEP shift_kernel(const Sweep<T> sweep, const Shifted<T> x, const Pla
 
 template <class T>
 LIT_SHIFT_SWEEP unshift_kernel(const Sweep<T> sweep, const Unshifted<T> grad, const Planes<T> dx) {
+  take_turn();
   const int c = sweep.channel();
   const Reach reach = grad.reaches[c];
   for (const Place place : sweep) dx.store(place, c, grad.load(place, reach).rounded());
@@ -25,14 +27,14 @@ LIT_SHIFT_SWEEP unshift_kernel(const Sweep<T> sweep, const Unshifted<T> grad, co
 template <class T>
 void shift(Index batch, Index channels, Index pixels, const Shift& shift, const T* x, T* out) {
   const Sweep<T> sweep(batch, channels, pixels);
-  launch(shift_kernel<T>, sweep.blocks(), 0, sweep, Shifted(x, channels, {1, pixels, 1}, shift),
+  launch<kEarly>(shift_kernel<T>, sweep.blocks(), 0, sweep, Shifted(x, channels, {1, pixels, 1}, shift),
          Planes(out, channels, pixels));
 }
 
 template <class T>
 void unshift(Index batch, Index channels, const Grid& grid, const Shift& shift, const T* grad, T* dx) {
   const Sweep<T> sweep(batch, channels, grid.pixels());
-  launch(unshift_kernel<T>, sweep.blocks(), 0, sweep, Unshifted(grad, channels, grid, shift),
+  launch<kEarly>(unshift_kernel<T>, sweep.blocks(), 0, sweep, Unshifted(grad, channels, grid, shift),
          Planes(dx, channels, grid.pixels()));
 }
 

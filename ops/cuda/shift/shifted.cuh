@@ -112,14 +112,14 @@ struct Shifted {
     if (norm) {
       const Affine first = norm[seam > 0 ? channel : next];
       if (seam <= 0 || seam >= kChunk<T>) {
-        LIT_SHIFT_EACH_PIXEL(j) x[j] = relu(first(x[j]));
+        LIT_SHIFT_EACH_PIXEL(j) x[j] = first(x[j]);
       } else {
         const Affine second = norm[next];
-        LIT_SHIFT_EACH_PIXEL(j) x[j] = relu(j < seam ? first(x[j]) : second(x[j]));
+        LIT_SHIFT_EACH_PIXEL(j) x[j] = j < seam ? first(x[j]) : second(x[j]);
       }
     }
     if (!whole) LIT_SHIFT_EACH_PIXEL(j) x[j] = j < count ? x[j] : 0;
-    return x.rounded();
+    return norm ? x.rectified() : x.rounded();
   }
 };
 

@@ -9,6 +9,7 @@ namespace {
 // out = x where the gate is positive, which is relu(x) if x is the gate.
 template <class T>
 LIT_SHIFT_SWEEP gate_kernel(const Sweep<T> sweep, const Planes<T> x, const Planes<T> gate, const Planes<T> out) {
+  take_turn();
   const int c = sweep.channel();
   for (const Place place : sweep) {
     const Chunk values = x.load(place, c), gates = gate.load(place, c);
@@ -20,6 +21,7 @@ LIT_SHIFT_SWEEP gate_kernel(const Sweep<T> sweep, const Planes<T> x, const Plane
 
 template <class T>
 LIT_SHIFT_KERNEL pool_kernel(const Sweep<T> sweep, const Size size, const Planes<T> x, const Planes<T> out) {
+  take_turn();
   const int c = sweep.channel(), width = size.width.value;
   for (const Place place : sweep) {
     const T* plane = x.at({place.sample}, c);
@@ -46,6 +48,7 @@ LIT_SHIFT_KERNEL pool_kernel(const Sweep<T> sweep, const Size size, const Planes
 // A pixel lies in one window, or in two along each odd coordinate.
 template <class T>
 LIT_SHIFT_SWEEP unpool_kernel(const Sweep<T> sweep, const Size size, const Planes<T> grad, const Planes<T> dx) {
+  take_turn();
   const int c = sweep.channel(), pitch = size.out_width.value;
   for (const Place place : sweep) {
     const T* plane = grad.at({place.sample}, c);
@@ -69,16 +72,16 @@ LIT_SHIFT_SWEEP unpool_kernel(const Sweep<T> sweep, const Size size, const Plane
 template <class T>
 void shortcut(Index batch, Index channels, const Grid& grid, const Planes<T>& x, const Planes<T>& out) {
   const Sweep<T> sweep(batch, channels, out.pixels);
-  if (grid.stride == 1) launch(gate_kernel<T>, sweep.blocks(), 0, sweep, x, x, out);
-  else launch(pool_kernel<T>, sweep.blocks(), 0, sweep, Size(grid), x, out);
+  if (grid.stride == 1) launch<kEarly>(gate_kernel<T>, sweep.blocks(), 0, sweep, x, x, out);
+  else launch<kEarly>(pool_kernel<T>, sweep.blocks(), 0, sweep, Size(grid), x, out);
 }
 
 template <class T>
 void shortcut_grad(Index batch, Index channels, const Grid& grid, const Planes<T>& grad,
                    const Planes<T>& out, const Planes<T>& gated, const Planes<T>& dx) {
   const Sweep<T> after(batch, channels, out.pixels), before(batch, channels, dx.pixels);
-  launch(gate_kernel<T>, after.blocks(), 0, after, grad, out, grid.stride == 1 ? dx : gated);
-  if (grid.stride > 1) launch(unpool_kernel<T>, before.blocks(), 0, before, Size(grid), gated, dx);
+  launch<kEarly>(gate_kernel<T>, after.blocks(), 0, after, grad, out, grid.stride == 1 ? dx : gated);
+  if (grid.stride > 1) launch<kEarly>(unpool_kernel<T>, before.blocks(), 0, before, Size(grid), gated, dx);
 }
 
 #define INSTANTIATE(T)                                                                       \

@@ -9,6 +9,7 @@ namespace {
 // Channel 9*c + 3*i + j of the patches is channel c's tap (i, j), with zero padding.
 template <class T>
 LIT_SHIFT_SWEEP patches_kernel(const Sweep<T> sweep, const Size size, const Planes<T> x, const Planes<T> out) {
+  take_turn();
   const int c = sweep.channel();
   const unsigned top = c % 9 / 3 - 1, left = c % 3 - 1;
   for (const Place place : sweep) {
@@ -33,7 +34,7 @@ struct Patches {
   Patches(const StemShape& s, const T* x)
       : room(size_of(s)), planes(room.at(), s.taps(), s.grid.out_pixels()) {
     const Sweep<T> sweep(s.batch, s.taps(), planes.pixels);
-    launch(patches_kernel<T>, sweep.blocks(), 0, sweep, Size(s.grid), Planes(x, s.in, s.grid.pixels()), planes);
+    launch<kEarly>(patches_kernel<T>, sweep.blocks(), 0, sweep, Size(s.grid), Planes(x, s.in, s.grid.pixels()), planes);
   }
 
   static Index size_of(const StemShape& s) {

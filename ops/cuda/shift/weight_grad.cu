@@ -47,6 +47,7 @@ template <class T, class Source>
 LIT_SHIFT_KERNEL weight_grad_kernel(const __grid_constant__ Correlation<T> job,
                                     const __grid_constant__ Source row_source,
                                     const __grid_constant__ Planes<T> depth_source) {
+  take_turn();
   int rest = blockIdx.x;
   const int depth_slab = rest % job.depths.count, row_slab = (rest /= job.depths.count) % job.rows.count;
   const int group = (rest /= job.rows.count) % job.groups, member = rest / job.groups;
@@ -110,6 +111,7 @@ struct SumJob {
 };
 
 LIT_SHIFT_KERNEL add_parts_kernel(const __grid_constant__ Batch<SumJob> batch) {
+  take_turn();
   const SumJob& job = batch.own();
   for (Index i = batch.first(); i < job.size; i += batch.blocks_each * kThreads) {
     float sum = 0;
@@ -131,7 +133,7 @@ void WeightGrads::add(const Weight& w, const Source& rows, const Planes<T>& dept
   const Correlation<T> job{row_slabs, depth_slabs, w.groups, team, w.transposed ? 1 : w.depth,
                            w.transposed ? w.rows : 1, columns, pending_.back().parts.at(), tf32_};
   const int chunks = stages_on(limits().architecture, kStages) * job.stage_chunks();
-  launch(weight_grad_kernel<T, Source>, jobs * team, chunks * sizeof(Chunk), job, rows, depths);
+  launch<kEarly>(weight_grad_kernel<T, Source>, jobs * team, chunks * sizeof(Chunk), job, rows, depths);
   if (pending_.size() == kMostJobs) finish();
 }
 

@@ -1,6 +1,8 @@
 // Stands in for ops/cuda/ptx.cuh. Memory is touched here, where the sanitizer sees it.
 #pragma once
 
+#include "cuda_bf16.h"
+#include "cuda_fp16.h"
 #include "cuda_runtime.h"
 
 namespace emulator {
@@ -44,6 +46,14 @@ void cp_async_wait_group() {
 
 inline void griddepcontrol_launch_dependents() {}
 inline void griddepcontrol_wait() { ++emulator::waits; }
+
+template <auto convert>
+unsigned cvt_relu(float high, float low) {
+  emulator::needs_sm80();
+  return unsigned(convert(high < 0 ? 0 : high).bits) << 16 | convert(low < 0 ? 0 : low).bits;
+}
+inline constexpr auto cvt_relu_f16x2 = cvt_relu<__float2half>, cvt_relu_bf16x2 = cvt_relu<__float2bfloat16>;
+
 inline void prefetch_l2(const void* place) { *static_cast<const volatile char*>(place); }
 
 void distribute_matrices(unsigned* m, int count, bool transposed, const emulator::Bytes<16>& row);
