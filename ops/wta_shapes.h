@@ -92,6 +92,7 @@ struct Pairs {
   const Index* by_class = nullptr;  // for a GPU: the pairs' numbers, stably sorted by class
 
   constexpr Index size() const { return batch * count; }
+  constexpr bool in_range(Index label) const { return 0 <= label && label < classes; }
 };
 
 // d = gradient + decay*w;  m = momentum*m + d;  w -= rate * (nesterov ? d + momentum*m : m)

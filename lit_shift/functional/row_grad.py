@@ -32,8 +32,10 @@ class Factors(NamedTuple):
 
     def operands(self) -> tuple:
         """For the kernels. Those of a GPU also take the pairs' order by class."""
-        by_class = self.active.flatten().argsort(stable=True) if native.on_gpu(self.x) else None
-        return *self, by_class
+        if not native.on_gpu(self.x):
+            return *self, None
+        # Keys of half the size halve the passes of torch's radix sort.
+        return *self, self.active.flatten().int().argsort(stable=True)
 
     def dense(self, like: Tensor) -> Tensor:
         """With the shape and type of the weight `like`."""

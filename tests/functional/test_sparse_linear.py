@@ -1,3 +1,5 @@
+import math
+
 import pytest
 import torch
 from hypothesis import given
@@ -59,6 +61,46 @@ def test_the_update_and_the_norm_match_the_reference(size, momentum, threads):
     for a, b in zip(ours, theirs, strict=True):
         if a is not None:
             assert_near(a, b)
+
+
+@pytest.mark.parametrize("width", [5, 520])
+@pytest.mark.parametrize(
+    "pairs_per_class", [[2112], [32, 1024, 64, 0, 992], [7, 31, 33, 1, 2040], [1023, 1, 1025, 63]]
+)
+def test_popular_classes_get_all_their_pairs(pairs_per_class, width):
+    """A GPU adds up aligned runs of 32 and of 1,024 pairs ahead. Class 1's gradients are zero."""
+    classes, x = len(pairs_per_class), torch.randn(64, width)
+    active = torch.arange(classes).repeat_interleave(torch.tensor(pairs_per_class))
+    active = active[torch.randperm(len(active))].view(len(x), -1)
+    factors = Factors(torch.randn(active.shape) * (active != 1), x, active)
+    weight, dirty = torch.zeros(classes, width), torch.zeros(classes, dtype=torch.bool)
+    sparse_sgd(factors, Descent(1, 0, 0, False), weight, None, dirty)
+    expected = dense_gradient(factors, classes)
+    assert_near(weight, -expected)
+    assert torch.equal(dirty, expected.any(1))
+    assert torch.equal(factors.dense(weight), -weight)
+
+
+@pytest.mark.gpu_kernels
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(("width", "offset"), [(520, 0), (520, 1), (12, 0)])
+def test_a_gpu_takes_rows_of_each_type_at_any_alignment(dtype, width, offset):
+    def stored(*shape):
+        return torch.randn(offset + math.prod(shape)).to(dtype)[offset:].view(shape)
+
+    x, active, grad = torch.randn(3, width), torch.randint(9, (3, 70)), torch.randn(3, 70)
+    weight, velocity, dirty = stored(9, width), stored(9, width), torch.zeros(9, dtype=torch.bool)
+    exact = [tensor.double() for tensor in (weight, velocity)]
+    logits = sparse_linear_reference(x, exact[0], None, active)
+    assert_near(sparse_linear(x, weight, None, active), logits)
+    dx = (grad.double()[:, None] @ exact[0][active])[:, 0]
+    assert_near(sparse_linear_grad_op(grad, x, weight, active, False), dx)
+    factors, rule = Factors(grad, x, active), Descent(0.3, 0.9, 0.1, True)
+    tolerance = max(torch.finfo(dtype).eps, 2e-5)
+    assert_near(factors.dense(weight), dense_gradient(factors, 9), tolerance)
+    sparse_sgd(factors, rule, weight, velocity, dirty)
+    sparse_sgd_reference(dense_gradient(factors, 9), rule, *exact, dirty)
+    assert_near(torch.stack([weight, velocity]), torch.stack(exact), tolerance)
 
 
 def operands():

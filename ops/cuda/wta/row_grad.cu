@@ -1,0 +1,207 @@
+// The weight's gradient,  dw[n] = sum of grad[b][a] * x[b] where active[b][a] == n,  and its uses.
+//
+// The pairs come sorted by class, and the warp at a class's first pair adds up its row, so no atomics
+// are needed. To keep a popular class from holding up the rest, sums are made ahead in a tree: where
+// 32 aligned addends of one level share their class, their sum is an addend of the next. A warp then
+// reads at most 63 rows of each level, whatever the labels.
+#include "kernels.h"
+#include "rows.cuh"
+
+namespace lit_shift::cuda {
+namespace {
+
+// `factor` times a row: of x on the lowest level, and of the tree's sums above it. With a factor of
+// zero the row is not read, and does not count as touching its class.
+struct __align__(16) Addend {
+  Index label;  // -1 for none
+  unsigned row;
+  float factor;
+};
+
+// The levels lie one after another, each 1/32 as long as the one below, rounded down.
+struct Tree {
+  Index pairs, width;
+  const float* x;
+  Addend* addends;
+  float* sums;  // a row for each addend above the lowest level
+};
+
+LIT_SHIFT_DEVICE unsigned lane() { return threadIdx.x % kWarp; }
+
+// Adds the addends that the first `count` lanes hold, in their order. Returns whether any counted.
+// The loads of kRows rows overlap.
+template <int kRows, int kCount>
+LIT_SHIFT_DEVICE bool add_up(Stretch<kCount>& sum, const Addend& own, int count, const float* rows,
+                             Index width, int left) {
+  const unsigned counted = __ballot_sync(0xffffffff, int(lane()) < count && own.factor != 0);
+  for (unsigned rest = counted; rest;) {
+    float factors[kRows];
+    Stretch<kCount> loaded[kRows];
+    LIT_SHIFT_UNROLL for (int i = 0; i < kRows; ++i) {
+      const int from = rest ? __ffs(rest) - 1 : 0;
+      const float factor = __shfl_sync(0xffffffff, own.factor, from);
+      const unsigned row = __shfl_sync(0xffffffff, own.row, from);
+      loaded[i] = Stretch<kCount>::of(rows + row * width, rest ? left : 0);
+      factors[i] = rest ? factor : 0, rest &= rest - 1;
+    }
+    LIT_SHIFT_UNROLL for (int i = 0; i < kRows; ++i) sum.add(factors[i], loaded[i]);
+  }
+  return counted;
+}
+
+// A warp makes an addend from 32 of the level at `below`, which has `size`. It makes the lowest
+// level's on the way.
+template <int kCount>
+LIT_SHIFT_KERNEL tree_kernel(const Pairs s, const float* grad, const Tree tree, Index below, Index size) {
+  using Row = Stretch<kCount>;
+  const Index i = thread_index(), made = below + size + i / kWarp, row = made - tree.pairs;
+  Addend own{-1, 0, 0};
+  if (i < size && below) {
+    own = tree.addends[below + i];
+  } else if (i < size) {
+    const Index pair = min(max(s.by_class[i], Index{0}), size - 1), label = s.active[pair];
+    tree.addends[i] = own = {s.in_range(label) ? label : -1, unsigned(pair / s.count), grad[pair]};
+  }
+  if (i / kWarp >= size / kWarp) return;
+  const Index label = __shfl_sync(0xffffffff, own.label, 0);
+  const bool alike = !__any_sync(0xffffffff, own.label != label) && label >= 0;
+  bool counted = false;
+  for (Index first = 0; alike && first < s.width; first += Row::kColumns) {
+    Row sum;
+    const int left = Row::left(s.width, first);
+    counted = add_up<4>(sum, own, kWarp, (below ? tree.sums : tree.x) + first, s.width, left);
+    sum.write(tree.sums + row * s.width + first, left);
+  }
+  if (lane() == 0) tree.addends[made] = {alike ? label : -1, unsigned(row), float(counted)};
+}
+
+// Adds up the class whose pairs start at `at`. It climbs a level whenever the class goes on to a
+// multiple of 32, and then comes down through what is left on each.
+template <int kCount>
+LIT_SHIFT_DEVICE bool add_class(Stretch<kCount>& sum, const Tree& tree, Index label, Index at,
+                                Index first, int left) {
+  Index start = 0;
+  bool counted = false, climbs = true;
+  for (int shift = 0;;) {
+    const Index size = tree.pairs >> shift;
+    const bool reads = at + lane() < size && at % kWarp + lane() < kWarp;
+    const Addend own = reads ? tree.addends[start + at + lane()] : Addend{-1, 0, 0};
+    const unsigned others = __ballot_sync(0xffffffff, own.label != label);
+    const int taken = others ? __ffs(others) - 1 : kWarp;
+    counted |= add_up<1>(sum, own, taken, (shift ? tree.sums : tree.x) + first, tree.width, left);
+    at += taken, climbs &= at % kWarp == 0 && taken;
+    if (climbs) start += size, shift += 5, at /= kWarp;
+    else if (shift) shift -= 5, start -= tree.pairs >> shift, at *= kWarp;
+    else return counted;
+  }
+}
+
+// Gives each touched row's gradient to `use`: as `stretch(at, left, sum)` for each stretch of the
+// row, which starts at the weight's element `at`, and then `row(label)`.
+template <int kCount, class Use>
+LIT_SHIFT_KERNEL rows_kernel(const Tree tree, Use use) {
+  using Row = Stretch<kCount>;
+  const Index begin = thread_index() / kWarp;
+  if (begin >= tree.pairs) return;
+  const Index label = tree.addends[begin].label, before = tree.addends[max(begin - 1, Index{0})].label;
+  if (label < 0 || (begin && before == label)) return;
+  for (Index first = 0; first < tree.width; first += Row::kColumns) {
+    Row sum;
+    const int left = Row::left(tree.width, first);
+    if (!add_class(sum, tree, label, begin, first, left)) return;
+    use.stretch(label * tree.width + first, left, sum);
+  }
+  use.row(label);
+}
+
+template <class T>
+struct Write {
+  T* dw;
+
+  template <class Row>
+  LIT_SHIFT_DEVICE void stretch(Index at, int left, const Row& sum) const { sum.write(dw + at, left); }
+  LIT_SHIFT_DEVICE void row(Index) const {}
+};
+
+struct Square {
+  float* norms;
+  float squares = 0;
+
+  template <class Row>
+  LIT_SHIFT_DEVICE void stretch(Index, int left, const Row& sum) {
+    LIT_SHIFT_UNROLL for (int i = 0; i < Row::kValues; ++i) {
+      squares += Row::column(i / (Row::kValues / Row::kLoads)) < left ? sum.values[i] * sum.values[i] : 0;
+    }
+  }
+  LIT_SHIFT_DEVICE void row(Index label) const {
+    const float total = across_lanes(squares);
+    if (lane() == 0) norms[label] = total;
+  }
+};
+
+template <class T>
+struct Descend {
+  Descent rule;
+  T *weight, *momentum;
+  bool* dirty;
+
+  template <class Row>
+  LIT_SHIFT_DEVICE void stretch(Index at, int left, const Row& sum) const {
+    Row w = Row::of(weight + at, left), m = momentum ? Row::of(momentum + at, left) : Row{};
+    LIT_SHIFT_UNROLL for (int i = 0; i < Row::kValues; ++i) {
+      const float step = sum.values[i] + rule.decay * w.values[i];
+      const float velocity = m.values[i] = rule.momentum * m.values[i] + step;
+      w.values[i] -= rule.rate * (rule.nesterov && momentum ? step + rule.momentum * velocity : velocity);
+    }
+    w.write(weight + at, left);
+    if (momentum) m.write(momentum + at, left);
+  }
+  LIT_SHIFT_DEVICE void row(Index label) const {
+    if (lane() == 0) dirty[label] = true;
+  }
+};
+
+// `use` touches the matrices `first` and `second`, of type T.
+template <class T, class Use>
+void each_row(const Pairs& s, const float* grad, const float* x, Use use, const T* first = nullptr,
+              const T* second = nullptr) {
+  if (s.size() == 0) return;
+  if (!s.by_class) throw std::runtime_error("the pairs' order by class is missing");
+  const Index above = s.size() / (kWarp - 1);
+  const Scratch<Addend> addends(s.size() + above);
+  const Scratch<float> sums(above * s.width);
+  const Tree tree{s.size(), s.width, x, addends.at(), sums.at()};
+  by_alignment<float>(s.width, {x}, [&](auto n) {
+    for (Index below = 0, size = s.size(); below == 0 || size >= kWarp; below += size, size /= kWarp)
+      launch(tree_kernel<n.value>, ceil_div(size, kThreads), 0, s, grad, tree, below, size);
+  });
+  by_alignment<T>(s.width, {x, first, second}, [&](auto n) {
+    launch(rows_kernel<n.value, Use>, ceil_div(s.size(), kWarps), 0, tree, use);
+  });
+}
+
+}  // namespace
+
+template <class T>
+void sparse_weight_grad(const Pairs& s, const float* grad, const float* x, T* dw) {
+  zero(dw, s.classes * s.width);
+  each_row<T>(s, grad, x, Write<T>{dw}, dw);
+}
+
+void sparse_weight_norms(const Pairs& s, const float* grad, const float* x, float* norms) {
+  zero(norms, s.classes);
+  each_row<float>(s, grad, x, Square{norms});
+}
+
+template <class T>
+void sparse_sgd(const Pairs& s, const float* grad, const float* x, Descent rule, T* weight,
+                T* momentum, bool* dirty) {
+  each_row<T>(s, grad, x, Descend<T>{rule, weight, momentum, dirty}, weight, momentum);
+}
+
+#define INSTANTIATE(T)                                                            \
+  template void sparse_weight_grad(const Pairs&, const float*, const float*, T*); \
+  template void sparse_sgd(const Pairs&, const float*, const float*, Descent, T*, T*, bool*);
+LIT_SHIFT_EACH_TYPE(INSTANTIATE)
+
+}  // namespace lit_shift::cuda
