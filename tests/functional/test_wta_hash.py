@@ -5,7 +5,14 @@ from hypothesis import strategies as st
 
 from lit_shift.functional import wta_hash
 from lit_shift.functional.wta_hash import hash_into, hash_reference, unpack
-from tests.support import hashers, rough_matrix, thread_counts, using_backend, using_threads
+from tests.support import (
+    hashers,
+    rough_matrix,
+    thread_counts,
+    using_backend,
+    using_threads,
+    windows,
+)
 
 
 @pytest.mark.parametrize("backend", ["native", "reference"])
@@ -39,6 +46,15 @@ def test_hashing_matches_the_reference(data, count, width, centred, threads):
     expected = wta_hash.spreads_reference(rows, centre)
     torch.testing.assert_close(spreads, expected, rtol=0, atol=0, equal_nan=True)
     assert torch.equal(unpack(codes, count), hash_reference(rows, hasher, centre, abstain))
+
+
+@pytest.mark.parametrize("width", [515, 3000, 20_001])
+def test_hashing_rows_of_which_few_or_none_fit_a_gpus_shared_memory(width):
+    hasher = wta_hash.lookup_hasher(windows(0, width, 21, 16))
+    rows, centre, spreads = torch.randn(37, width), torch.randn(width), torch.empty(37)
+    codes = hash_into(hasher.room_for_codes(37), rows, hasher, centre, spreads=spreads)
+    assert torch.equal(unpack(codes, 37), hash_reference(rows, hasher, centre))
+    assert torch.equal(spreads, wta_hash.spreads_reference(rows, centre))
 
 
 @pytest.mark.parametrize("backend", ["native", "reference"])

@@ -1,60 +1,81 @@
 // Hashes rows into codes, and sorts classes into hash tables by their codes.
 //
-// A block reads a few rows into shared memory in order, and its threads pick their windows' scattered
-// values from there. Rows too wide for that are read where they lie.
+// A block reads up to 32 rows into shared memory in order, and its threads pick their windows'
+// scattered values from there. A warp's lanes take one window of different rows, so they share the
+// coordinates' loads and meet no bank conflict. Rows too wide for that are read where they lie.
+#include <bit>
+
 #include "../launch.cuh"
 #include "kernels.h"
 
 namespace lit_shift::cuda {
 namespace {
 
-constexpr int kHashRows = kWarps;
+// Code c of the row whose value at coordinate i is value(i).
+template <class Code, class Value>
+LIT_SHIFT_DEVICE Code code_of(const Windows& w, const CodeLayout& layout, int c, bool abstain,
+                              Value value) {
+  const int join = layout.join, window = w.window;
+  unsigned code = 0;
+  bool flat = false;
+  for (int s = min((c + 1) * join, int(w.sections)) - 1; s >= c * join; --s) {
+    const std::int32_t* coordinates = w.coordinates + s * window;
+    float best = -INFINITY, worst = INFINITY;
+    int winner = 0;
+    _Pragma("unroll 8") for (int e = 0; e < window; ++e) {
+      const float v = value(min(unsigned(coordinates[e]), unsigned(w.width - 1)));
+      if (v > best) best = v, winner = e;
+      worst = fminf(worst, v);
+    }
+    code = code * unsigned(layout.radix) + winner, flat |= !(worst < best);
+  }
+  return abstain && flat ? Code(-1) : Code(code);
+}
 
+// A block takes 2^row_bits rows.
 template <class T, class Code>
 LIT_SHIFT_KERNEL hash_kernel(const Windows w, const CodeLayout layout, const T* rows,
-                             const float* centre, const bool* dirty, bool abstain, int staged,
-                             Code* codes, float* spreads) {
-  const int count = max(staged, 1), pitch = w.width + 1;
-  const Index first = Index(blockIdx.x) * count;
-  const auto wanted = [&](int r) { return first + r < layout.rows && (!dirty || dirty[first + r]); };
-  const auto value = [&](int r, Index i) {
-    return widen(rows[(first + r) * w.width + i]) - (centre ? centre[i] : 0);
-  };
+                             const float* centre, const bool* dirty, bool abstain, int row_bits,
+                             bool staged, Code* codes, float* spreads) {
+  constexpr int kLoads = 16;
+  const int count = 1 << row_bits, pitch = w.width | 1, lane = threadIdx.x % kWarp;
+  const Index first = Index(blockIdx.x) << row_bits;
+  const bool exists = lane < count && first + lane < layout.rows;
+  const unsigned wanted = __ballot_sync(0xffffffff, exists && (!dirty || dirty[first + lane]));
+  if (!wanted) return;
   float* copies = &shared<float>();
-  for (int r = 0; r < staged; ++r)
-    if (wanted(r))
-      for (int i = threadIdx.x; i < w.width; i += kThreads) copies[r * pitch + i] = value(r, i);
-  __syncthreads();
-
-  if (const int r = threadIdx.x / kWarp; spreads && r < count && wanted(r)) {
+  for (int r = threadIdx.x / kWarp; r < count; r += kWarps) {
+    if (!(wanted >> r & 1)) continue;
     double squares = 0;
-    for (Index i = threadIdx.x % kWarp; i < w.width; i += kWarp) {
-      const float v = staged ? copies[r * pitch + i] : value(r, i);
-      squares += v * v;
+    for (Index start = lane; start < w.width; start += kLoads * kWarp) {
+      const T* row = rows + (first + r) * w.width + start;
+      const int left = min(w.width - start, Index{kLoads * kWarp});
+      float values[kLoads], means[kLoads];
+      LIT_SHIFT_UNROLL for (int i = 0; i < kLoads; ++i) {
+        values[i] = i * kWarp < left ? widen(row[i * kWarp]) : 0;
+        means[i] = i * kWarp < left && centre ? centre[start + i * kWarp] : 0;
+      }
+      LIT_SHIFT_UNROLL for (int i = 0; i < kLoads; ++i) {
+        const float v = values[i] - means[i];
+        squares += v * v;
+        if (staged && i * kWarp < left) copies[r * pitch + int(start) + i * kWarp] = v;
+      }
     }
     squares = across_lanes(squares);
-    if (threadIdx.x % kWarp == 0) spreads[first + r] = sqrt(squares / w.width);
+    if (spreads && lane == 0) spreads[first + r] = sqrt(squares / w.width);
   }
+  __syncthreads();
 
-  // Neighbouring threads take one code of different rows, and so share the coordinates' loads.
-  for (int task = threadIdx.x; task < count * layout.per_row; task += kThreads) {
-    const int r = task % count, c = task / count;
-    if (!wanted(r)) continue;
-    unsigned code = 0;
-    bool flat = false;
-    for (int s = min((c + 1) * layout.join, w.sections) - 1; s >= c * layout.join; --s) {
-      float best = -INFINITY, worst = INFINITY;
-      int winner = 0;
-      for (int e = 0; e < w.window; ++e) {
-        const unsigned i = min(unsigned(w.coordinates[s * w.window + e]), unsigned(w.width - 1));
-        const float v = staged ? copies[r * pitch + i] : value(r, i);
-        if (v > best) best = v, winner = e;
-        if (v < worst) worst = v;
-      }
-      code = code * layout.radix + winner, flat |= !(worst < best);
-    }
-    codes[layout.at(first + r, c)] = abstain && flat ? Code(-1) : Code(code);
-  }
+  const int r = threadIdx.x % count;
+  if (!(wanted >> r & 1)) return;
+  const float* copy = copies + (staged ? r * pitch : 0);
+  const T* row = rows + (first + r) * w.width;
+  const auto from_copy = [=](unsigned i) { return copy[i]; };
+  const auto from_row = [=](unsigned i) { return widen(row[i]) - (centre ? centre[i] : 0); };
+  codes += layout.at(first + r, 0);
+  for (int c = threadIdx.x >> row_bits; c < layout.per_row; c += kThreads >> row_bits)
+    codes[c * CodeLayout::kBlock] = staged ? code_of<Code>(w, layout, c, abstain, from_copy)
+                                           : code_of<Code>(w, layout, c, abstain, from_row);
 }
 
 // A counting sort, with a block for each table.
@@ -87,10 +108,12 @@ LIT_SHIFT_KERNEL tables_kernel(const CodeLayout layout, const std::int16_t* code
 template <class T, class Code>
 void hash(const Windows& windows, const CodeLayout& layout, const T* rows, const float* centre,
           const bool* dirty, bool abstain, Code* codes, float* spreads) {
-  const Index row_bytes = (windows.width + 1) * sizeof(float);
-  const Index staged = std::min<Index>(kMostShared / row_bytes, kHashRows);
-  launch(hash_kernel<T, Code>, ceil_div(layout.rows, std::max<Index>(staged, 1)), staged * row_bytes,
-         windows, layout, rows, centre, dirty, abstain, staged, codes, spreads);
+  // Three blocks share a multiprocessor where it is large, so that some load while others compare.
+  const Index row_bytes = (windows.width | 1) * sizeof(float);
+  const Index fitting = std::max<Index>(limits().shared_bytes / 3, kMostShared) / row_bytes;
+  const int row_bits = std::bit_width(std::clamp<std::size_t>(fitting, 1, kWarp)) - 1;
+  launch(hash_kernel<T, Code>, ceil_div(layout.rows, 1 << row_bits), fitting ? row_bytes << row_bits : 0,
+         windows, layout, rows, centre, dirty, abstain, row_bits, fitting > 0, codes, spreads);
 }
 
 void fill_tables(const CodeLayout& layout, const std::int16_t* codes, const Tables& tables) {
