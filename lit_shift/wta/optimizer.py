@@ -17,6 +17,8 @@ from lit_shift.functional.sparse_sgd import Descent, sparse_sgd
 from lit_shift.wta import exchange
 from lit_shift.wta.head import WTAHashHead, heads_in
 
+FEW_TENSORS = 4
+
 
 def sparse_heads(model: nn.Module) -> dict[Tensor, WTAHashHead]:
     """By weight, the heads that hash and whose weight no other layer shares."""
@@ -143,6 +145,8 @@ class HashedSGD(torch.optim.Optimizer):
         buffers = [self.state[p].get("momentum_buffer") if rule.momentum else None for p in grads]
         sparse = any(grad.is_sparse for grad in grads.values())
         options: dict[str, Any] = {"dampening": 0, "maximize": False, **rule._asdict()}
+        # On a GPU, `foreach` gives a head's long bias few blocks. It pays only for many tensors.
+        options["foreach"] = False if len(grads) <= FEW_TENSORS else None
         sgd(list(grads), list(grads.values()), buffers, sparse, **options)
         if rule.momentum:
             for parameter, buffer in zip(grads, buffers, strict=True):
