@@ -96,7 +96,7 @@ def select_by_lookup(
     native.kernels(x).wta_lookup(
         x, hasher.coordinates, codes, terms, classes, forced, order, active
     )
-    return _rising(active)
+    return active
 
 
 def select_by_votes(
@@ -110,8 +110,4 @@ def select_by_votes(
     keys = hash_into(hasher.room_for_codes(len(x)), x, hasher, abstain=True)
     active = x.new_empty(len(x), count, dtype=torch.int64)
     native.kernels(x).wta_votes(keys, *tables, forced, order, active)
-    return _rising(active)
-
-
-def _rising(active: Tensor) -> Tensor:
-    return active.sort().values if native.on_gpu(active) else active
+    return active

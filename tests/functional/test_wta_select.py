@@ -43,6 +43,58 @@ def test_selection_matches_the_reference(data, batch, classes, width, threads):
         assert ((active[:, None] == forced[..., None]).any(2) | (forced < 0)).all()
 
 
+def assert_selects_as_the_reference(x, weight, sections, terms, count, window=16):
+    batch, classes = len(x), len(weight)
+    hasher = wta_hash.lookup_hasher(windows(0, x.size(1), sections, window))
+    forced = torch.randint(-1, classes, (batch, 2))
+    choice = Choice(classes, count, forced, (*class_order(0, classes), count % classes))
+    active = select(x, weight, hasher, terms, choice)
+    with using_backend("reference"):
+        assert torch.equal(active, select(x, weight, hasher, terms, choice))
+
+
+@pytest.mark.parametrize(
+    ("batch", "classes", "width", "sections", "window"),
+    [
+        (300, 700, 40, 9, 16),  # more samples than a GPU's block takes
+        (5, 200, 512, 128, 16),
+        (5, 200, 16, 301, 2),  # a coordinate wins more often than a byte counts
+        (140, 130, 1100, 141, 15),  # coordinates in several slabs
+        (5, 200, 1200, 67, 13),  # more coordinates than the sections have places
+    ],
+)
+def test_lookup_over_many_samples_sections_or_coordinates(batch, classes, width, sections, window):
+    x, weight = torch.randn(batch, width), torch.randn(classes, width)
+    weight[0] = torch.arange(width)
+    assert_selects_as_the_reference(x, weight, sections, torch.rand(2, classes) * 20, 7, window)
+
+
+def test_lookup_of_more_classes_than_a_gpu_sorts_in_shared_memory():
+    x, weight = torch.randn(2, 24), torch.randn(2500, 24)
+    assert_selects_as_the_reference(x, weight, 6, torch.rand(2, 2500) * 20, 2100)
+
+
+PRIORS = {
+    "even": lambda n: n * 0.0,
+    "falling": lambda n: -n * 1.0,
+    # A GPU guesses a threshold from the first of every few tiles of 32 classes.
+    "high where surveyed": lambda n: ((n % 256 < 64) & (n % 16 < 8)) * 1e4,
+    "low where surveyed": lambda n: (n % 16 >= 8) * 1e4,
+    "mostly masked": lambda n: torch.zeros(len(n)).masked_fill(n % 200 > 0, -torch.inf),
+    "huge": lambda n: torch.randn(len(n)) * 1e7 - 2e7,
+}
+
+
+@pytest.mark.parametrize("gain", [0, 16, 1e6])
+@pytest.mark.parametrize("prior", PRIORS)
+def test_lookup_among_many_classes_however_the_best_are_spread(prior, gain):
+    classes = 9001
+    x, weight = torch.randn(3, 24), torch.randn(classes, 24)
+    x[1] = 0
+    terms = torch.stack([torch.rand(classes) * gain, PRIORS[prior](torch.arange(classes))])
+    assert_selects_as_the_reference(x, weight, 6, terms, 60)
+
+
 @pytest.mark.usefixtures("_each_instruction_set")
 def test_scores_past_sixteen_bits_do_not_wrap():
     hasher = wta_hash.lookup_hasher(windows(0, 32, 1500, 16))

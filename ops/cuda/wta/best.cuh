@@ -13,42 +13,92 @@ LIT_SHIFT_DEVICE Key key_of(std::int32_t score, unsigned rank) {
   return Key(unsigned(score) ^ 0x80000000u) << 32 | ~rank;
 }
 
+LIT_SHIFT_DEVICE std::int32_t score_of(Key key) { return unsigned(key >> 32) ^ 0x80000000u; }
+
 // Scratch for a selection is kept below about this, by taking the batch in pieces.
 constexpr Index kMostScratch = 256 << 20;
 
+// The start of shared memory, for the functions below.
 struct Counters {
-  unsigned bins[kThreads], digit, above, taken;
+  static constexpr unsigned kSorted = 2048;
+  unsigned bins[kThreads], warp_sums[kWarps], digit, above, taken, labels[kSorted];
 };
 
-// Calls take(slot, i) for the `wanted` highest of key(i), i < size, with the slots in any order.
-// Nonzero keys must be distinct, and at least as many as wanted.
-template <class KeyOf, class Take>
-LIT_SHIFT_DEVICE void take_best(Index size, unsigned wanted, KeyOf key, Take take) {
+// The sum of x over this thread and those before it. A barrier must come between two calls.
+LIT_SHIFT_DEVICE unsigned inclusive_sum(unsigned x) {
+  auto& warp_sums = shared<Counters>().warp_sums;
+  const unsigned lane = threadIdx.x % kWarp;
+  LIT_SHIFT_UNROLL for (unsigned step = 1; step < kWarp; step *= 2) {
+    const unsigned before = __shfl_sync(0xffffffff, x, (lane - step) % kWarp);
+    x += lane >= step ? before : 0;
+  }
+  if (lane == kWarp - 1) warp_sums[threadIdx.x / kWarp] = x;
+  __syncthreads();
+  LIT_SHIFT_UNROLL for (unsigned warp = 0; warp < kWarps; ++warp) {
+    x += warp < threadIdx.x / kWarp ? warp_sums[warp] : 0;
+  }
+  return x;
+}
+
+// A bound that just `wanted` of key(i), i < size, reach, for 0 < wanted <= size. It is zero if
+// fewer keys than that are nonzero. It begins with a barrier, and leaves `taken` at zero.
+template <class KeyOf>
+LIT_SHIFT_DEVICE Key bound_of_best(Index size, unsigned wanted, KeyOf key) {
   auto& counters = shared<Counters>();
-  const unsigned slots = wanted;
+  const unsigned digit = 255 - threadIdx.x;
   Key bound = 0;
   for (int shift = 56; shift >= 0 && wanted; shift -= 8) {
-    counters.bins[threadIdx.x] = 0;
+    counters.bins[digit] = 0;
     __syncthreads();
-    for (Index i = threadIdx.x; i < size; i += kThreads)
+    _Pragma("unroll 4") for (Index i = threadIdx.x; i < size; i += kThreads) {
       if (const Key k = key(i); (k ^ bound) >> shift >> 8 == 0)
         atomicAdd(&counters.bins[k >> shift & 255], 1u);
+    }
     __syncthreads();
-    const unsigned own = counters.bins[threadIdx.x];
-    unsigned above = 0;
-    for (int digit = threadIdx.x + 1; own && digit < 256; ++digit) above += counters.bins[digit];
+    const unsigned own = counters.bins[digit], above = inclusive_sum(own) - own;
     if (above < wanted && wanted <= above + own) {
       // Once a digit's keys are all wanted, the lower digits do not matter.
-      counters.digit = threadIdx.x, counters.above = wanted == above + own ? wanted : above;
+      counters.digit = digit, counters.above = wanted == above + own ? wanted : above;
       counters.taken = 0;
     }
     __syncthreads();
     bound |= Key(counters.digit) << shift, wanted -= counters.above;
   }
+  return bound;
+}
+
+// A bitonic sort by the block, between barriers. Every exchange puts the lower value first, so places
+// past the end need no padding.
+template <class T>
+LIT_SHIFT_DEVICE void sort_rising(T* values, unsigned size) {
+  for (unsigned half = 1; half < size; half *= 2) {
+    for (unsigned step = half; step; step /= 2) {
+      __syncthreads();
+      for (unsigned i = threadIdx.x; i < size; i += kThreads)
+        if (const unsigned other = i ^ (step == half ? 2 * half - 1 : step); i < other && other < size) {
+          const T a = values[i], b = values[other];
+          values[i] = min(a, b), values[other] = max(a, b);
+        }
+    }
+  }
+  __syncthreads();
+}
+
+// Writes label(i) for the `wanted` highest of key(i), i < size, in rising order.
+template <class KeyOf, class Label>
+LIT_SHIFT_DEVICE void write_best(Index size, unsigned wanted, KeyOf key, Label label, Index* out) {
+  auto& counters = shared<Counters>();
+  const Key bound = bound_of_best(size, wanted, key);
+  const bool fits = wanted <= Counters::kSorted;
   for (Index i = threadIdx.x; i < size; i += kThreads)
     if (key(i) >= bound)
-      if (const unsigned slot = atomicAdd(&counters.taken, 1u); slot < slots) take(slot, i);
-  __syncthreads();
+      if (const unsigned slot = atomicAdd(&counters.taken, 1u); slot < wanted) {
+        if (fits) counters.labels[slot] = label(i);
+        else out[slot] = label(i);
+      }
+  if (!fits) return sort_rising(out, wanted);
+  sort_rising(counters.labels, wanted);
+  for (unsigned i = threadIdx.x; i < wanted; i += kThreads) out[i] = counters.labels[i];
 }
 
 }  // namespace lit_shift::cuda

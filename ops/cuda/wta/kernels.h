@@ -14,16 +14,18 @@ void hash(const Windows&, const CodeLayout&, const T* rows, const float* centre,
           bool abstain, Code* codes, float* spreads);
 void fill_tables(const CodeLayout&, const std::int16_t* codes, const Tables&);
 
-// lookup.cu, votes.cu. A sample's classes come in no fixed order; the caller sorts them.
+// lookup.cu, votes.cu
 void select_by_lookup(const Windows&, const CodeLayout&, const float* x, const std::uint8_t* codes,
                       Terms, const Choice&);
 void select_by_votes(const CodeLayout&, const std::int16_t* keys, const Tables&, const Choice&);
 
-// sparse.cu. The last three need the pairs' `by_class`.
+// sparse.cu
 template <class T>
 void sparse_linear(const Pairs&, const float* x, const T* weight, const T* bias, float* out);
 template <class T>
 void sparse_input_grad(const Pairs&, const float* grad, const T* weight, float* dx);
+
+// row_grad.cu. These need the pairs' `by_class`.
 template <class T>
 void sparse_weight_grad(const Pairs&, const float* grad, const float* x, T* dw);
 void sparse_weight_norms(const Pairs&, const float* grad, const float* x, float* norms);

@@ -1,51 +1,23 @@
 // Look-up scoring and selection; see `Quantiser` and `Choice`. A batch's scores are never stored.
 //
-// 1. Each sample is quantised into tables, which interleave eight samples' levels.
-// 2. A thread scores a group of 32 classes for those eight, four classes at a time. One 8-byte load
-//    from shared memory is eight look-ups, and sums stay packed in 16 bits. It keeps only the
-//    group's best key for each sample.
-// 3. A sample's best classes all lie in its best groups. A block finds those, scores their classes
-//    again, and picks among them.
-#include "best.cuh"
+// 1. Each sample is quantised into levels.
+// 2. A survey scores up to every 32nd tile of classes, and gives each sample a threshold that
+//    somewhat more classes than it wants should reach.
+// 3. The scan scores all classes, and lists those that reach it.
+// 4. A block picks a sample's best from its lists. Where a list has overflowed, or all are too
+//    short, it scores those classes again. So a threshold decides only the time, never the result.
+#include <cmath>
+
+#include "scan.cuh"
 
 namespace lit_shift::cuda {
 namespace {
 
-constexpr int kSamples = 8, kRounds = 8, kGroup = 4 * kRounds;
-// The codes whose tables are in shared memory at once. Their sums fit in 16 bits.
-constexpr int kSpan = 128;
-
-struct __align__(8) Levels {
-  unsigned words[kSamples / 4];
-};
-
-struct Lookup {
-  CodeLayout layout;
-  const std::uint8_t* codes;
-  Terms terms;
-  Choice choice;
-  Index first, samples;  // this piece of the batch
-  Levels* tables;        // [samples / kSamples, per_row, 2, 16]
-  Quantiser* quantisers;
-  Key* group_keys;  // [samples, groups]
-
-  // A group is one 32-bit lane of the codes of kRounds blocks in a row.
-  constexpr Index groups() const { return ceil_div(layout.blocks(), kRounds) * 16; }
-  constexpr Index member(Index group, int i) const {
-    return (group / 16 * kRounds + i / 4) * CodeLayout::kBlock + i % 4 * 16 + group % 16;
-  }
-  LIT_SHIFT_DEVICE int score(Index sample, Index n, int sum) const {
-    return quantisers[sample].score(sum, terms.gain[n], terms.prior[n]);
-  }
-  LIT_SHIFT_DEVICE std::uint8_t& level(Index sample, Index entry) const {
-    Levels& all = tables[sample / kSamples * layout.per_row * 32 + entry];
-    return reinterpret_cast<std::uint8_t*>(&all)[sample % kSamples];
-  }
-};
-
-LIT_SHIFT_KERNEL quantise_kernel(const Lookup job, const Windows w, const float* x) {
+// The blocks also share out the chunks' tables.
+LIT_SHIFT_KERNEL quantise_kernel(const Lookup job) {
+  const Windows& w = job.windows;
   const Index sample = blockIdx.x;
-  x += (job.first + sample) * w.width;
+  const float* x = job.x + (job.first + sample) * w.width;
   double sum = 0, distance = 0;
   float least = x[0], most = x[0];
   for (Index i = threadIdx.x; i < w.width; i += kThreads)
@@ -58,134 +30,178 @@ LIT_SHIFT_KERNEL quantise_kernel(const Lookup job, const Windows w, const float*
 
   Quantiser q = Quantiser::fit(least, most, mean, deviation);
   int levels = 0;
-  for (int i = threadIdx.x; i < w.sections * w.window; i += kThreads) {
-    const unsigned place = min(unsigned(w.coordinates[i]), unsigned(w.width - 1));
-    levels += job.level(sample, i / int(w.window) * 16 + i % int(w.window)) = q.level(x[place]);
-  }
+  for (int i = threadIdx.x; i < w.sections * w.window; i += kThreads)
+    levels += q.level(x[job.coordinate(0, i)]);
   q.chance = across_block(levels) / w.window;
-  if (threadIdx.x == 0) job.quantisers[sample] = q;
-}
+  if (threadIdx.x == 0) job.samples[sample] = {q, unsigned(job.choice.rank(job.first + sample, 0)), 0};
 
-LIT_SHIFT_KERNEL scan_kernel(const Lookup job) {
-  // Neighbouring blocks take the same classes, and so find their codes in L2.
-  const unsigned tiles = ceil_div(job.samples, kSamples), classes = job.choice.classes;
-  const Index first_sample = blockIdx.x % tiles * kSamples;
-  const Index group = Index(blockIdx.x / tiles) * kThreads + threadIdx.x;
-  const int per_row = job.layout.per_row;
-  Levels* tables = &shared<Levels>();
-  Key best[kSamples] = {};
+  // A column that is left unwritten has no counts.
+  const Columns& columns = job.columns;
+  for (unsigned k = threadIdx.x; k < columns.count; k += kThreads)
+    if (columns.by_coordinate || k % 16 < w.window)
+      job.levels[k / kDepth * job.slab_bytes() + level_offset(sample, k % kDepth)] =
+          q.level(x[columns.by_coordinate ? k : job.coordinate(k / 16, k % 16)]);
 
-  for (int round = 0; round < kRounds; ++round) {
-    const Index first_class = job.member(group, 4 * round);
-    std::int32_t totals[4][kSamples] = {};
-    for (int first = 0; first < per_row; first += kSpan) {
-      const int count = min(per_row - first, kSpan);
-      if (round == 0 || per_row > kSpan) {
-        __syncthreads();
-        const Levels* from = job.tables + (first_sample / kSamples * per_row + first) * 32;
-        for (int i = threadIdx.x; i < count * 32; i += kThreads) tables[i] = from[i];
-        __syncthreads();
-      }
-      if (first_class >= classes) continue;
-      const auto* codes = reinterpret_cast<const unsigned*>(job.codes + job.layout.at(first_class, first));
-      // `all` adds whole words, and `odd` their odd bytes; the even bytes' sums follow from both.
-      unsigned all[4][2] = {}, odd[4][2] = {};
-      _Pragma("unroll 2") for (int c = 0; c < count; ++c) {
-        const unsigned four = codes[c * 16];
-        LIT_SHIFT_UNROLL for (int t = 0; t < 4; ++t) {
-          const Levels low = tables[c * 32 + (four >> 8 * t & 15)];
-          const Levels high = tables[c * 32 + 16 + (four >> (8 * t + 4) & 15)];
-          LIT_SHIFT_UNROLL for (int i = 0; i < 2; ++i) {
-            const unsigned found = low.words[i] + high.words[i];
-            all[t][i] += found, odd[t][i] += __byte_perm(found, 0, 0x4341);
-          }
-        }
-      }
-      LIT_SHIFT_UNROLL for (int t = 0; t < 4; ++t) {
-        LIT_SHIFT_UNROLL for (int s = 0; s < kSamples; ++s) {
-          const unsigned sums = s % 2 ? odd[t][s / 4] : all[t][s / 4] - (odd[t][s / 4] << 8);
-          totals[t][s] += s % 4 < 2 ? sums & 0xffff : sums >> 16;
-        }
-      }
-    }
-    LIT_SHIFT_UNROLL for (int t = 0; t < 4; ++t) {
-      const Index n = first_class + 16 * t;
-      if (n >= classes) break;
-      unsigned rank = job.choice.rank(job.first + first_sample, n);
-      LIT_SHIFT_UNROLL for (int s = 0; s < kSamples; ++s) {
-        best[s] = max(best[s], key_of(job.score(first_sample + s, n, totals[t][s]), rank));
-        rank += job.choice.turn, rank -= rank >= classes ? classes : 0;
-      }
-    }
-  }
-  LIT_SHIFT_UNROLL for (int s = 0; s < kSamples; ++s) {
-    if (group < job.groups() && first_sample + s < job.samples)
-      job.group_keys[(first_sample + s) * job.groups() + group] = best[s];
+  const unsigned per_slab = columns.chunks / columns.slabs;
+  for (unsigned i = thread_index(); i < columns.chunks * kTableSize; i += gridDim.x * kThreads) {
+    const unsigned chunk = i / kTableSize, place = i % 16;
+    const unsigned first_code = (columns.by_coordinate ? chunk % per_slab : chunk) * columns.chunk_codes;
+    const unsigned section = 2 * first_code + i % (kTableSize / 4) / 16 * 4 + i / (kTableSize / 4) % 4;
+    unsigned column = kDepth;
+    if (section < w.sections && place < w.window)
+      column = (columns.by_coordinate ? job.coordinate(section, place) : 16 * section + place) -
+               chunk / per_slab * kDepth;
+    job.tables[i] = count_bit(min(column, unsigned(kDepth)));
   }
 }
 
-// `kept` groups are searched. The candidates are their classes, and then the forced ones.
-LIT_SHIFT_KERNEL choose_kernel(const Lookup job, Index kept, std::int32_t* groups, Key* keys) {
+LIT_SHIFT_KERNEL threshold_kernel(const Lookup job, unsigned wanted) {
+  const Key* keys = job.group_keys + blockIdx.x * job.groups();
+  const Key bound = bound_of_best(job.groups(), wanted, [=](Index i) { return keys[i]; });
+  if (threadIdx.x == 0) job.samples[blockIdx.x].threshold = bound;
+}
+
+LIT_SHIFT_DEVICE std::int32_t score_again(const Lookup& job, const Quantiser& q, const float* x,
+                                          unsigned label) {
+  const std::uint8_t* codes = job.codes + job.layout.at(label, 0);
+  int sum = 0;
+  _Pragma("unroll 8") for (unsigned s = 0; s < unsigned(job.windows.sections); ++s) {
+    const unsigned winner = codes[s / 2 * CodeLayout::kBlock] >> s % 2 * 4 & 15;
+    if (winner < job.windows.window) sum += q.level(x[job.coordinate(s, winner)]);
+  }
+  return q.score(sum, job.terms.gain[label], job.terms.prior[label]);
+}
+
+struct __align__(16) Finalist {
+  Key key;
+  unsigned label;
+};
+
+struct ChooseMemory {
+  Counters counters;
+  unsigned ends[kThreads];  // of each part's share of the classes that are offered
+};
+
+// A sample's pool takes the classes on offer, and is cut back to its best whenever it is nearly full.
+LIT_SHIFT_KERNEL choose_kernel(const Lookup job, Finalist* pools, unsigned pool_size) {
   const Choice& c = job.choice;
-  const Index own = blockIdx.x, sample = job.first + own, size = kept * kGroup + c.forced_count;
-  groups += own * kept, keys += own * size;
-  const Key* group_keys = job.group_keys + own * job.groups();
-  take_best(
-      job.groups(), kept, [&](Index g) { return group_keys[g]; },
-      [&](unsigned slot, Index g) { groups[slot] = g; });
+  const Index own = blockIdx.x, index = job.first + own;
+  const Sample sample = job.samples[own];
+  const unsigned* found = job.found + own * job.parts;
+  const Index* forced = c.forced + index * c.forced_count;
+  const float* x = job.x + index * job.windows.width;
+  Finalist* pool = pools + own * pool_size;
+  auto& memory = shared<ChooseMemory>();
+  unsigned& size = memory.counters.taken;
 
-  const Index* forced = c.forced + sample * c.forced_count;
-  const auto candidate = [&](Index i) {
-    return i < kept * kGroup ? job.member(groups[i / kGroup], i % kGroup) : forced[i - kept * kGroup];
-  };
-  for (Index i = threadIdx.x; i < size; i += kThreads) {
-    const Index n = candidate(i), own_place = i - kept * kGroup;
-    // A forced class stands once, at its first place among the forced.
-    bool stands = 0 <= n && n < c.classes;
-    for (Index f = 0; f < (own_place < 0 ? c.forced_count : own_place); ++f) stands &= forced[f] != n;
-    std::int32_t score = kForcedScore;
-    if (stands && own_place < 0) {
-      int sum = 0;
-      const std::uint8_t* codes = job.codes + job.layout.at(n, 0);
-      for (Index code = 0; code < job.layout.per_row; ++code) {
-        const int pair = codes[code * CodeLayout::kBlock];
-        sum += job.level(own, code * 32 + pair % 16) + job.level(own, code * 32 + 16 + pair / 16);
+  const unsigned listed = threadIdx.x < job.parts ? found[threadIdx.x] : 0;
+  const bool too_few = across_block(listed) < c.count;
+  const unsigned tiles = threadIdx.x < job.parts ? (job.tiles - threadIdx.x - 1) / job.parts + 1 : 0;
+  const bool again = too_few || listed > job.capacity;
+  memory.ends[threadIdx.x] = inclusive_sum(again ? tiles * kTileClasses : listed);
+  if (threadIdx.x == 0) size = 0;
+  __syncthreads();
+
+  const auto key_at = [=](Index i) { return pool[i].key; };
+  const Index scored = memory.ends[kThreads - 1];
+  Key bound = too_few ? 0 : sample.threshold;
+  for (Index first = 0; first < scored + c.forced_count; first += kThreads) {
+    // The forced classes follow the others. Each stands once, at its first place among them.
+    const Index i = first + threadIdx.x, forced_place = i < scored ? c.forced_count : i - scored;
+    Candidate offer{~0u, kForcedScore};
+    if (i < scored) {
+      unsigned part = 0;
+      LIT_SHIFT_UNROLL for (int step = kThreads / 2; step; step /= 2) {
+        part += memory.ends[part + step - 1] <= i ? step : 0;
       }
-      score = job.score(own, n, sum);
+      const unsigned place = i - (part ? memory.ends[part - 1] : 0);
+      if (too_few || found[part] > job.capacity) {
+        offer.label = class_in_tile(part + place / kTileClasses * job.parts, place % 4, place / 4 % 8);
+        if (offer.label < c.classes) offer.score = score_again(job, sample.quantiser, x, offer.label);
+      } else {
+        offer = job.lists[(own * job.parts + part) * job.capacity + place];
+      }
+    } else if (forced_place < c.forced_count) {
+      if (const Index label = forced[forced_place]; 0 <= label && label < c.classes) offer.label = label;
     }
-    keys[i] = stands ? key_of(score, c.rank(sample, n)) : 0;
+    const Key key = job.key(sample, offer.label, offer.score);
+    bool stands = offer.label < c.classes && key >= bound;
+    for (Index f = 0; stands && f < forced_place; ++f) stands = forced[f] != offer.label;
+    if (stands) pool[atomicAdd(&size, 1u)] = {key, offer.label};
+    __syncthreads();
+    const unsigned held = size;
+    __syncthreads();
+    if (held + kThreads <= pool_size) continue;
+
+    bound = bound_of_best(held, c.count, key_at);
+    for (unsigned start = 0; start < held; start += kThreads) {
+      const bool holds = start + threadIdx.x < held;
+      const Finalist finalist = pool[holds ? start + threadIdx.x : 0];
+      __syncthreads();
+      if (holds && finalist.key >= bound)
+        if (const unsigned slot = atomicAdd(&size, 1u); slot < c.count) pool[slot] = finalist;
+    }
+    __syncthreads();
+    if (threadIdx.x == 0) size = c.count;  // more reach the bound only if ranks repeat
+    __syncthreads();
   }
-  take_best(
-      size, c.count, [&](Index i) { return keys[i]; },
-      [&](unsigned slot, Index i) { c.active[sample * c.count + slot] = candidate(i); });
+  write_best(size, c.count, key_at, [=](Index i) { return pool[i].label; }, c.active + index * c.count);
+}
+
+// How many surveyed groups should reach the threshold. Fewer than `count` classes then reach it only
+// if the survey holds five standard deviations more than its share of the best.
+Index groups_wanted(Index count, Index stride) {
+  const double share = double(count) / stride;
+  return std::min<Index>(count, share + 5 * std::sqrt(share) + 6);
 }
 
 }  // namespace
 
 void select_by_lookup(const Windows& windows, const CodeLayout& layout, const float* x,
                       const std::uint8_t* codes, Terms terms, const Choice& choice) {
-  Lookup job{layout, codes, terms, choice};
-  // Only the last 16 groups can be empty.
-  const Index last = (job.groups() / 16 - 1) * kRounds * CodeLayout::kBlock;
-  const Index filled = job.groups() - 16 + std::min<Index>(choice.classes - last, 16);
-  const Index kept = std::min(choice.count, filled), candidates = kept * kGroup + choice.forced_count;
-  const Index sample_bytes = sizeof(Key) * (job.groups() + candidates) + 32 * layout.per_row;
-  const Index tiles = ceil_div(std::min(ceil_div(kMostScratch, sample_bytes), choice.batch), kSamples);
-  const Index piece = tiles * kSamples;
+  if (choice.batch == 0) return;
+  if (reinterpret_cast<std::uintptr_t>(codes) % 4)
+    throw std::runtime_error("codes must be aligned to 4 bytes");
+  Lookup job{windows, layout, Columns::of(windows), x, codes, terms, choice};
+  job.reciprocal = (choice.multiplier << 32) / choice.classes;
+  job.tiles = 2 * layout.blocks();
+  job.stride = 32;
+  while (job.stride > 1 && job.groups() < 4 * groups_wanted(choice.count, job.stride)) job.stride /= 2;
+  const Index wanted = groups_wanted(choice.count, job.stride);
+  const bool surveys = wanted <= job.groups();
 
-  const Scratch<Levels> tables(tiles * layout.per_row * 32);
-  const Scratch<Quantiser> quantisers(piece);
-  const Scratch<Key> group_keys(piece * job.groups()), keys(piece * candidates);
-  const Scratch<std::int32_t> groups(piece * kept);
-  job.tables = tables.at(), job.quantisers = quantisers.at(), job.group_keys = group_keys.at();
-  zero(tables.at(), tiles * layout.per_row * 32);
-  zero(quantisers.at(), piece);
+  // Lists have room for twice what passes if a group's classes, and their neighbours, score alike.
+  const Index listed = std::min<Index>(2 * kGroup * wanted * job.stride, kTileClasses * job.tiles);
+  const Index most_parts = std::min<Index>({limits().multiprocessors, kThreads, job.tiles});
+  const Index pool_size = 2 * choice.count + 8 * kThreads;
+  const Index sample_bytes = sizeof(Key) * job.groups() + sizeof(Candidate) * listed +
+                             sizeof(Finalist) * pool_size + job.columns.slabs * kDepth;
+  Index piece = std::min(ceil_div(kMostScratch, sample_bytes), choice.batch);
+  if (kBlockSamples < piece && piece < choice.batch) piece -= piece % kBlockSamples;
+  job.parts = std::clamp<Index>(limits().multiprocessors / ceil_div(piece, kBlockSamples), 1, most_parts);
+  job.capacity = ceil_div(listed, job.parts) + 2 * kTileClasses;
+  job.batch = piece;
+
+  const Scratch<Sample> samples(piece);
+  const Scratch<std::uint8_t> levels(job.columns.slabs * job.slab_bytes());
+  const Scratch<unsigned> tables(job.columns.chunks * kTableSize);
+  const Scratch<Key> group_keys(piece * job.groups());
+  const Scratch<Candidate> lists(piece * job.parts * job.capacity);
+  const Scratch<unsigned> found(piece * job.parts);
+  const Scratch<Finalist> pools(piece * pool_size);
+  job.samples = samples.at(), job.levels = levels.at(), job.tables = tables.at();
+  job.group_keys = group_keys.at(), job.lists = lists.at(), job.found = found.at();
   for (job.first = 0; job.first < choice.batch; job.first += piece) {
-    job.samples = std::min(piece, choice.batch - job.first);
-    launch(quantise_kernel, job.samples, kReduceBytes, job, windows, x);
-    launch(scan_kernel, ceil_div(job.samples, kSamples) * ceil_div(job.groups(), kThreads),
-           std::min<Index>(layout.per_row, kSpan) * 32 * sizeof(Levels), job);
-    launch(choose_kernel, job.samples, sizeof(Counters), job, kept, groups.at(), keys.at());
+    job.batch = std::min(piece, choice.batch - job.first);
+    const Index blocks = ceil_div(job.batch, kBlockSamples) * job.parts;
+    launch(quantise_kernel, job.batch, kReduceBytes, job);
+    if (surveys) {
+      launch(scan_kernel<true, false>, blocks, sizeof(ScanMemory), job);
+      launch(threshold_kernel, job.batch, sizeof(Counters), job, wanted);
+    }
+    launch(job.columns.chunks == 1 ? scan_kernel<false, true> : scan_kernel<false, false>, blocks,
+           sizeof(ScanMemory), job);
+    launch(choose_kernel, job.batch, sizeof(ChooseMemory), job, pools.at(), pool_size);
   }
 }
 

@@ -22,10 +22,10 @@ LIT_SHIFT_KERNEL votes_kernel(const CodeLayout layout, const std::int16_t* keys,
   for (Index f = threadIdx.x; f < c.forced_count; f += kThreads)
     if (const Index n = c.forced[sample * c.forced_count + f]; 0 <= n && n < c.classes)
       votes[n] = kForcedScore;
-  // take_best begins with a barrier.
-  take_best(
+  // write_best begins with a barrier.
+  write_best(
       c.classes, c.count, [&](Index n) { return key_of(votes[n], c.rank(sample, n)); },
-      [&](unsigned slot, Index n) { c.active[sample * c.count + slot] = n; });
+      [](Index n) { return n; }, c.active + sample * c.count);
 }
 
 }  // namespace

@@ -1,0 +1,298 @@
+// Scores tiles of classes on int8 tensor cores; lookup.cuh has the product and the layouts.
+//
+// A warp keeps 32 samples' levels in 128 registers, so only codes are read as the block goes through
+// its tiles. The block turns them into counts in shared memory. A step multiplies one buffer, counts
+// into the next and clears the third, behind one barrier. Half of the warps multiply first and the
+// others last, so that the tensor cores have work throughout.
+#pragma once
+
+#include "../instructions.cuh"
+#include "lookup.cuh"
+
+namespace lit_shift::cuda {
+
+struct TileBuffer {
+  Words<16> counts[(kDepth / 16 + 1) * kTileClasses];
+  Words<8> terms[2][4][4];  // gains and priors, by i and g / 2
+};
+
+struct ScanMemory {
+  TileBuffer buffers[3];
+  Sample samples[kBlockSamples];
+  unsigned found[kBlockSamples];
+};
+static_assert(sizeof(ScanMemory) <= 64 << 10);
+
+// A thread's sums, less chance. Number 8*r + 2*i + e is for the warp's sample 8*r + lane / 4, and
+// the tile's class i, g = lane % 4 * 2 + e.
+struct TileSums {
+  int fragments[2][4][4];
+
+  LIT_SHIFT_DEVICE int& operator[](unsigned n) {
+    return fragments[n / 16][n / 2 % 4][n / 8 % 2 * 2 + n % 2];
+  }
+
+  // Number first + n % kCount. As an index, an n that is known only at run time would move the sums
+  // out of the registers.
+  template <unsigned kCount>
+  LIT_SHIFT_DEVICE int select(unsigned first, unsigned n) {
+    if constexpr (kCount == 1) {
+      return (*this)[first];
+    } else {
+      const int low = select<kCount / 2>(first, n), high = select<kCount / 2>(first + kCount / 2, n);
+      return n & kCount / 2 ? high : low;
+    }
+  }
+};
+
+// A float estimate rules out nearly all classes. Truncation and rounding leave a score less than
+// kSlack above it, unless a term was raised to -kLargestTerm. While the sum's term stays within
+// kTame, such a score is at most -kTame. So a higher threshold is safe to test on the estimate.
+constexpr float kSlack = 128, kTame = kLargestTerm / 2;
+
+// A step's place: its tile, its chunk, and that chunk's first code and slab.
+struct Cursor {
+  unsigned tile, chunk, code, slab;
+};
+
+// One thread's part in a scan. With kSurvey it writes `group_keys`, and otherwise `lists`.
+// kOneChunk spares a tile's only chunk the cursor's arithmetic.
+template <bool kSurvey, bool kOneChunk>
+struct Scanner {
+  const Lookup& job;
+  ScanMemory& memory;
+  const unsigned warp, part, first_sample;
+  unsigned levels[2][kDepth / 32][4];
+  TileSums sums;
+  unsigned fetched[2] = {}, fetched_term = 0;
+  int chance[4];
+  float scale[4], bar[4];
+  unsigned unfiltered = 0;  // bits for the sums' numbers
+
+  static LIT_SHIFT_DEVICE unsigned lane() { return threadIdx.x % kWarp; }
+  // A thread counts this code of a chunk and the next, for the classes g = lane % 8.
+  static LIT_SHIFT_DEVICE unsigned own_code() { return threadIdx.x / 8 * 2; }
+  LIT_SHIFT_DEVICE unsigned own_sample(unsigned r) const {
+    return warp * kWarpSamples + 8 * r + lane() / 4;
+  }
+
+  LIT_SHIFT_DEVICE Cursor after(Cursor at) const {
+    const Columns& columns = job.columns;
+    if (kOneChunk || at.chunk + 1 == columns.chunks)
+      return {at.tile + job.parts * (kSurvey ? job.stride : 1), 0, 0, 0};
+    const unsigned code = at.code + columns.chunk_codes;
+    if (code >= unsigned(job.layout.per_row)) return {at.tile, at.chunk + 1, 0, at.slab + 1};
+    return {at.tile, at.chunk + 1, code, at.slab + !columns.by_coordinate};
+  }
+
+  LIT_SHIFT_DEVICE unsigned codes_at(Cursor at) const {
+    const unsigned left = unsigned(job.layout.per_row) - at.code;
+    return kOneChunk ? left : min(job.columns.chunk_codes, left);
+  }
+
+  LIT_SHIFT_DEVICE void load_samples() {
+    LIT_SHIFT_UNROLL for (int r = 0; r < 4; ++r) {
+      const Sample& sample = memory.samples[own_sample(r)];
+      chance[r] = sample.quantiser.chance, scale[r] = sample.quantiser.scale;
+      bar[r] = float(score_of(sample.threshold)) - kSlack;
+      unfiltered |= bar[r] > -kTame ? 0 : 0xffu << 8 * r;
+    }
+  }
+
+  LIT_SHIFT_DEVICE void load_levels(unsigned slab) {
+    const std::uint8_t* from =
+        job.levels + slab * job.slab_bytes() + level_offset(first_sample + warp * kWarpSamples, 0);
+    LIT_SHIFT_UNROLL for (int m = 0; m < 2; ++m) {
+      LIT_SHIFT_UNROLL for (int k = 0; k < kDepth / 32; ++k) {
+        const auto four = reinterpret_cast<const Words<16>*>(from + level_offset(16 * m, 32 * k))[lane()];
+        LIT_SHIFT_UNROLL for (int word = 0; word < 4; ++word) levels[m][k][word] = four.words[word];
+      }
+    }
+  }
+
+  // Starts the loads for the next call of `count`. Past the end, it takes the last tile again.
+  LIT_SHIFT_DEVICE void fetch(Cursor at) {
+    const unsigned tile = min(at.tile, job.tiles - 1);
+    const auto* words = reinterpret_cast<const unsigned*>(job.codes) +
+                        std::uint64_t(tile / 2) * (unsigned(job.layout.per_row) * 16) +
+                        ((at.code + own_code()) * 16 + tile % 2 * 8 + lane() % 8);
+    LIT_SHIFT_UNROLL for (int c = 0; c < 2; ++c) {
+      if (own_code() + c < codes_at(at)) fetched[c] = words[16 * c];
+    }
+    if (warp < 2) {
+      const unsigned label = class_in_tile(tile, lane() / 8, lane() % 8);
+      const float* terms = warp ? job.terms.prior : job.terms.gain;
+      fetched_term = __float_as_uint(terms[min(label, unsigned(job.choice.classes) - 1)]);
+    }
+  }
+
+  LIT_SHIFT_DEVICE void count(Cursor at, TileBuffer& buffer) {
+    if (warp < 2) reinterpret_cast<unsigned*>(buffer.terms)[threadIdx.x] = fetched_term;
+    if (own_code() >= codes_at(at)) return;
+    // Byte i of `places` is the low byte of a winner's place in the table, and `row` has the others.
+    const unsigned row = at.chunk * kTableSize + threadIdx.x / 8 * 16;
+    unsigned bits[4][4];
+    LIT_SHIFT_UNROLL for (int s = 0; s < 4; ++s) {
+      const unsigned places = (fetched[s / 2] >> s % 2 * 4 & 0x0f0f0f0f) | row % 256 * 0x01010101;
+      LIT_SHIFT_UNROLL for (int i = 0; i < 4; ++i) {
+        bits[s][i] = (job.tables + __byte_perm(places, row, 0x7650 + i))[s * kTableSize / 4];
+      }
+    }
+    auto* counts = reinterpret_cast<std::uint8_t*>(buffer.counts + lane() % 8);
+    LIT_SHIFT_UNROLL for (int n = 0; n < 16; ++n) {
+      const unsigned bit = bits[n / 4][n % 4];
+      atomicAdd(reinterpret_cast<unsigned*>(counts + bit / 32) + n % 4 * 32, __funnelshift_l(0, 1, bit));
+    }
+  }
+
+  LIT_SHIFT_DEVICE void clear(TileBuffer& buffer) {
+    LIT_SHIFT_UNROLL for (unsigned k = 0; k < kDepth; k += 128) buffer.counts[2 * k + threadIdx.x] = {};
+  }
+
+  // While buffer `current` is multiplied, this readies the other two.
+  LIT_SHIFT_DEVICE void prepare(Cursor next, Cursor later, int current) {
+    count(next, memory.buffers[current == 2 ? 0 : current + 1]), fetch(later);
+    clear(memory.buffers[current == 0 ? 2 : current - 1]);
+  }
+
+  LIT_SHIFT_DEVICE void reset_sums() {
+    LIT_SHIFT_UNROLL for (int n = 0; n < 32; ++n) sums[n] = -chance[n / 8];
+  }
+
+  LIT_SHIFT_DEVICE void multiply(const TileBuffer& buffer) {
+    // Matrices 0 and 1 are a step's columns for one i, and 2 and 3 for the next.
+    const Words<16>* rows = buffer.counts + lane() / 8 % 2 * kTileClasses + lane() / 16 * 8 + lane() % 8;
+    unsigned counts[2][2][4];
+    load_matrices(counts[0][0], rows), load_matrices(counts[0][1], rows + 16);
+    LIT_SHIFT_UNROLL for (unsigned k = 0; k < kDepth / 32; ++k) {
+      if (k % 4 == 0 && k && 32 * k >= job.columns.count) break;
+      if (k + 1 < kDepth / 32) {
+        rows += 2 * kTileClasses;
+        load_matrices(counts[(k + 1) % 2][0], rows), load_matrices(counts[(k + 1) % 2][1], rows + 16);
+      }
+      LIT_SHIFT_UNROLL for (int n = 0; n < 8; ++n) {
+        const int m = n / 4, i = n % 4;
+        const auto& b = counts[k % 2][i / 2];
+        mma<std::uint8_t>(sums.fragments[m][i], levels[m][k], b[i % 2 * 2], b[i % 2 * 2 + 1]);
+      }
+    }
+  }
+
+  // The class of sum number n, with its exact score.
+  LIT_SHIFT_DEVICE Candidate exact(unsigned tile, const TileBuffer& buffer, unsigned n, int sum) const {
+    const unsigned i = n / 2 % 4, g = lane() % 4 * 2 + n % 2;
+    const unsigned* terms = reinterpret_cast<const unsigned*>(buffer.terms) + 8 * i + g;
+    const Quantiser less_chance{0, memory.samples[own_sample(n / 8)].quantiser.scale, 0};
+    return {class_in_tile(tile, i, g),
+            less_chance.score(sum, __uint_as_float(terms[0]), __uint_as_float(terms[kTileClasses]))};
+  }
+
+  struct GroupTerms {
+    float gain[kGroup], prior[kGroup];
+  };
+
+  static LIT_SHIFT_DEVICE GroupTerms terms_in(const TileBuffer& buffer) {
+    GroupTerms terms;
+    LIT_SHIFT_UNROLL for (int i = 0; i < 4; ++i) {
+      const Words<8> gains = buffer.terms[0][i][lane() % 4], priors = buffer.terms[1][i][lane() % 4];
+      LIT_SHIFT_UNROLL for (int e = 0; e < 2; ++e) {
+        terms.gain[2 * i + e] = __uint_as_float(gains.words[e]);
+        terms.prior[2 * i + e] = __uint_as_float(priors.words[e]);
+      }
+    }
+    return terms;
+  }
+
+  // How far the estimate of sum number n lies above the bar.
+  LIT_SHIFT_DEVICE float lead(const GroupTerms& terms, int n) {
+    return fmaf(float(sums[n]), terms.gain[n % 8], fmaf(terms.prior[n % 8], scale[n / 8], -bar[n / 8]));
+  }
+
+  // Of each group, the key of the class whose estimate is highest. Its number rides in the low bits.
+  LIT_SHIFT_DEVICE void keep_best(unsigned tile, const TileBuffer& buffer) {
+    const GroupTerms terms = terms_in(buffer);
+    const unsigned group = tile / job.stride * (kTileClasses / kGroup) + lane() % 4;
+    LIT_SHIFT_UNROLL for (int r = 0; r < 4; ++r) {
+      float best = -INFINITY;
+      LIT_SHIFT_UNROLL for (int n = 0; n < kGroup; ++n) {
+        const float estimate = fmaf(float(sums[8 * r + n]), terms.gain[n], terms.prior[n] * scale[r]);
+        best = fmaxf(best, __uint_as_float((__float_as_uint(estimate) & ~7u) | n));
+      }
+      const unsigned n = __float_as_uint(best) % kGroup, own = own_sample(r);
+      const auto [label, score] = exact(tile, buffer, 8 * r + n, sums.select<kGroup>(8 * r, n));
+      if (first_sample + own < job.batch)
+        job.group_keys[(first_sample + own) * job.groups() + group] =
+            label < unsigned(job.choice.classes) ? job.key(memory.samples[own], label, score) : 0;
+    }
+  }
+
+  LIT_SHIFT_DEVICE void keep_candidates(unsigned tile, const TileBuffer& buffer) {
+    const GroupTerms terms = terms_in(buffer);
+    float gains = 0;
+    LIT_SHIFT_UNROLL for (int n = 0; n < kGroup; ++n) gains += fabsf(terms.gain[n]);
+    unsigned below[2] = {};
+    LIT_SHIFT_UNROLL for (int n = 31; n >= 0; --n) {
+      below[n / 16] = __funnelshift_l(__float_as_uint(lead(terms, n)), below[n / 16], 1);
+    }
+    const bool tame = gains * float(kLevels * int(job.windows.sections)) <= kTame;
+    const unsigned ruled_out = tame ? below[0] | below[1] << 16 : 0;
+    for (unsigned left = ~ruled_out | unfiltered; left; left &= left - 1) {
+      const unsigned n = __ffs(left) - 1, own = own_sample(n / 8);
+      const Sample& sample = memory.samples[own];
+      const Candidate c = exact(tile, buffer, n, sums.select<32>(0, n));
+      if (job.key(sample, c.label, c.score) >= sample.threshold && c.label < unsigned(job.choice.classes))
+        if (const unsigned slot = atomicAdd(memory.found + own, 1u); slot < job.capacity)
+          job.lists[((first_sample + own) * job.parts + part) * job.capacity + slot] = c;
+    }
+  }
+
+  LIT_SHIFT_DEVICE void keep(unsigned tile, const TileBuffer& buffer) {
+    if constexpr (kSurvey) keep_best(tile, buffer);
+    else keep_candidates(tile, buffer);
+  }
+};
+
+template <bool kSurvey, bool kOneChunk>
+__global__ void __launch_bounds__(kThreads, 1) scan_kernel(const __grid_constant__ Lookup job) {
+  // Neighbouring blocks take the same classes, and so find their codes in L2.
+  const unsigned sample_blocks = gridDim.x / job.parts, part = blockIdx.x / sample_blocks;
+  const unsigned first_sample = blockIdx.x % sample_blocks * kBlockSamples;
+  const unsigned sample = first_sample + threadIdx.x;
+  // The shuffle tells the compiler that a warp's lanes branch alike.
+  const unsigned warp = __shfl_sync(0xffffffff, threadIdx.x / kWarp, 0);
+  const bool multiplies = first_sample + warp * kWarpSamples < job.batch, late = warp >= kWarps / 2;
+  auto& memory = shared<ScanMemory>();
+  Scanner<kSurvey, kOneChunk> scan{job, memory, warp, part, first_sample};
+
+  Cursor now{part * (kSurvey ? job.stride : 1), 0, 0, 0}, next = scan.after(now);
+  scan.fetch(now);
+  if (multiplies) scan.load_levels(0);
+  // No class reaches the threshold of a sample that is not there.
+  memory.samples[threadIdx.x] = sample < job.batch ? job.samples[sample] : Sample{{}, 0, ~Key{}};
+  memory.found[threadIdx.x] = 0;
+  scan.clear(memory.buffers[0]), scan.clear(memory.buffers[1]);
+  __syncthreads();
+  scan.load_samples(), scan.count(now, memory.buffers[0]), scan.fetch(next);
+  __syncthreads();
+
+  for (int current = 0; now.tile < job.tiles; current = current == 2 ? 0 : current + 1) {
+    const Cursor later = scan.after(next);
+    const TileBuffer& buffer = memory.buffers[current];
+    if (late) scan.prepare(next, later, current);
+    if (multiplies) {
+      if (now.chunk == 0) scan.reset_sums();
+      scan.multiply(buffer);
+      if (next.slab != now.slab) scan.load_levels(next.slab);
+      if (!late && next.chunk == 0) scan.keep(now.tile, buffer);
+    }
+    if (!late) scan.prepare(next, later, current);
+    __syncthreads();
+    // The next step clears this buffer's counts, but leaves its terms.
+    if (late && multiplies && next.chunk == 0) scan.keep(now.tile, buffer);
+    now = next, next = later;
+  }
+  __syncthreads();
+  if (!kSurvey && sample < job.batch) job.found[sample * job.parts + part] = memory.found[threadIdx.x];
+}
+
+}  // namespace lit_shift::cuda
