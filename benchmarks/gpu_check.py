@@ -34,7 +34,6 @@ SUITES = {
     "ops": ["tests/functional"],
     "models": ["tests/models", "tests/wta", "tests/inference", *GPU_TESTS],
 }
-SUITES["models"] += ["tests/cuda/test_gpu_inference.py"]
 SANITIZERS = ["memcheck", "racecheck", "synccheck"]
 COMPARISON = """
 import sys, torch

@@ -94,7 +94,7 @@ def hash_into(
     spreads: Tensor | None = None,
 ) -> Tensor:
     """Writes the codes and spreads of the rows that the mask `dirty` flags, or of all."""
-    on_kernels = native.available(rows.device.type)
+    on_kernels = native.available(rows.device.type, rows.device.index)
     step = BLOCK * max(PIECE // BLOCK // max(rows.size(1), hasher.coordinates.numel()), 1)
     dtype = native.working_type(rows, rows.dtype) if on_kernels else torch.float32
     if on_kernels and rows.dtype == dtype:
@@ -123,7 +123,7 @@ def tables_reference(codes: Tensor, classes: int, buckets: int) -> Tables:
 
 
 def fill_tables(tables: Tables, codes: Tensor) -> Tables:
-    if native.available(codes.device.type):
+    if native.available(codes.device.type, codes.device.index):
         native.kernels(codes).wta_tables(codes, *tables)
     else:
         fresh = tables_reference(codes, tables.members.size(1), tables.starts.size(1) - 1)

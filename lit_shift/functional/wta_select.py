@@ -88,7 +88,7 @@ def select_by_lookup(
     classes, count, forced, order = choice
     if not len(x):
         return x.new_empty(0, count, dtype=torch.int64)
-    if not native.available(x.device.type):
+    if not native.available(x.device.type, x.device.index):
         return choose_reference(
             lambda rows: lookup_scores_reference(rows, hasher, codes, terms), x, choice
         )
@@ -103,7 +103,7 @@ def select_by_votes(
     x: Tensor, hasher: Hasher, codes: Tensor, tables: Tables, choice: Choice
 ) -> Tensor:
     classes, count, forced, order = choice
-    if not native.available(x.device.type):
+    if not native.available(x.device.type, x.device.index):
         return choose_reference(
             lambda rows: votes_reference(rows, hasher, codes, classes), x, choice
         )

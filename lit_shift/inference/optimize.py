@@ -30,6 +30,7 @@ def optimize_for_inference(model: nn.Module, *, dtype: torch.dtype = torch.float
     with torch.inference_mode(False), torch.no_grad():
         stem, blocks = fold(model)
         weight = source.stem.conv.weight
-        if weight.device.type not in ("cpu", "cuda") or not native.available(weight.device.type):
+        device = weight.device
+        if device.type not in ("cpu", "cuda") or not native.available(device.type, device.index):
             return LayerNetwork(model)
         return (CudaNetwork if native.on_gpu(weight) else CpuNetwork)(model, dtype, stem, blocks)
