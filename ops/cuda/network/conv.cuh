@@ -123,6 +123,7 @@ LIT_SHIFT_DEVICE void join(const ConvArgs<T>& args, int item) {
   const int stride = args.stride, reach = stride - 1;
   const T* centre = from.at({pixel.sample, (y * from.width + x) * stride}) + column;
   wait_for_previous_kernel();
+  start_next_kernel();
   if (row >= to.rows) return;
   PackedQuad<T> taps[9] = {};
   LIT_SHIFT_UNROLL for (int tap = 0; tap < 9; ++tap) {
@@ -140,11 +141,9 @@ LIT_SHIFT_DEVICE void join(const ConvArgs<T>& args, int item) {
 }
 
 template <class T, bool kTensorCores>
-__global__ void __launch_bounds__(kThreads, kTensorCores ? 3 : 2)
-    folded_conv_kernel(const __grid_constant__ ConvArgs<T> args) {
+LIT_SHIFT_KERNEL folded_conv_kernel(const __grid_constant__ ConvArgs<T> args) {
   using Sums = std::conditional_t<kTensorCores, MmaSums<T>, FmaSums>;
   if (kTensorCores && !has_mma<T>()) return;  // it is not launched there
-  start_next_kernel();
   if (int(blockIdx.x) >= args.conv_blocks)
     return join(args, (blockIdx.x - args.conv_blocks) * kThreads + threadIdx.x);
 
@@ -202,6 +201,7 @@ __global__ void __launch_bounds__(kThreads, kTensorCores ? 3 : 2)
       if (share + i / 2 * split < steps)
         x[i / 2][i % 2] = *reinterpret_cast<const Chunk*>(inputs[i % 2] + offsets[i / 2]);
     }
+    start_next_kernel();
     commit_copies();
     if (!done && args.adds) {
       _Pragma("unroll 1") for (int i = share; i < 2 * units; i += split) {
