@@ -1,5 +1,8 @@
 """Finds a model's classifier, and puts a hashed head in its place."""
 
+import itertools
+import re
+import warnings
 from typing import Any
 
 from timm.layers import Linear as TimmLinear
@@ -11,6 +14,11 @@ from lit_shift.wta.head import ConvHead, WTAHashHead
 
 NAMES = {"classifier", "fc", "head", "heads", "last_linear", "lm_head", "score"}
 _PLAIN = (nn.Linear, TimmLinear, nn.Conv2d)
+# What PEFT, torchtune and hand-written wrappers call LoRA's factors.
+_LORA = re.compile(r"lora(_?[ab])?", re.IGNORECASE)
+_SUMMED = (
+    "Hashed heads whose logits are added up train badly, because each activates other classes."
+)
 
 
 def _is_candidate(layer: nn.Module) -> bool:
@@ -23,6 +31,68 @@ def _is_candidate(layer: nn.Module) -> bool:
 
 def _candidates(module: nn.Module) -> list[nn.Module]:
     return [layer for layer in module.modules() if _is_candidate(layer)]
+
+
+def _refuse_adapter(module: nn.Module) -> None:
+    found = [name for name in (*module._modules, *module._parameters) if _LORA.fullmatch(name)]
+    if (base := module._modules.get("base_layer")) is not None and _is_candidate(base):
+        found.append("base_layer")  # in every adapter of PEFT's
+    if found:
+        raise InputError(
+            f"the classifier is wrapped in an adapter such as LoRA (it has {', '.join(found)}), "
+            "so no one layer makes its logits. Merge the adapter first, or leave the classifier "
+            "out of the adapter's target modules."
+        )
+
+
+def _refuse_further(module: nn.Module, names: list[str]) -> None:
+    raise InputError(
+        f"the model has several classifiers ({', '.join(names)}) in its {type(module).__name__}. "
+        f"{_SUMMED} Build the model with one classifier; or, if each has a loss of its own, swap "
+        "each by its `path`."
+    )
+
+
+def _last_layer(part: nn.Module) -> list[nn.Module]:
+    """Of a part known to be the classifier, unless other layers there make logits too."""
+    for module in part.modules():
+        _refuse_adapter(module)
+    # PEFT keeps an unused `original_module` beside the copy that it trains.
+    found = [
+        (name, layer)
+        for name, layer in part.named_modules()
+        if _is_candidate(layer) and "original_module" not in name
+    ]
+    if not found:
+        return []
+    last_name, last = found[-1]
+    parallel = isinstance(part, nn.ModuleList) or "head_dist" in last_name
+    further = [
+        name
+        for (name, layer), (_, following) in itertools.pairwise(found)
+        if _outputs(layer) == _outputs(last) and (parallel or _outputs(layer) != _inputs(following))
+    ]
+    if further:
+        _refuse_further(part, [*further, last_name])
+    return [last]
+
+
+def _declared_classifiers(module: nn.Module, parts: list[nn.Module]) -> list[nn.Module]:
+    found = [layer for part in parts for layer in _last_layer(part)]
+    children = dict(module.named_children())
+    # timm declares neither VOLO's token classifier, whose logits are added, nor Inception's.
+    if found and "aux_head" in children and _candidates(children["aux_head"]):
+        _refuse_further(module, ["head", "aux_head"])
+    if len(found) > 1 and getattr(module, "distilled_training", None) is False:
+        warnings.warn(
+            f"{type(module).__name__} averages its two classifiers. {_SUMMED} To train it, call "
+            "set_distilled_training(True) and give each output a loss.",
+            stacklevel=4,
+        )
+    if found and "AuxLogits" in children:
+        lasts = _candidates(children["AuxLogits"])[-1:]
+        found += [last for last in lasts if _outputs(last) == _outputs(found[0])]
+    return found
 
 
 def _declared(module: Any) -> list[nn.Module]:
@@ -42,12 +112,13 @@ def _classifiers(module: nn.Module) -> list[nn.Module]:
     if _is_candidate(module):
         return [module]
     if declared := _declared(module):
-        return [layer for part in declared for layer in _candidates(part)[-1:]]
+        return _declared_classifiers(module, declared)
+    _refuse_adapter(module)
     children = {name: child for name, child in module.named_children() if _candidates(child)}
     if named := [child for name, child in children.items() if name in NAMES]:
         if len(named) > 1:
             return []
-        found = _classifiers(named[0]) or _candidates(named[0])[-1:]
+        found = _classifiers(named[0]) or _last_layer(named[0])
         auxiliary = [child for name, child in children.items() if name.lower().startswith("aux")]
         lasts = [_candidates(child)[-1] for child in auxiliary]
         return found + [last for last in lasts if _outputs(last) == _outputs(found[0])]
@@ -60,6 +131,10 @@ def _classifiers(module: nn.Module) -> list[nn.Module]:
 
 def _outputs(layer: Any) -> int:
     return layer.out_channels if isinstance(layer, nn.Conv2d) else layer.out_features
+
+
+def _inputs(layer: Any) -> int:
+    return layer.in_channels if isinstance(layer, nn.Conv2d) else layer.in_features
 
 
 def _listing(model: nn.Module) -> str:
@@ -87,7 +162,8 @@ def swap_head(model: nn.Module, path: str | None = None, **settings: Any) -> nn.
     """Replaces the classifier with a `WTAHashHead` that has its very parameters; returns the model.
 
     Distillation and auxiliary heads are swapped with the main one. A head that is already there
-    takes the settings. After an error the model is as it was.
+    takes the settings. A classifier in an adapter such as LoRA is refused, and so are several whose
+    logits the model adds up. After an error the model is as it was.
 
     Args:
         model: Changed in place, unless it is itself the layer.
@@ -104,6 +180,9 @@ def swap_head(model: nn.Module, path: str | None = None, **settings: Any) -> nn.
     places = [(n, m) for n, m in model.named_modules(remove_duplicate=False) if m in layers]
     heads: dict[nn.Module, nn.Module] = {}
     for name, layer in places:
+        steps = name.split(".")
+        for depth in range(len(steps)):
+            _refuse_adapter(model.get_submodule(".".join(steps[:depth])))
         if isinstance(layer, WTAHashHead):
             type(layer).from_linear(layer, **{**layer._given, **settings})  # raises, or else fits
         heads[layer] = layer if isinstance(layer, WTAHashHead) else _head_for(layer, name, settings)

@@ -1,3 +1,5 @@
+import warnings
+
 import pytest
 import timm
 import torch
@@ -53,6 +55,7 @@ VISION = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:.*averages its two classifiers")
 @pytest.mark.parametrize("kind", VISION)
 def test_vision_models_keep_their_weights_and_train_hashed(kind):
     make, size, paths = VISION[kind]
@@ -155,3 +158,84 @@ def test_it_never_takes_an_inner_layer_for_the_classifier():
         with pytest.raises(ValueError, match=r"cannot tell|pruned"):
             swap_head(model)
         assert not heads_in(model)
+
+
+def without_weights(name, classes=CLASSES, **options):
+    with torch.device("meta"):
+        return timm.create_model(name, num_classes=classes, **options)
+
+
+@pytest.mark.parametrize(
+    ("name", "classes", "further"),
+    [
+        ("repvit_m0_9", CLASSES, "head.l, head_dist.l"),
+        ("repvit_m0_9", 384, "head.l, head_dist.l"),
+        ("crossvit_9_240", 256, "0, 1"),
+        ("efficientvim_m1", CLASSES, "0, 1, 2, 3"),
+        ("volo_d1_224", CLASSES, "head, aux_head"),
+    ],
+)
+def test_classifiers_whose_logits_are_added_are_refused(name, classes, further):
+    if not timm.is_model(name):
+        pytest.skip(f"this timm has no {name}")
+    model = without_weights(name, classes)
+    with pytest.raises(ValueError, match=rf"several classifiers \({further}\)"):
+        swap_head(model)
+    assert not heads_in(model)
+
+
+def test_classifiers_with_their_own_losses_are_swapped():
+    inception = swap_head(without_weights("inception_v3", aux_logits=True))
+    assert list(heads_in(inception)) == ["AuxLogits.fc", "fc"]
+    deit = without_weights("deit_tiny_distilled_patch16_224", depth=1)
+    with pytest.warns(UserWarning, match="averages its two classifiers"):
+        swap_head(deit)
+    deit.set_distilled_training(True)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert list(heads_in(swap_head(deit))) == ["head", "head_dist"]
+
+
+def test_a_hidden_layer_as_wide_as_the_classes_is_no_classifier():
+    config = transformers.RobertaConfig(**TEXT, num_labels=TEXT["hidden_size"])
+    model = swap_head(transformers.RobertaForSequenceClassification(config))
+    assert list(heads_in(model)) == ["classifier.out_proj"]
+
+
+@pytest.mark.parametrize("path", [None, "lm_head", "lm_head.base_layer", "lm_head.lora_B.default"])
+def test_a_classifier_in_an_adapter_is_refused(path):
+    """The layout is PEFT's."""
+    model = transformers.GPT2LMHeadModel(transformers.GPT2Config(**TEXT))
+    model.lm_head = nn.ModuleDict(
+        {
+            "base_layer": model.lm_head,
+            "lora_A": nn.ModuleDict({"default": nn.Linear(16, 2)}),
+            "lora_B": nn.ModuleDict({"default": nn.Linear(2, CLASSES)}),
+        }
+    )
+    with pytest.raises(ValueError, match="adapter such as LoRA"):
+        swap_head(model, path)
+    assert not heads_in(model)
+
+
+def test_adapters_elsewhere_and_a_trained_copy_of_the_classifier_are_no_obstacle():
+    body = nn.ModuleDict({"base_layer": nn.Linear(4, 4), "lora_A": nn.Linear(4, 2)})
+    copies = {"original_module": nn.Linear(4, 9), "modules_to_save": nn.Linear(4, 9)}
+    model = swap_head(nn.ModuleDict({"body": body, "score": nn.ModuleDict(copies)}))
+    assert list(heads_in(model)) == ["score.modules_to_save"]
+
+
+@pytest.mark.parametrize("tied", [True, False])
+def test_the_documented_lines_restore_the_settings(tied, tmp_path):
+    kind = transformers.GPT2LMHeadModel
+    model = kind(transformers.GPT2Config(**TEXT, tie_word_embeddings=tied))
+    settings = swap_head(model, num_active=5, seed=3, exact_eval=False).lm_head.settings
+    model.config.wta_head = model.lm_head.settings
+    model.resize_token_embeddings(CLASSES + 2, mean_resizing=False)
+    swap_head(model, **model.config.wta_head)
+    model.save_pretrained(tmp_path)
+    loaded = kind.from_pretrained(tmp_path)
+    swap_head(loaded, **loaded.config.wta_head)
+    for each in (model, loaded):
+        assert each.lm_head.settings == settings and each.lm_head.num_classes == CLASSES + 2
+        assert (each.lm_head.weight is each.get_input_embeddings().weight) == tied
