@@ -10,7 +10,9 @@ from lit_shift.functional.row_grad import Factors, joined
 
 REFUSAL = (
     "with a process_group, HashedSGD averages the head's gradient in step(), so nothing may read "
-    "it earlier. Clip with HashedSGD's max_grad_norm, or leave process_group out."
+    "it earlier. If this comes from backward(), DDP read it: give HashedSGD the very module that "
+    "DDP wraps, before wrapping it, as in HashedSGD(model, params=head.parameters()). To clip, "
+    "use HashedSGD's max_grad_norm. Or leave process_group out."
 )
 
 

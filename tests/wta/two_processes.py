@@ -49,12 +49,34 @@ def train(case, rank):
     return model.state_dict()
 
 
+def train_the_head_alone(rank):
+    """An optimizer that is given only the head cannot keep its weight from DDP."""
+    for whole_model in (True, False):
+        torch.manual_seed(rank)
+        model = nn.Sequential(nn.Linear(32, 32), head := WTAHashHead(32, 200, num_active=6))
+        optimizer = HashedSGD(
+            model if whole_model else head, params=head.parameters(), process_group=dist.group.WORLD
+        )
+        wrapped, y = DistributedDataParallel(model), torch.randint(200, (3,))
+        with targets(model, y):
+            loss = F.cross_entropy(wrapped(torch.randn(3, 32)), y)
+        if whole_model:
+            loss.backward()
+            optimizer.step()
+            dist.broadcast(first := head.weight.detach().clone(), 0)
+            assert torch.equal(first, head.weight)
+        else:
+            with pytest.raises(RuntimeError, match="the very module that DDP wraps"):
+                loss.backward()
+
+
 def run(rank, folder):
     if rank is not None:
         dist.init_process_group("gloo", (folder / "store").as_uri(), world_size=2, rank=rank)
     cases = {case: train(case, rank) for case in ("factors", "bare head", "dense", "AdamW")}
     torch.save(cases, folder / ("alone" if rank is None else str(rank)))
     if rank is not None:
+        train_the_head_alone(rank)
         dist.destroy_process_group()
 
 
