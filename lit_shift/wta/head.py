@@ -158,7 +158,8 @@ class WTAHashHead(nn.Linear):
         x, leading = self._rows(features), features.shape[:-1]
         shown = self.runtime.shown if self.training else None
         if shown:
-            logits, active = self._train(x, shown.forced(leading, self.num_classes, x.device))
+            forced = shown.forced(leading, self.num_classes, self._count(1), x.device)
+            logits, active = self._train(x, forced)
         else:
             logits, active = self._infer(x, 1)
         guard = shown is not None and not shown.soft

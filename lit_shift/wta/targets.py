@@ -17,8 +17,9 @@ def targets(
 
     Args:
         model: A head, or a module that holds some.
-        labels: Class indices; or several such tensors, as for mixup; or soft targets of shape
-            [..., num_classes], of which the eight likeliest classes are forced in.
+        labels: Class indices; or several such tensors, as for mixup; or floating-point targets
+            of shape [..., num_classes]. Those force in every label, up to half of `num_active`. A
+            multi-hot target with more is an error; a wider distribution forces its likeliest eight.
         ignore_index: This label forces nothing.
     """
     given = list(labels) if isinstance(labels, Sequence) else [labels]

@@ -345,3 +345,33 @@ def test_graphs():
     with targets(model, y):
         logits = torch.compile(model, backend="aot_eager")(x)
     assert torch.isclose(logits, expected, atol=1e-6).sum() == 8
+
+
+def active_under(head, labels, x):
+    with targets(head, labels):
+        logits = head(x)
+    return logits > logits.amin(1, keepdim=True)
+
+
+@pytest.mark.parametrize("scoring", SCORINGS)
+def test_every_label_of_a_multi_hot_target_is_active(scoring):
+    head, x = WTAHashHead(16, 500, num_active=40, scoring=scoring), torch.randn(4, 16)
+    hot = torch.rand(4, 500).argsort(1) < torch.tensor([0, 3, 9, 20])[:, None]
+    for target in (hot.float(), hot * 0.9 + 0.01, hot / 20, hot * (1 + torch.rand(4, 500))):
+        active = active_under(head, target, x)
+        assert active[hot].all() and (active.sum(1) == 40).all()
+
+
+@pytest.mark.cpu_kernels
+def test_too_many_labels_are_an_error_and_a_teachers_distribution_is_not():
+    head, x = WTAHashHead(16, 500, num_active=40), torch.randn(4, 16)
+    hot = torch.rand(4, 500).argsort(1) < 21
+    for target in (hot.float(), (~hot).float(), hot / 21, hot * (1 + torch.rand(4, 500))):
+        with pytest.raises(ValueError, match="more than 20 labels"):
+            active_under(head, target, x)
+    teacher = torch.randn(4, 500)
+    for target in (teacher.softmax(1), teacher.masked_fill(~hot, -torch.inf).softmax(1)):
+        head.samples_seen = 0
+        active = active_under(head, target, x)
+        head.samples_seen = 0
+        assert torch.equal(active, active_under(head, target.topk(8).indices.unbind(1), x))
