@@ -160,8 +160,10 @@ class WTAHashHead(nn.Linear):
         if shown:
             forced = shown.forced(leading, self.num_classes, self._count(1), x.device)
             logits, active = self._train(x, forced)
+        elif index := self._inference_index():
+            logits, active = self._infer(index, x, 1)
         else:
-            logits, active = self._infer(x, 1)
+            return F.linear(features, self.weight.flatten(1), self.bias)
         guard = shown is not None and not shown.soft
         logits = full_logits(logits.to(self._result_type()), active, self.num_classes, guard)
         return logits.view(*leading, self.num_classes)
@@ -201,10 +203,11 @@ class WTAHashHead(nn.Linear):
     def topk(self, features: Tensor, k: int, *, exact: bool = False) -> tuple[Tensor, Tensor]:
         """The `k` highest logits and their distinct classes, best first, as [..., k] each."""
         x, k = self._rows(features), whole("k", k, 1, self.num_classes)
-        if exact or not self.hashes:
+        index = None if exact else self._inference_index()
+        if index is None:
             values, classes = exact_topk(x, self.weight.flatten(1), self.bias, k)
         else:
-            logits, active = self._infer(x, k)
+            logits, active = self._infer(index, x, k)
             values, places = logits.topk(k)
             values, classes = values.to(self._result_type()), active.gather(1, places)
         shape = (*features.shape[:-1], k)
@@ -255,8 +258,15 @@ class WTAHashHead(nn.Linear):
     def _count(self, at_least: int) -> int:
         return min(max(self._settings.num_active or 0, at_least), self.num_classes)
 
-    def _infer(self, x: Tensor, at_least: int) -> tuple[Tensor, Tensor]:
-        active = self._index(for_training=False).select(x, self._count(at_least))
+    def _inference_index(self) -> Index | None:
+        """None where inference has to be exact."""
+        if not self.hashes:
+            return None
+        index = self._index(for_training=False)
+        return None if index.bias_dominates(self.weight, self.bias) else index
+
+    def _infer(self, index: Index, x: Tensor, at_least: int) -> tuple[Tensor, Tensor]:
+        active = index.select(x, self._count(at_least))
         return sparse_linear(x, self.weight, self.bias, active), active
 
     def _select(self, x: Tensor, count: int, forced: Tensor) -> Tensor:

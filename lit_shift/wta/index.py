@@ -16,6 +16,8 @@ TYPICAL_GAIN = 16  # above 1, so that rounding scores to integers loses nothing
 # Training counts a norm only beyond this multiple of the mean. Counting all of it favours the rows
 # chosen before and starves the rest; counting none leaves large, wrong rows uncorrected.
 OUTSIZED = 1.5
+# Biases this many times the weights' spread would saturate the integer scores.
+DOMINANT_BIAS = 4096
 
 
 def _version(tensor: Tensor | None) -> int:
@@ -81,6 +83,7 @@ class Index:
         self.reported = False  # whether `dirty` has been kept up since this rehash
         self.versions = _version(weight), _version(bias)
         self.probe = self._probe(weight, bias)
+        self._bias_dominates: bool | None = None
 
     def _weigh(self, bias: Tensor | None, width: int) -> None:
         """Puts norms and biases in the units of scores, so that a score estimates a logit."""
@@ -111,6 +114,18 @@ class Index:
         ):
             self.training = False
             self.rehash(weight, bias)
+
+    def bias_dominates(self, weight: Tensor, bias: Tensor | None) -> bool:
+        """Whether the rows are too alike, beside the biases, for scores to rank the classes.
+
+        It waits for the device once after each rehash, so it is for inference alone.
+        """
+        if bias is not None and self._bias_dominates is None:
+            rows = weight.detach()[self.sampled].float()
+            spread = (rows - rows[0]).square().mean().sqrt()
+            highest = bias.detach().topk(min(16, self.classes)).values.nan_to_num(0, 0, 0)
+            self._bias_dominates = bool(spread * DOMINANT_BIAS <= highest.abs().max())
+        return bool(self._bias_dominates)
 
     def begin_step(self, weight: Tensor, bias: Tensor | None) -> None:
         if self.age >= self.settings.rehash_every:

@@ -375,3 +375,17 @@ def test_too_many_labels_are_an_error_and_a_teachers_distribution_is_not():
         active = active_under(head, target, x)
         head.samples_seen = 0
         assert torch.equal(active, active_under(head, target.topk(8).indices.unbind(1), x))
+
+
+@pytest.mark.parametrize("scoring", SCORINGS)
+@pytest.mark.parametrize("scale", [0, 1e-9, 1e-5])
+def test_the_bias_ranks_rows_that_are_alike(scoring, scale):
+    layer, x, _ = clustered(rows=5)
+    head = WTAHashHead(64, 300, num_active=8, scoring=scoring, exact_eval=False).eval()
+    head.weight.data.mul_(scale)
+    head.bias.data.normal_(-3, 2)
+    dense = head.to_linear()(x)
+    assert torch.equal(head.topk(x, 5)[1], dense.topk(5).indices)
+    assert torch.equal(head(x).argmax(1), dense.argmax(1))
+    head.weight.data.copy_(layer.weight)
+    assert hashed(lambda: head.topk(x, 5))
