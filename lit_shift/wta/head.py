@@ -4,6 +4,7 @@ Paper: Speeding Up Neural Networks for Large Scale Classification using WTA Hash
 """
 
 import dataclasses
+import warnings
 import weakref
 from typing import Any, Literal
 
@@ -30,6 +31,9 @@ class Runtime:
         self.shown: Shown | None = None
         self.optimizer: weakref.ref | None = None  # the HashedSGD that takes factored gradients
         self.watcher: Any = None  # called with each hashed training step's features and classes
+        self.labelled = False  # whether a Hugging Face model is computing a loss on `labels`
+        self.called = False  # whether its forward pass or its loss has ever run
+        self.warn_if_dense = False  # set by `swap_head`, until the head has warned
 
     def __reduce__(self) -> tuple:
         return Runtime, ()
@@ -63,7 +67,8 @@ class WTAHashHead(nn.Linear):
             paper's: it counts collisions in hash tables.
         rehash_every: The most training steps between two rehashes.
         seed: Of the coordinates, and of the order among classes with equal scores.
-        exact_eval: Whether `head(x)` is exact in eval mode.
+        exact_eval: Whether `head(x)` is exact in eval mode. It always is when labels are given, by
+            `lit_shift.targets` or a Hugging Face model's `labels`.
     """
 
     __jit_unused_properties__ = ["num_classes", "settings", "hashes"]  # noqa: RUF012
@@ -150,8 +155,38 @@ class WTAHashHead(nn.Linear):
         if runs_elsewhere(x):
             return False
         self._check(x)
-        wanted = self.runtime.shown is not None if self.training else not self._settings.exact_eval
-        return wanted and self.hashes
+        self.runtime.called = True
+        shown = self.runtime.shown is not None
+        labelled = shown or self.runtime.labelled
+        wanted = shown if self.training else not (self._settings.exact_eval or labelled)
+        if wanted and self.hashes:
+            return True
+        if self.training or labelled:
+            self._explain_dense(
+                "it was not shown the labels. Call the model inside lit_shift.targets(model, "
+                "labels), or add WTAHashCallback; a Hugging Face model's `labels` are not enough"
+            )
+        return False
+
+    def _explain_dense(self, otherwise: str = "") -> None:
+        """Warns once if a swapped head is being trained, and has yet to hash a step.
+
+        Its size or its mode may be the reason; `otherwise` is the caller's.
+        """
+        if torch.compiler.is_compiling() or self.samples_seen or not self.runtime.warn_if_dense:
+            return
+        if not (torch.is_grad_enabled() and self.weight.requires_grad):
+            return
+        reason = otherwise
+        if not self.hashes:
+            reason = (
+                f"{self.num_classes} classes of {self.in_features} features are too few for "
+                "hashing to pay. Set num_active to hash all the same"
+            )
+        elif not self.training:
+            reason = "it is in eval mode, as from_pretrained leaves a model. Call model.train()"
+        self.runtime.warn_if_dense = False
+        warnings.warn(f"the swapped head is not hashing, because {reason}.", stacklevel=2)
 
     @torch.compiler.disable
     def _hashed_forward(self, features: Tensor) -> Tensor:
@@ -187,7 +222,7 @@ class WTAHashHead(nn.Linear):
         result is `lam * loss(target) + (1 - lam) * loss(mix_target)`; `lam` may be given per
         sample. When hashed, the softmax and the smoothing cover the active classes.
         """
-        x = self._rows(features)
+        x, self.runtime.called = self._rows(features), True
         rule = CrossEntropy(
             self.num_classes, features.shape[:-1], weight, reduction, label_smoothing, lam
         )
@@ -195,6 +230,7 @@ class WTAHashHead(nn.Linear):
         if self.training and self.hashes:
             terms = rule.terms(*self._train(x, labels), labels)
         else:
+            self._explain_dense()
             terms = exact_loss_terms(x, self.weight.flatten(1), self.bias, labels, weight)
         loss = rule.reduce(*terms, labels)
         return loss if torch.is_autocast_enabled(x.device.type) else loss.to(x.dtype)

@@ -11,6 +11,7 @@ from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
 from lit_shift._errors import InputError
 from lit_shift.wta.head import ConvHead, WTAHashHead
+from lit_shift.wta.hugging_face import watch_labels
 
 NAMES = {"classifier", "fc", "head", "heads", "last_linear", "lm_head", "score"}
 _PLAIN = (nn.Linear, TimmLinear, nn.Conv2d)
@@ -153,9 +154,10 @@ def _head_for(layer: Any, name: str, settings: dict[str, Any]) -> WTAHashHead:
             f"the classifier {name} ({type(layer).__name__}) is subclassed, parametrised, pruned, "
             "lazy or hooked, and a head would lose that. Swap the plain layer first."
         )
-    return (ConvHead if isinstance(layer, nn.Conv2d) else WTAHashHead).from_linear(
-        layer, **settings
-    )
+    kind = ConvHead if isinstance(layer, nn.Conv2d) else WTAHashHead
+    head = kind.from_linear(layer, **settings)
+    head.runtime.warn_if_dense = True
+    return head
 
 
 def swap_head(model: nn.Module, path: str | None = None, **settings: Any) -> nn.Module:
@@ -191,4 +193,5 @@ def swap_head(model: nn.Module, path: str | None = None, **settings: Any) -> nn.
             layer.configure(**settings)
         elif name:
             model.set_submodule(name, heads[layer])
+    watch_labels(model)
     return heads.get(model, model)

@@ -34,10 +34,7 @@ def test_which_call_is_hashed():
     head.eval()
     assert [hashed(call) for call in calls] == [False, False, False, True, False]
     head.configure(exact_eval=False)
-    assert [hashed(call) for call in calls] == [True, True, False, True, False]
-    with targets(head, y):
-        inside = head(x)
-    assert torch.equal(inside, head(x))
+    assert [hashed(call) for call in calls] == [True, False, False, True, False]
 
 
 def test_defaults_follow_the_size():

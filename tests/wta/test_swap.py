@@ -1,3 +1,5 @@
+import copy
+import pickle
 import warnings
 
 import pytest
@@ -239,3 +241,67 @@ def test_the_documented_lines_restore_the_settings(tied, tmp_path):
     for each in (model, loaded):
         assert each.lm_head.settings == settings and each.lm_head.num_classes == CLASSES + 2
         assert (each.lm_head.weight is each.get_input_embeddings().weight) == tied
+
+
+def language_model(**settings):
+    return swap_head(transformers.GPT2LMHeadModel(transformers.GPT2Config(**TEXT)), **settings)
+
+
+@torch.no_grad()
+def test_a_loss_on_given_labels_is_exact_in_eval_mode():
+    model, tokens = language_model(num_active=3).eval(), torch.randint(CLASSES, (2, 9))
+    expected = model(tokens, labels=tokens)
+    swap_head(model, exact_eval=False)
+    assert len(model._forward_pre_hooks) == 1
+    for each in (model, copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+        assert each(tokens, labels=tokens).loss == expected.loss
+        with pytest.raises(ValueError, match="batch_size"):
+            each(tokens, labels=tokens[:, :4])
+        assert (torch.isclose(each(tokens).logits, expected.logits, atol=1e-5).sum(2) == 3).all()
+
+
+def without_labels(model, tokens):
+    model(tokens, labels=tokens)
+
+
+def with_labels(model, tokens):
+    with targets(model, tokens):
+        model(tokens)
+
+
+def past_the_head(model, tokens):
+    with targets(model, tokens):
+        F.linear(model.transformer(tokens)[0], model.lm_head.weight)
+
+
+def through_loss(model, tokens):
+    model.lm_head.loss(model.transformer(tokens)[0], tokens)
+
+
+@pytest.mark.parametrize(
+    ("step", "training", "num_active", "reason"),
+    [
+        (without_labels, True, 3, "not shown the labels"),
+        (without_labels, False, 3, "eval mode"),
+        (with_labels, False, 3, "eval mode"),
+        (through_loss, False, 3, "eval mode"),
+        (with_labels, True, None, "43 classes of 16 features are too few"),
+        (past_the_head, True, 3, "did not call it"),
+    ],
+)
+def test_a_head_that_never_hashes_says_why_once(step, training, num_active, reason, recwarn):
+    def said():
+        return [str(w.message) for w in recwarn if "not hashing" in str(w.message)]
+
+    warnings.simplefilter("always")
+    model = language_model(num_active=num_active).train(training)
+    tokens = torch.randint(CLASSES, (2, 9))
+    with torch.no_grad():
+        step(model, tokens)
+    hashing = language_model(num_active=3)
+    with_labels(hashing, tokens)
+    step(hashing.train(training), tokens)
+    assert not said()
+    step(model, tokens)
+    step(model, tokens)
+    assert len(said()) == 1 and reason in said()[0]
