@@ -1,6 +1,6 @@
 """Exact results, a slice of the classes at a time, so that the full logits never exist."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 import torch.nn.functional as F
@@ -20,10 +20,19 @@ def _slices(
     return zip(range(0, len(weight), size), weights, biases, strict=True)
 
 
-def exact_topk(x: Tensor, weight: Tensor, bias: Tensor | None, k: int) -> tuple[Tensor, Tensor]:
+def exact_topk(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    k: int,
+    restrict: Callable[[Tensor, int], Tensor] | None = None,
+) -> tuple[Tensor, Tensor]:
+    """`restrict` masks a slice's logits, given its first class."""
     best = None
     for first, *layer in _slices(x, weight, bias):
         logits = F.linear(x, *layer)  # type: ignore[arg-type]
+        if restrict:
+            logits = restrict(logits, first)
         values, indices = logits.topk(min(k, logits.size(1)))
         indices = indices + first
         if best is not None:

@@ -20,6 +20,7 @@ from lit_shift.wta.exact import exact_loss_terms, exact_topk
 from lit_shift.wta.index import Index, identity
 from lit_shift.wta.labels import Shown
 from lit_shift.wta.loss import CrossEntropy
+from lit_shift.wta.restriction import Restriction
 from lit_shift.wta.settings import resolve, whole
 
 
@@ -236,18 +237,66 @@ class WTAHashHead(nn.Linear):
         return loss if torch.is_autocast_enabled(x.device.type) else loss.to(x.dtype)
 
     @torch.compiler.disable
-    def topk(self, features: Tensor, k: int, *, exact: bool = False) -> tuple[Tensor, Tensor]:
-        """The `k` highest logits and their distinct classes, best first, as [..., k] each."""
+    def topk(
+        self,
+        features: Tensor,
+        k: int,
+        *,
+        exact: bool = False,
+        exclude: Tensor | None = None,
+        allow: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        """The `k` highest logits and their distinct classes, best first, as [..., k] each.
+
+        Args:
+            features: [..., in_features].
+            k: How many classes to return.
+            exact: Whether to rank by all logits, and not hash.
+            exclude: Classes never to return: indices [..., n], padded with -1, or a bool mask
+                [..., num_classes]. Without the leading dimensions, it holds for all samples.
+            allow: The only classes to return, in the same forms. Where fewer than `k` are left,
+                the last places have the value -inf and the class -1.
+        """
         x, k = self._rows(features), whole("k", k, 1, self.num_classes)
-        index = None if exact else self._inference_index()
-        if index is None:
-            values, classes = exact_topk(x, self.weight.flatten(1), self.bias, k)
+        if allow is None and exclude is None:
+            if index := None if exact else self._inference_index():
+                values, classes = self._best(*self._infer(index, x, k), k)
+            else:
+                values, classes = exact_topk(x, self.weight.flatten(1), self.bias, k)
         else:
-            logits, active = self._infer(index, x, k)
-            values, places = logits.topk(k)
-            values, classes = values.to(self._result_type()), active.gather(1, places)
+            restriction = Restriction(allow, exclude, features, self.num_classes)
+            values, classes = self._restricted_topk(x, k, exact, restriction)
+            classes = classes.masked_fill(values.isneginf(), -1)
         shape = (*features.shape[:-1], k)
         return values.view(shape), classes.view(shape)
+
+    def _best(self, logits: Tensor, active: Tensor, k: int) -> tuple[Tensor, Tensor]:
+        values, places = logits.topk(k)
+        return values.to(self._result_type()), active.gather(1, places)
+
+    def _restricted_topk(
+        self, x: Tensor, k: int, exact: bool, restriction: Restriction
+    ) -> tuple[Tensor, Tensor]:
+        weight, bias = self.weight.flatten(1), self.bias
+        if not len(x):
+            return exact_topk(x, weight, bias, k)
+        if (listed := restriction.candidates()) is not None:
+            listed = F.pad(listed, (0, max(k - listed.size(1), 0)), value=-1)
+            rows, active = listed.clamp(min=0), listed.expand(len(x), -1)
+            if len(rows) == 1:
+                logits = F.linear(x, weight[rows[0]], None if bias is None else bias[rows[0]])
+            else:
+                logits = sparse_linear(x, self.weight, bias, rows)
+        elif (index := None if exact else self._inference_index()) and (
+            plan := restriction.for_hashing(can_mask=self._settings.scoring == "lookup")
+        ):
+            # However many of its own barred classes a sample activates, enough others remain.
+            barred, extra = plan
+            active = index.select(x, self._count(self._count(k) + extra), barred=barred)
+            logits = sparse_linear(x, self.weight, bias, active)
+        else:
+            return exact_topk(x, weight, bias, k, restriction.apply_to_slice)
+        return self._best(restriction.apply(logits, active), active, k)
 
     def _check(self, x: Tensor) -> None:
         weight = self.weight

@@ -140,16 +140,27 @@ class Index:
             self.age = max(self.age, 1)
 
     def select(
-        self, x: Tensor, count: int, forced: Tensor | None = None, seen: int | None = None
+        self,
+        x: Tensor,
+        count: int,
+        forced: Tensor | None = None,
+        seen: int | None = None,
+        barred: Tensor | None = None,
     ) -> Tensor:
-        """[batch, count] classes. In training, ties rotate with the number of samples `seen`."""
+        """[batch, count] classes. In training, ties rotate with the number of samples `seen`.
+
+        Under lookup, the classes in the mask `barred` come last.
+        """
         multiplier, offset = self.order
         turn = 0 if seen is None else count % self.classes
         order = multiplier, (offset + turn * (seen or 0)) % self.classes, turn
         choice = wta_select.Choice(self.classes, count, forced, order)
         x = x.detach().float().contiguous()
         if self.settings.scoring == "lookup":
-            return wta_select.select_by_lookup(x, self.hasher, self.codes, self.terms, choice)
+            terms = self.terms
+            if barred is not None:
+                terms = torch.stack([terms[0], terms[1].masked_fill(barred, -math.inf)])
+            return wta_select.select_by_lookup(x, self.hasher, self.codes, terms, choice)
         return wta_select.select_by_votes(x, self.hasher, self.codes, self.tables, choice)
 
     def staleness(self, weight: Tensor) -> Tensor:
