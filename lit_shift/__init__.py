@@ -9,7 +9,7 @@ from types import ModuleType
 from lit_shift.functional.shift import address_shift, channel_shift
 from lit_shift.inference import optimize_for_inference
 from lit_shift.models import ShiftConv2d
-from lit_shift.wta import HashedSGD, WTAHashHead, swap_head, targets
+from lit_shift.wta import HashedSGD, WTAHashHead, calibrate, swap_head, targets
 
 __version__ = "0.1.0"
 __all__ = [
@@ -17,6 +17,7 @@ __all__ = [
     "ShiftConv2d",
     "WTAHashHead",
     "address_shift",
+    "calibrate",
     "channel_shift",
     "optimize_for_inference",
     "swap_head",

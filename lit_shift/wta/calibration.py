@@ -3,7 +3,9 @@
 import bisect
 import dataclasses
 import math
+import time
 import warnings
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -18,6 +20,8 @@ from lit_shift.wta.settings import MOST_SECTIONS, Settings
 HASH_COUNTS = (32, 64, 128, 192, 256, 384, 512, 1024)
 # Selections are made for about this many (sample, class) pairs at a time.
 PAIRS = 1 << 22
+# A race takes this many turns, or at least three if they last longer than so many seconds.
+TURNS, SECONDS = 30, 0.5
 
 
 class Calibration(NamedTuple):
@@ -29,12 +33,28 @@ class Calibration(NamedTuple):
 
 
 def recall_of(index: Index, x: Tensor, best: Tensor, count: int) -> float:
-    """How often `best`, [rows, 1], is among a sample's `count` active classes."""
-    size = max(PAIRS // count, 1)
-    pieces = zip(x.split(size), best.split(size), strict=True)
-    return (
-        torch.cat([(index.select(a, count) == b).any(1) for a, b in pieces]).double().mean().item()
-    )
+    """The share of `best`, [rows, k], that is among its sample's `count` active classes."""
+    size, found = max(PAIRS // count, 1), []
+    for rows, wanted in zip(x.split(size), best.split(size), strict=True):
+        active = index.select(rows, count)
+        places = torch.searchsorted(active, wanted.contiguous()).clamp_(max=count - 1)
+        found.append(active.gather(1, places) == wanted)
+    return torch.cat(found).double().mean().item()
+
+
+def race(calls: Sequence[Callable[[], Any]], device: torch.device) -> list[float]:
+    """Each call's shortest time in seconds. They take turns, so that noise falls on all alike."""
+    shortest, began = [math.inf] * len(calls), time.perf_counter()
+    for turn in range(TURNS):
+        for place, call in enumerate(calls):
+            start = time.perf_counter()
+            call()
+            if device.type != "cpu":
+                torch.accelerator.synchronize(device)
+            shortest[place] = min(shortest[place], time.perf_counter() - start)
+        if turn >= 2 and time.perf_counter() - began > SECONDS:
+            break
+    return shortest
 
 
 def _cost(settings: Settings, classes: int, width: int) -> float:
@@ -48,7 +68,7 @@ def _cost(settings: Settings, classes: int, width: int) -> float:
 
 
 def calibrate(
-    x: Tensor, weight: Tensor, bias: Tensor | None, base: Settings, recall: float
+    x: Tensor, weight: Tensor, bias: Tensor | None, base: Settings, recall: float, k: int
 ) -> Calibration:
     if not 0 < recall <= 1:
         raise ValueError(f"recall must be above 0 and at most 1, got {recall}")
@@ -61,12 +81,12 @@ def calibrate(
         warnings.warn(message, stacklevel=3)
     shuffle = torch.from_numpy(seeded.splitmix64(base.seed, len(x)).argsort()).to(x.device)
     x = x[shuffle]
-    best = exact_topk(x, weight, bias, 1)[1]
+    best = exact_topk(x, weight, bias, k)[1]
     held_out, tuning = (x[:half], best[:half]), (x[half:], best[half:])
     # Two standard errors above the goal, so that the choice holds on other rows.
     goal = min(recall + 2 * math.sqrt(recall * (1 - recall) / len(tuning[0])), 1)
     counts = sorted(
-        {min(round(2 ** (i / 4)), classes) for i in range(4 * classes.bit_length() + 1)}
+        {min(max(round(2 ** (i / 4)), k), classes) for i in range(4 * classes.bit_length() + 1)}
     )
 
     found: list[tuple[float, Settings, Index]] = []

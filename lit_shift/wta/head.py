@@ -6,6 +6,7 @@ Paper: Speeding Up Neural Networks for Large Scale Classification using WTA Hash
 import dataclasses
 import warnings
 import weakref
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -15,7 +16,7 @@ from torch import Tensor, nn
 from lit_shift.functional.full_logits import full_logits
 from lit_shift.functional.sparse_linear import sparse_linear
 from lit_shift.native import runs_elsewhere
-from lit_shift.wta.calibration import Calibration, calibrate
+from lit_shift.wta.calibration import Calibration, calibrate, race
 from lit_shift.wta.exact import exact_loss_terms, exact_topk
 from lit_shift.wta.index import Index, identity
 from lit_shift.wta.labels import Shown
@@ -70,6 +71,8 @@ class WTAHashHead(nn.Linear):
         seed: Of the coordinates, and of the order among classes with equal scores.
         exact_eval: Whether `head(x)` is exact in eval mode. It always is when labels are given, by
             `lit_shift.targets` or a Hugging Face model's `labels`.
+        exact_inference: Whether `topk` is exact too, and `head(x)` whatever `exact_eval` says, so
+            that only training hashes. `calibrate` sets it where the dense layer is faster.
     """
 
     __jit_unused_properties__ = ["num_classes", "settings", "hashes"]  # noqa: RUF012
@@ -90,10 +93,12 @@ class WTAHashHead(nn.Linear):
         rehash_every: int | None = None,
         seed: int = 0,
         exact_eval: bool = True,
+        exact_inference: bool = False,
     ) -> None:
         shape = whole("in_features", in_features, 1), whole("num_classes", num_classes, 1, 1 << 30)
         given = {"num_hashes": num_hashes, "sections": sections, "window": window}
         given |= {"num_active": num_active, "rehash_every": rehash_every, "seed": seed}
+        given |= {"exact_inference": exact_inference}
         self._given: dict[str, Any] = {**given, "scoring": scoring, "exact_eval": exact_eval}
         self._settings = resolve(*shape, self._given)
         super().__init__(*shape, bias, device, dtype)
@@ -136,14 +141,39 @@ class WTAHashHead(nn.Linear):
         """Has the next call hash all rows again. Needed only after editing rows through `.data`."""
         _forget_index(self)
 
-    def calibrate(self, features: Tensor, recall: float = 0.999) -> Calibration:
-        """Adopts the cheapest `num_hashes` and `num_active` that find the exact top class so often.
+    def calibrate(
+        self, features: Tensor, recall: float = 0.999, *, k: int = 1, batch_size: int | None = 1
+    ) -> Calibration:
+        """Adopts the cheapest `num_hashes` and `num_active` that reach a recall.
 
-        It tunes on half of the rows, and reports the recall on the other half.
+        It tunes on half of the rows, and reports the recall on the other half. Then it times
+        `topk`. If the exact form is faster, it warns and sets `exact_inference`.
+
+        Args:
+            features: [..., in_features], like those that the head will get.
+            recall: The share of the exact top `k` classes that must be active.
+            k: As `topk` will be called.
+            batch_size: The rows of the calls that are timed. None times nothing, and always hashes.
         """
-        result = calibrate(self._rows(features).detach(), *self._layer(), self._settings, recall)
-        self.configure(**result.settings)
-        return result
+        x, k = self._rows(features).detach(), whole("k", k, 1, self.num_classes)
+        if batch_size is not None:
+            batch_size = whole("batch_size", batch_size, 1)
+        result = calibrate(x, *self._layer(), self._settings, recall, k)
+        self.configure(**{**result.settings, "exact_inference": False})
+        if batch_size:
+            batch = x[torch.arange(batch_size, device=x.device) % len(x)]
+            with torch.no_grad():
+                calls = [partial(self.topk, batch, k, exact=exact) for exact in (False, True)]
+                hashed, dense = race(calls, x.device)
+            if dense < hashed:
+                self.configure(exact_inference=True)
+                warnings.warn(
+                    f"at a recall of {recall} and a batch of {batch_size}, hashing is "
+                    f"{dense / hashed:.2f} times as fast as the dense layer, so this head's "
+                    "inference is now exact. Pass the batch_size that you will use.",
+                    stacklevel=2,
+                )
+        return result._replace(settings=self.settings)
 
     def forward(self, input: Tensor) -> Tensor:
         if not torch.jit.is_scripting():  # noqa: SIM102  (TorchScript skips only this exact form)
@@ -345,7 +375,7 @@ class WTAHashHead(nn.Linear):
 
     def _inference_index(self) -> Index | None:
         """None where inference has to be exact."""
-        if not self.hashes:
+        if not self.hashes or self._settings.exact_inference:
             return None
         index = self._index(for_training=False)
         return None if index.bias_dominates(self.weight, self.bias) else index
@@ -369,6 +399,7 @@ class WTAHashHead(nn.Linear):
     def extra_repr(self) -> str:
         s = self._settings
         how = f"{s.scoring} {s.num_hashes}×{s.sections}×{s.window}, num_active={s.num_active}"
+        how += ", exact_inference=True" if s.exact_inference else ""
         return f"{super().extra_repr()}, {how if self.hashes else 'dense'}"
 
 

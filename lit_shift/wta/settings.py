@@ -21,6 +21,7 @@ class Settings:
     rehash_every: int
     seed: int
     exact_eval: bool
+    exact_inference: bool
 
     @property
     def buckets(self) -> int:
@@ -38,6 +39,12 @@ def whole(name: str, value: Any, least: int, most: int | None = None, why: str =
         span = f"at least {least}" if most is None else f"from {least} to {most}"
         raise InputError(f"{name} must be {span}{why}, got {number}")
     return number
+
+
+def _flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise InputError(f"{name} must be True or False, got {value!r}")
+    return value
 
 
 def _default_active(width: int, classes: int) -> int | None:
@@ -61,8 +68,6 @@ def resolve(width: int, classes: int, given: dict[str, Any]) -> Settings:
     scoring = given.get("scoring", "lookup")
     if scoring not in WIDEST_WINDOW:
         raise InputError(f"scoring must be 'lookup' or 'votes', got {scoring!r}")
-    if not isinstance(exact_eval := given.get("exact_eval", True), bool):
-        raise InputError(f"exact_eval must be True or False, got {exact_eval!r}")
     active = given.get("num_active", _default_active(width, classes))
     active = None if active is None else whole("num_active", active, 1, classes)
     hashes, sections, window = (256, 3, 8)
@@ -78,7 +83,8 @@ def resolve(width: int, classes: int, given: dict[str, Any]) -> Settings:
         active,
         whole("rehash_every", given.get("rehash_every", 16), 1),
         whole("seed", given.get("seed", 0), 0, 2**63 - 1),
-        exact_eval,
+        _flag("exact_eval", given.get("exact_eval", True)),
+        _flag("exact_inference", given.get("exact_inference", False)),
     )
     whole("num_hashes * sections", settings.num_hashes * settings.sections, 1, MOST_SECTIONS)
     if scoring == "votes":
