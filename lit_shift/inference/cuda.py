@@ -17,10 +17,10 @@ from lit_shift.inference.head import Head
 from lit_shift.inference.runner import Runner
 
 MOST_GRAPHS = 8
-# Of a batch's images together. Above this the launches' cost is hidden, so no workspace is kept.
-MOST_GRAPH_PIXELS = 1 << 20
-# A larger batch runs in pieces, which bounds the workspace.
-MOST_PIXELS = 1 << 22
+# Elements of a workspace that is kept. With more work than that, a graph would gain nothing.
+MOST_KEPT = 1 << 25
+# A batch that needs more elements than this runs in pieces.
+MOST_AT_ONCE = 1 << 28
 # The kernels' classifier reads the weights for each sample. A larger batch gets a matrix product.
 MOST_CLASSIFIED = 8
 
@@ -49,73 +49,54 @@ class CudaNetwork(Runner):
         self.program = CudaPlanner(dtype).plan(stem, blocks, self.device)
         self.replays: OrderedDict[tuple, _Replay] = OrderedDict()
         self.lock = threading.Lock()
-        self.streams: set[torch.Stream] = set()
-        self.last_stream = self._stream()
-        if weight.is_cuda:
+        self.is_cuda = weight.is_cuda  # the tests run these kernels on a CPU too
+        if self.is_cuda:
+            self.last_stream = torch.accelerator.current_stream(self.device.index)
             self.last_stream.synchronize()  # the weights are ready for any other stream
 
-    def _stream(self) -> torch.Stream:
-        if self.device.type == "cuda":
-            return torch.accelerator.current_stream(self.device.index)
-        return torch.Stream(self.device)
-
     def _is_capturing(self) -> bool:
-        if self.device.type != "cuda":
+        if not self.is_cuda:
             return False
         with torch.cuda.device(self.device.index):
             return torch.cuda.is_current_stream_capturing()
 
     def run(self, x: Tensor) -> Tensor:
-        x = x.detach().float().contiguous()
-        (batch, _, height, width), head = x.shape, self.head
+        x, head = x.detach().float().contiguous(), self.head
         weight, bias = head.classifier
-        multiplies = weight is not None and batch > MOST_CLASSIFIED
-        out = x.new_empty(batch, head.channels) if multiplies else head.new_output(x)
+        multiplies = weight is not None and x.size(0) > MOST_CLASSIFIED
+        out = x.new_empty(x.size(0), head.channels) if multiplies else head.new_output(x)
         classifier = (None, None) if multiplies else head.classifier
         tf32 = self.dtype == torch.float32 and native.allows_tf32()
-        stream = None if self._is_capturing() else self._stream()
 
         # Threads that share a stream share a workspace, so each queues its whole call in turn.
         with self.lock:
-            if stream is not None:
-                self._adopt(stream)
-            if stream is not None and 0 < batch * height * width <= MOST_GRAPH_PIXELS:
-                own = self._replay(x, tf32, stream)
+            # In the caller's capture, the workspace has to come from that graph's pool.
+            if own := None if self._is_capturing() else self._replay(x, tf32):
                 self.network(x, *self.program, tf32, own.workspace, own.graph, *classifier, out)
-            else:  # in the caller's capture, the workspace comes from that graph's pool
-                samples = max(MOST_PIXELS // (height * width), 1)
+            else:
+                samples = max(MOST_AT_ONCE // self._size(x[:1]), 1) if x.size(0) else 1
                 for piece, result in zip(x.split(samples), out.split(samples), strict=True):
-                    operands = (*self.program, tf32, self._workspace(piece), 0, *classifier)
-                    self.network(piece, *operands, result)
-                    del operands
+                    self.network(
+                        piece, *self.program, tf32, self._workspace(piece), 0, *classifier, result
+                    )
             if weight is not None and multiplies:
                 with torch.autocast(x.device.type, enabled=False):
                     return F.linear(out, weight, bias)
             return head.finish(out)
 
-    def _adopt(self, stream: torch.Stream) -> None:
-        """Makes the weights safe to use on this stream."""
-        if self.device.type != "cuda":
-            return
-        rest = self.head.rest
-        if stream not in self.streams:  # once dropped, they stay until its work is done
-            self.streams.add(stream)
-            others = [*rest.parameters(), *rest.buffers()] if rest else []
-            for tensor in (self.program.constants, *self.head.classifier, *others):
-                if tensor is not None and tensor.is_cuda:
-                    tensor.record_stream(stream)
-        if rest and stream != self.last_stream:  # a hashed head's index may still be in the making
-            stream.wait_stream(self.last_stream)
-        self.last_stream = stream
+    def _size(self, x: Tensor) -> int:
+        return self.kernels.folded_workspace_size(x, *self.program)
 
     def _workspace(self, x: Tensor) -> Tensor:
-        return x.new_empty(self.kernels.folded_workspace_size(x, *self.program), dtype=self.dtype)
+        return x.new_empty(self._size(x), dtype=self.dtype)
 
-    def _replay(self, x: Tensor, tf32: bool, stream: torch.Stream) -> _Replay:
-        """A shape gets its graph when it comes a second time."""
-        key = (x.shape, tf32, stream)
+    def _replay(self, x: Tensor, tf32: bool) -> _Replay | None:
+        """A shape that is small enough gets a workspace, and a graph when it comes again."""
+        key = (x.shape, tf32, self._join_stream())
         own = self.replays.get(key)
         if own is None:
+            if not 0 < self._size(x[:1]) * x.size(0) <= MOST_KEPT:
+                return None
             if len(self.replays) == MOST_GRAPHS:
                 self.replays.popitem(last=False)
             own = self.replays[key] = _Replay(self._workspace(x))
@@ -125,3 +106,20 @@ class CudaNetwork(Runner):
             release.atexit = False
         self.replays.move_to_end(key)
         return own
+
+    def _join_stream(self) -> torch.Stream | None:
+        """Makes the weights safe to use on the current stream, and returns it."""
+        if not self.is_cuda:
+            return None
+        stream, rest = torch.accelerator.current_stream(self.device.index), self.head.rest
+        if stream == self.last_stream:
+            return stream
+        # Once dropped, they stay until this stream's work is done.
+        others = [*rest.parameters(), *rest.buffers()] if rest is not None else []
+        for tensor in (self.program.constants, *self.head.classifier, *others):
+            if tensor is not None and tensor.is_cuda:
+                tensor.record_stream(stream)
+        if rest is not None:  # a hashed head's index may still be in the making
+            stream.wait_stream(self.last_stream)
+        self.last_stream = stream
+        return stream

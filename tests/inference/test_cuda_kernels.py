@@ -144,10 +144,10 @@ def test_a_bad_sample_spoils_no_other_and_no_later_call(mode):
 
 
 def test_a_large_batch_runs_in_pieces_and_keeps_no_workspace(monkeypatch):
-    monkeypatch.setattr(cuda, "MOST_GRAPH_PIXELS", 20)
-    monkeypatch.setattr(cuda, "MOST_PIXELS", 40)
     model, x = create(), torch.randn(5, 3, 4, 4)
     fast = optimize_for_inference(model)
+    for limit in ("MOST_KEPT", "MOST_AT_ONCE"):
+        monkeypatch.setattr(cuda, limit, 2 * fast._size(x[:1]))
     with OpLog() as log:
         assert_near(fast(x), exact(model, x))
     assert log.names.count("lit_shift_kernels::folded_network") == 3 and not fast.replays
