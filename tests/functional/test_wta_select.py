@@ -95,6 +95,24 @@ def test_lookup_among_many_classes_however_the_best_are_spread(prior, gain):
     assert_selects_as_the_reference(x, weight, 6, terms, 60)
 
 
+@pytest.mark.parametrize(
+    ("usual", "odd"),
+    [
+        ((1e-3, 0), (1e-3, -0.5)),  # truncation raises the odd scores to zero
+        ((1, -(2.0**28)), (1, -torch.inf)),  # their priors are clamped
+        ((0, -5), (-1e12, 2.0**28)),  # their sums' terms are, and then the priors cancel them
+    ],
+)
+def test_lookup_keeps_classes_whose_scores_lie_above_their_estimates(usual, odd):
+    """A GPU rules classes out by a float estimate. Each pair is a gain and a prior."""
+    x = torch.tensor([[0.0, 128] * 12])  # one level to a unit
+    terms = torch.tensor([usual] * 9000).T.float().contiguous()
+    terms[:, 8::16] = torch.tensor(odd)[:, None]
+    weight = torch.randn(9000, 24)
+    weight[8::16] += x[0]
+    assert_selects_as_the_reference(x, weight, 6, terms, 60)
+
+
 @pytest.mark.usefixtures("_each_instruction_set")
 def test_scores_past_sixteen_bits_do_not_wrap():
     hasher = wta_hash.lookup_hasher(windows(0, 32, 1500, 16))
