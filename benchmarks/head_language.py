@@ -61,7 +61,9 @@ def main() -> None:
     harness.restart_with_tuned_allocator()
     model = AutoModelForCausalLM.from_pretrained(NAME).eval()
     layer, head = model.lm_head, WTAHashHead.from_linear(model.lm_head)
-    calibration = head.calibrate(hidden_states(model, args.calibration), args.recall)
+    calibration = head.calibrate(
+        hidden_states(model, args.calibration), args.recall, batch_size=None
+    )
     print(calibration)
     x = hidden_states(model, args.other)
     best, began = head.topk(x, 1, exact=True)[1][:, 0], time.perf_counter()
