@@ -20,7 +20,15 @@ def compile_all(sources, folder):
     def compile_one(source):
         flags = ["-O1", "-g1", *SANITIZED] if source.suffix == ".cu" else ["-O1"]
         flags += [f for f in build.FLAGS if f.startswith(("-std", "-D"))]
-        flags += ["-fPIC", "-Wno-unknown-pragmas", "-I", EMULATOR, "-isystem", TORCH / "include"]
+        flags += [
+            "-fPIC",
+            "-Wno-attributes",
+            "-Wno-unknown-pragmas",
+            "-I",
+            EMULATOR,
+            "-isystem",
+            TORCH / "include",
+        ]
         command = [CXX, *flags, "-x", "c++", "-c", source, "-o", folder / f"{source.stem}.o"]
         subprocess.run(command, check=True)
 

@@ -19,9 +19,8 @@ def library(tmp_path_factory):
 
 def run_tests(library, *selection):
     options = ["-q", "--tb=short", "--capture=sys", "-p", "no:cacheprovider"]
-    return python(
-        "-m", "pytest", *options, *selection, env=emulation.environment(library), cwd=ROOT
-    )
+    env = emulation.environment(library)
+    return python("-m", "pytest", *options, *selection, env=env, cwd=ROOT, timeout=900)
 
 
 def test_the_op_tests_pass_on_the_emulator(library):
