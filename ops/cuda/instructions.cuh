@@ -99,11 +99,19 @@ LIT_SHIFT_DEVICE unsigned pack_relu(float low, float high) {
   return std::is_same_v<T, __half> ? ptx::cvt_relu_f16x2(high, low) : ptx::cvt_relu_bf16x2(high, low);
 }
 
-// The low (0) or high (1) value of such a word.
+// Value i of words that hold values of T.
 template <class T>
-LIT_SHIFT_DEVICE float unpack(unsigned word, int which) {
-  if constexpr (std::is_same_v<T, __half>) return __half2float(__ushort_as_half(word >> 16 * which));
-  else return __uint_as_float(which ? word & 0xffff0000 : word << 16);
+LIT_SHIFT_DEVICE float value_at(const unsigned* words, int i) {
+  if constexpr (sizeof(T) == 4) return __uint_as_float(words[i]);
+  else if constexpr (std::is_same_v<T, __half>) return __half2float(__ushort_as_half(words[i / 2] >> i % 2 * 16));
+  else return __uint_as_float(i % 2 ? words[i / 2] & 0xffff0000 : words[i / 2] << 16);
+}
+
+// Word i of these values, rounded to T.
+template <class T>
+LIT_SHIFT_DEVICE unsigned word_at(const float* values, int i) {
+  if constexpr (sizeof(T) == 4) return __float_as_uint(values[i]);
+  else return pack<T>(values[2 * i], values[2 * i + 1]);
 }
 
 }  // namespace lit_shift::cuda

@@ -25,10 +25,7 @@ using PackedQuad = Words<kQuad * sizeof(T)>;
 template <class T>
 LIT_SHIFT_DEVICE Quad unpacked(const PackedQuad<T> packed) {
   Quad quad;
-  LIT_SHIFT_UNROLL for (int i = 0; i < kQuad; ++i) {
-    if constexpr (sizeof(T) == 4) quad.values[i] = __uint_as_float(packed.words[i]);
-    else quad.values[i] = unpack<T>(packed.words[i / 2], i % 2);
-  }
+  LIT_SHIFT_UNROLL for (int i = 0; i < kQuad; ++i) quad.values[i] = value_at<T>(packed.words, i);
   return quad;
 }
 

@@ -25,18 +25,12 @@ struct Values {
   Values() = default;
 
   LIT_SHIFT_DEVICE explicit Values(const Chunk& chunk) {
-    LIT_SHIFT_EACH_PIXEL(j) {
-      if constexpr (sizeof(T) == 4) at[j] = __uint_as_float(chunk.words[j]);
-      else at[j] = unpack<T>(chunk.words[j / 2], j % 2);
-    }
+    LIT_SHIFT_EACH_PIXEL(j) at[j] = value_at<T>(chunk.words, j);
   }
 
   LIT_SHIFT_DEVICE Chunk rounded() const {
     Chunk chunk;
-    LIT_SHIFT_UNROLL for (int i = 0; i < 4; ++i) {
-      if constexpr (sizeof(T) == 4) chunk.words[i] = __float_as_uint(at[i]);
-      else chunk.words[i] = pack<T>(at[2 * i], at[2 * i + 1]);
-    }
+    LIT_SHIFT_UNROLL for (int i = 0; i < 4; ++i) chunk.words[i] = word_at<T>(at, i);
     return chunk;
   }
 

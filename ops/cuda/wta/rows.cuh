@@ -27,10 +27,7 @@ LIT_SHIFT_DEVICE void load(float* to, const T* from) {
   } else {
     LIT_SHIFT_UNROLL for (int first = 0; first < kCount; first += kVector<T>) {
       const auto data = *reinterpret_cast<const Words<16>*>(from + first);
-      LIT_SHIFT_UNROLL for (int i = 0; i < kVector<T>; ++i) {
-        if constexpr (sizeof(T) == 4) to[first + i] = __uint_as_float(data.words[i]);
-        else to[first + i] = unpack<T>(data.words[i / 2], i % 2);
-      }
+      LIT_SHIFT_UNROLL for (int i = 0; i < kVector<T>; ++i) to[first + i] = value_at<T>(data.words, i);
     }
   }
 }
@@ -42,10 +39,7 @@ LIT_SHIFT_DEVICE void store(T* to, const float* from) {
   } else {
     static_assert(kCount == kVector<T>);
     Words<16> data;
-    LIT_SHIFT_UNROLL for (int i = 0; i < 4; ++i) {
-      if constexpr (sizeof(T) == 4) data.words[i] = __float_as_uint(from[i]);
-      else data.words[i] = pack<T>(from[2 * i], from[2 * i + 1]);
-    }
+    LIT_SHIFT_UNROLL for (int i = 0; i < 4; ++i) data.words[i] = word_at<T>(from, i);
     *reinterpret_cast<Words<16>*>(to) = data;
   }
 }

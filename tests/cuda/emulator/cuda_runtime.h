@@ -28,15 +28,6 @@ extern dim3 threadIdx, blockIdx, gridDim;
 struct alignas(8) float2 {
   float x, y;
 };
-struct alignas(16) float4 {
-  float x, y, z, w;
-};
-struct alignas(8) uint2 {
-  unsigned x, y;
-};
-struct alignas(16) uint4 {
-  unsigned x, y, z, w;
-};
 
 using cudaStream_t = struct Stream*;
 enum cudaError_t { cudaSuccess, cudaErrorInvalidConfiguration };
@@ -163,7 +154,6 @@ inline bool __any_sync(unsigned lanes, bool vote) { return __ballot_sync(lanes, 
 
 inline float __uint_as_float(unsigned bits) { return std::bit_cast<float>(bits); }
 inline unsigned __float_as_uint(float x) { return std::bit_cast<unsigned>(x); }
-inline int __popc(unsigned bits) { return std::popcount(bits); }
 inline unsigned __umulhi(unsigned a, unsigned b) { return std::uint64_t(a) * b >> 32; }
 
 inline int __ffs(unsigned bits) { return bits ? std::countr_zero(bits) + 1 : 0; }
