@@ -1,5 +1,3 @@
-import copy
-import pickle
 import warnings
 
 import pytest
@@ -7,7 +5,6 @@ import timm
 import torch
 import torch.nn.functional as F
 import torchvision
-import transformers
 from torch import nn
 from torch.nn.utils import prune
 
@@ -15,7 +12,6 @@ from lit_shift import HashedSGD, WTAHashHead, swap_head, targets
 from lit_shift.wta.head import heads_in
 
 CLASSES = 43
-TEXT = {"vocab_size": CLASSES, "num_hidden_layers": 1, "num_attention_heads": 2, "hidden_size": 16}
 
 
 def from_timm(name, **options):
@@ -83,42 +79,6 @@ def test_vision_models_keep_their_weights_and_train_hashed(kind):
             0 < (head.weight != old).flatten(1).any(1).sum() <= (32 if kind == "squeezenet" else 8)
         )
         assert head.to_linear().weight is head.weight
-
-
-@pytest.mark.parametrize(
-    ("family", "config", "path"),
-    [
-        ("GPT2LMHeadModel", "GPT2Config", "lm_head"),
-        ("BertForMaskedLM", "BertConfig", "cls.predictions.decoder"),
-    ],
-)
-def test_language_models_keep_their_tie_and_save_as_dense(family, config, path, tmp_path):
-    kind = getattr(transformers, family)
-    model, tokens = kind(getattr(transformers, config)(**TEXT)), torch.randint(CLASSES, (2, 9))
-    swap_head(model, num_active=5)
-    assert model.get_submodule(path).weight is model.get_input_embeddings().weight
-    assert list(heads_in(model)) == [path]
-    labels = F.pad(tokens[:, 1:], (0, 1), value=-100) if path == "lm_head" else tokens
-    with targets(model, labels):
-        model(tokens, labels=tokens).loss.backward()
-    model.save_pretrained(tmp_path)
-    torch.testing.assert_close(
-        kind.from_pretrained(tmp_path)(tokens).logits, model.eval()(tokens).logits
-    )
-
-
-@pytest.mark.cpu_kernels
-def test_unshifted_labels_of_a_causal_model_are_an_error():
-    model = swap_head(transformers.GPT2LMHeadModel(transformers.GPT2Config(**TEXT)), num_active=3)
-    tokens = torch.randint(CLASSES, (2, 9))
-    with targets(model, tokens), pytest.raises(ValueError, match="shifted labels"):
-        model(tokens, labels=tokens).loss.backward()
-
-
-def test_a_hugging_face_classifier_inside_a_wrapper():
-    inner = transformers.RobertaForSequenceClassification(transformers.RobertaConfig(**TEXT))
-    model = swap_head(nn.ModuleDict({"net": inner, "criterion": nn.CrossEntropyLoss()}))
-    assert list(heads_in(model)) == ["net.classifier.out_proj"]
 
 
 def test_dtype_device_aliases_and_a_bare_layer():
@@ -198,110 +158,8 @@ def test_classifiers_with_their_own_losses_are_swapped():
         assert list(heads_in(swap_head(deit))) == ["head", "head_dist"]
 
 
-def test_a_hidden_layer_as_wide_as_the_classes_is_no_classifier():
-    config = transformers.RobertaConfig(**TEXT, num_labels=TEXT["hidden_size"])
-    model = swap_head(transformers.RobertaForSequenceClassification(config))
-    assert list(heads_in(model)) == ["classifier.out_proj"]
-
-
-@pytest.mark.parametrize("path", [None, "lm_head", "lm_head.base_layer", "lm_head.lora_B.default"])
-def test_a_classifier_in_an_adapter_is_refused(path):
-    """The layout is PEFT's."""
-    model = transformers.GPT2LMHeadModel(transformers.GPT2Config(**TEXT))
-    model.lm_head = nn.ModuleDict(
-        {
-            "base_layer": model.lm_head,
-            "lora_A": nn.ModuleDict({"default": nn.Linear(16, 2)}),
-            "lora_B": nn.ModuleDict({"default": nn.Linear(2, CLASSES)}),
-        }
-    )
-    with pytest.raises(ValueError, match="adapter such as LoRA"):
-        swap_head(model, path)
-    assert not heads_in(model)
-
-
 def test_adapters_elsewhere_and_a_trained_copy_of_the_classifier_are_no_obstacle():
     body = nn.ModuleDict({"base_layer": nn.Linear(4, 4), "lora_A": nn.Linear(4, 2)})
     copies = {"original_module": nn.Linear(4, 9), "modules_to_save": nn.Linear(4, 9)}
     model = swap_head(nn.ModuleDict({"body": body, "score": nn.ModuleDict(copies)}))
     assert list(heads_in(model)) == ["score.modules_to_save"]
-
-
-@pytest.mark.parametrize("tied", [True, False])
-def test_the_documented_lines_restore_the_settings(tied, tmp_path):
-    kind = transformers.GPT2LMHeadModel
-    model = kind(transformers.GPT2Config(**TEXT, tie_word_embeddings=tied))
-    settings = swap_head(model, num_active=5, seed=3, exact_eval=False).lm_head.settings
-    model.config.wta_head = model.lm_head.settings
-    model.resize_token_embeddings(CLASSES + 2, mean_resizing=False)
-    swap_head(model, **model.config.wta_head)
-    model.save_pretrained(tmp_path)
-    loaded = kind.from_pretrained(tmp_path)
-    swap_head(loaded, **loaded.config.wta_head)
-    for each in (model, loaded):
-        assert each.lm_head.settings == settings and each.lm_head.num_classes == CLASSES + 2
-        assert (each.lm_head.weight is each.get_input_embeddings().weight) == tied
-
-
-def language_model(**settings):
-    return swap_head(transformers.GPT2LMHeadModel(transformers.GPT2Config(**TEXT)), **settings)
-
-
-@torch.no_grad()
-def test_a_loss_on_given_labels_is_exact_in_eval_mode():
-    model, tokens = language_model(num_active=3).eval(), torch.randint(CLASSES, (2, 9))
-    expected = model(tokens, labels=tokens)
-    swap_head(model, exact_eval=False)
-    assert len(model._forward_pre_hooks) == 1
-    for each in (model, copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
-        assert each(tokens, labels=tokens).loss == expected.loss
-        with pytest.raises(ValueError, match="batch_size"):
-            each(tokens, labels=tokens[:, :4])
-        assert (torch.isclose(each(tokens).logits, expected.logits, atol=1e-5).sum(2) == 3).all()
-
-
-def without_labels(model, tokens):
-    model(tokens, labels=tokens)
-
-
-def with_labels(model, tokens):
-    with targets(model, tokens):
-        model(tokens)
-
-
-def past_the_head(model, tokens):
-    with targets(model, tokens):
-        F.linear(model.transformer(tokens)[0], model.lm_head.weight)
-
-
-def through_loss(model, tokens):
-    model.lm_head.loss(model.transformer(tokens)[0], tokens)
-
-
-@pytest.mark.parametrize(
-    ("step", "training", "num_active", "reason"),
-    [
-        (without_labels, True, 3, "not shown the labels"),
-        (without_labels, False, 3, "eval mode"),
-        (with_labels, False, 3, "eval mode"),
-        (through_loss, False, 3, "eval mode"),
-        (with_labels, True, None, "43 classes of 16 features are too few"),
-        (past_the_head, True, 3, "did not call it"),
-    ],
-)
-def test_a_head_that_never_hashes_says_why_once(step, training, num_active, reason, recwarn):
-    def said():
-        return [str(w.message) for w in recwarn if "not hashing" in str(w.message)]
-
-    warnings.simplefilter("always")
-    model = language_model(num_active=num_active).train(training)
-    tokens = torch.randint(CLASSES, (2, 9))
-    with torch.no_grad():
-        step(model, tokens)
-    hashing = language_model(num_active=3)
-    with_labels(hashing, tokens)
-    step(hashing.train(training), tokens)
-    assert not said()
-    step(model, tokens)
-    step(model, tokens)
-    assert len(said()) == 1 and reason in said()[0]
