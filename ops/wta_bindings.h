@@ -106,14 +106,23 @@ void wta_tables(Tensor codes, Tensor starts, Tensor members) {
 }
 
 void wta_lookup(Tensor x, Tensor coordinates, Tensor codes, Tensor terms, Index classes,
-                OptionalTensor forced, std::vector<Index> order, Tensor active) {
+                OptionalTensor forced, std::vector<Index> order, Tensor active, Index sampled,
+                Index lucky, OptionalTensor seed, OptionalTensor probabilities) {
   const Call call(x);
   const Choice choice = choice_of(classes, forced, order, active);
+  STD_TORCH_CHECK(sampled == 0 || (0 < sampled && sampled + choice.forced_count <= choice.count),
+                  "cannot draw ", sampled, " of ", choice.count, " classes, with ",
+                  choice.forced_count, " forced");
+  STD_TORCH_CHECK(sampled == 0 || (seed && probabilities && 0 <= lucky && lucky <= 31 * Sampling::kOctave),
+                  "sampling needs a seed, probabilities, and lucky from 0 to 31 octaves");
+  const Sampling sampling{sampled, std::int32_t(lucky), checked<Index>(seed, "seed", {}),
+                          checked<float>(probabilities, "probabilities", {choice.batch, choice.count})};
   const Windows windows = windows_of(coordinates, Matrix<float>(x, "x").columns, 16);
   const CodeLayout layout{classes, ceil_div(windows.sections, 2), 2, 16};
   const float* gain = checked<float>(terms, "terms", {2, classes});
   device::select_by_lookup(windows, layout, checked<float>(x, "x", {choice.batch, windows.width}),
-                           codes_of<std::uint8_t>(codes, layout), {gain, gain + classes}, choice);
+                           codes_of<std::uint8_t>(codes, layout), {gain, gain + classes}, choice,
+                           sampling);
 }
 
 void wta_votes(Tensor keys, Tensor starts, Tensor members, OptionalTensor forced,
@@ -167,6 +176,20 @@ void sparse_sgd(Tensor grad, Tensor x, Tensor active, OptionalTensor by_class, d
   });
 }
 
+void sparse_adamw(Tensor grad, Tensor x, Tensor active, OptionalTensor by_class, double rate,
+                  double beta1, double beta2, double eps, double decay, Tensor weight,
+                  Tensor exp_avg, Tensor exp_avg_sq, Tensor step, Tensor last_steps, Tensor dirty) {
+  with_matrix(weight, "weight", [&]<class T>(const Matrix<T>& w) {
+    const Pairs s = pairs_of(active, w.rows, w.columns, by_class);
+    const Adam rule{rate, beta1, beta2, eps, decay, checked<float>(step, "step", {}),
+                    checked<float>(last_steps, "last_steps", {s.classes})};
+    device::sparse_adamw(s, per_pair(s, grad, "grad"), per_sample(s, x, "x"), rule, w.data,
+                         checked<T>(exp_avg, "exp_avg", {s.classes, s.width}),
+                         checked<T>(exp_avg_sq, "exp_avg_sq", {s.classes, s.width}),
+                         checked<bool>(dirty, "dirty", {s.classes}));
+  });
+}
+
 void bind_wta(torch::stable::detail::StableLibrary& m) {
   m.impl("wta_hash", TORCH_BOX(&wta_hash));
   m.impl("wta_tables", TORCH_BOX(&wta_tables));
@@ -177,6 +200,7 @@ void bind_wta(torch::stable::detail::StableLibrary& m) {
   m.impl("sparse_weight_grad", TORCH_BOX(&sparse_weight_grad));
   m.impl("sparse_weight_norms", TORCH_BOX(&sparse_weight_norms));
   m.impl("sparse_sgd", TORCH_BOX(&sparse_sgd));
+  m.impl("sparse_adamw", TORCH_BOX(&sparse_adamw));
 }
 
 }  // namespace

@@ -9,12 +9,13 @@ import torch
 from torch import Tensor
 
 from lit_shift import native
-from lit_shift.functional import wta_hash, wta_select
+from lit_shift.functional import wta_hash, wta_sample, wta_select
 from lit_shift.functional.blocks import Settings, blocks_op, blocks_reference
 from lit_shift.functional.moves import FOUR_WAYS, moves_for
 from lit_shift.functional.row_grad import Factors
 from lit_shift.functional.shift import shift_op, shift_reference
 from lit_shift.functional.shift_conv import shift_conv_op, shift_conv_reference, strided_size
+from lit_shift.functional.sparse_adamw import Adam, Moments, sparse_adamw
 from lit_shift.functional.sparse_linear import sparse_linear_op, sparse_linear_reference
 from lit_shift.functional.sparse_sgd import Descent, sparse_sgd
 from lit_shift.functional.stem import stem_op, stem_reference
@@ -169,6 +170,12 @@ def _selection_errors(random: Random, dtype: torch.dtype) -> dict[str, float]:
             expected(lambda x: wta_select.votes_reference(x, votes, keys, 150)),
         ),
     }
+    sampling = wta_sample.Sampling(5, 0.01, torch.tensor(7, device=x.device))
+    drawing = (x, lookup, pairs, terms * wta_sample.OCTAVE, choice, sampling)
+    results["wta_lookup with sampling"] = (
+        torch.stack(wta_sample.sample_by_lookup(*drawing)),
+        torch.stack(wta_sample.sample_reference(*drawing)),
+    )
     return {name: float(not torch.equal(*pair)) for name, pair in results.items()}
 
 
@@ -184,7 +191,12 @@ def _sparse_errors(random: Random, dtype: torch.dtype) -> dict[str, float]:
     for grad, state in ((factors, states), (dense, expected)):
         dirty = x.new_zeros(40, dtype=torch.bool)
         sparse_sgd(grad, Descent(0.5, 0.9, 0.1, False), state[0], state[1], dirty)
+    adam, adam_expected = random(3, 40, 83).abs().to(dtype).expand(2, -1, -1, -1).clone()
+    for grad, state in ((factors, adam), (dense, adam_expected)):
+        moments = Moments(state[1], state[2], x.new_tensor(5), torch.arange(40).to(x) % 5)
+        sparse_adamw(grad, Adam(0.5, 0.9, 0.99, 1e-3, 0.1), state[0], moments, dirty)
     return {
+        "sparse_adamw": _distance(adam, adam_expected).item(),
         "sparse_linear": linear,
         "sparse_sgd": _distance(states, expected).item(),
         "sparse_weight_norms": _distance(factors.norm(40), dense.float().norm()).item(),

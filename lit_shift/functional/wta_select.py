@@ -30,37 +30,58 @@ class Choice(NamedTuple):
     order: tuple[int, int, int]
 
 
-def choose_reference(scores_of: Callable[[Tensor], Tensor], x: Tensor, choice: Choice) -> Tensor:
+def pieces(x: Tensor, choice: Choice) -> tuple[Tensor, ...]:
+    """The samples' numbers, in pieces whose scores take little memory."""
+    return torch.arange(len(x), device=x.device).split(max(PIECE // choice.classes, 16))
+
+
+def highest(scores: Tensor, count: int, samples: Tensor, choice: Choice) -> Tensor:
+    """The classes with these samples' `count` highest scores, best first."""
     classes, (multiplier, offset, turn) = choice.classes, choice.order
-    ranks = torch.arange(classes, device=x.device) * multiplier + offset
+    ranks = torch.arange(classes, device=scores.device) * multiplier + offset
+    return (scores * classes - (ranks + samples[:, None] * turn) % classes).topk(count).indices
+
+
+def with_forced(scores: Tensor, samples: Tensor, choice: Choice) -> Tensor:
+    scores = F.pad(scores.long(), (1, 0))
+    if choice.forced is not None:
+        scores.scatter_(1, choice.forced[samples].clamp(min=-1) + 1, FORCED_SCORE)
+    return scores[:, 1:]
+
+
+def choose_reference(scores_of: Callable[[Tensor], Tensor], x: Tensor, choice: Choice) -> Tensor:
     chosen = []
-    for samples in torch.arange(len(x), device=x.device).split(max(PIECE // classes, 16)):
-        scores = F.pad(scores_of(x[samples]).long(), (1, 0))
-        if choice.forced is not None:
-            scores.scatter_(1, choice.forced[samples].clamp(min=-1) + 1, FORCED_SCORE)
-        keys = scores[:, 1:] * classes - (ranks + samples[:, None] * turn) % classes
-        chosen.append(keys.topk(choice.wanted).indices.sort().values)
+    for samples in pieces(x, choice):
+        scores = with_forced(scores_of(x[samples]), samples, choice)
+        chosen.append(highest(scores, choice.wanted, samples, choice).sort().values)
     return torch.cat(chosen)
 
 
 def quantise_reference(x: Tensor) -> tuple[Tensor, Tensor]:
-    """Each sample's levels, and their number per unit of its values."""
+    """Each sample's levels, and the range of its values that they span."""
     mean = x.mean(1, keepdim=True, dtype=torch.float64).float()
     reach = REACH * (x - mean).abs().mean(1, keepdim=True, dtype=torch.float64).float()
     least, most = x.aminmax(dim=1, keepdim=True)
     reach = torch.where(least < 0, reach, most)
     low = torch.maximum(least, mean - reach)
     span = torch.minimum(most, mean + reach) - low
-    scale = torch.where(span > 1e-30, torch.full_like(span, LEVELS) / span, 0)
-    return ((x - low) * scale).nan_to_num(0).clamp(0, LEVELS - 1).floor(), scale
+    span = torch.where(span > 1e-30, span, 0)
+    return ((x - low) * _per_unit(span)).nan_to_num(0).clamp(0, LEVELS - 1).floor(), span
 
 
-def lookup_scores_reference(x: Tensor, hasher: Hasher, codes: Tensor, terms: Tensor) -> Tensor:
+def _per_unit(span: Tensor) -> Tensor:
+    return torch.where(span > 0, torch.full_like(span, LEVELS) / span, 0)
+
+
+def lookup_scores_reference(
+    x: Tensor, hasher: Hasher, codes: Tensor, terms: Tensor, absolute: bool = False
+) -> Tensor:
     """The sample's levels at the class's winners, above chance, times its gain; plus its prior.
 
-    `terms` is [2, classes]: the gains and the priors.
+    `terms` is [2, classes]: the gains and the priors. The scores are in each sample's own levels,
+    or if `absolute` in the priors' units.
     """
-    (levels, scale), (gain, prior), classes = quantise_reference(x), terms, terms.size(1)
+    (levels, span), (gain, prior), classes = quantise_reference(x), terms, terms.size(1)
     sections = torch.arange(len(hasher.coordinates), device=x.device)
     table, sums = levels.T.contiguous(), []
     for pairs in unpack(codes, classes).split(max(PIECE // len(sections), 1)):
@@ -68,7 +89,11 @@ def lookup_scores_reference(x: Tensor, hasher: Hasher, codes: Tensor, terms: Ten
         places = hasher.coordinates[sections, winners.long()]
         sums.append(F.embedding_bag(places, table, mode="sum"))
     chance = levels.long()[:, hasher.coordinates].sum((1, 2)) // hasher.coordinates.size(1)
-    both = torch.stack([(torch.cat(sums).T - chance[:, None]) * gain, prior * scale])
+    evidence = (torch.cat(sums).T - chance[:, None]) * gain
+    if absolute:
+        both = torch.stack([evidence * (span / LEVELS), prior.expand_as(evidence)])
+    else:
+        both = torch.stack([evidence, prior * _per_unit(span)])
     return both.nan_to_num(-LARGEST_TERM).clamp(-LARGEST_TERM, LARGEST_TERM).long().sum(0)
 
 

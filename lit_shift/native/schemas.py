@@ -44,7 +44,8 @@ SCHEMAS = (
         bool abstain, Tensor(a!) codes, Tensor(b!)? spreads) -> ()""",
     "wta_tables(Tensor codes, Tensor(a!) starts, Tensor(b!) members) -> ()",
     """wta_lookup(Tensor x, Tensor coordinates, Tensor codes, Tensor terms, int classes,
-        Tensor? forced, int[] order, Tensor(a!) active) -> ()""",
+        Tensor? forced, int[] order, Tensor(a!) active, int sampled=0, int lucky=0,
+        Tensor? seed=None, Tensor(b!)? probabilities=None) -> ()""",
     """wta_votes(Tensor keys, Tensor starts, Tensor members, Tensor? forced, int[] order,
         Tensor(a!) active) -> ()""",
     "sparse_linear(Tensor x, Tensor weight, Tensor? bias, Tensor active, Tensor(a!) out) -> ()",
@@ -56,6 +57,9 @@ SCHEMAS = (
     """sparse_sgd(Tensor grad, Tensor x, Tensor active, Tensor? by_class, float rate,
         float momentum, float decay, bool nesterov, Tensor(a!) weight, Tensor(b!)? velocity,
         Tensor(c!) dirty) -> ()""",
+    """sparse_adamw(Tensor grad, Tensor x, Tensor active, Tensor? by_class, float rate, float beta1,
+        float beta2, float eps, float decay, Tensor(a!) weight, Tensor(b!) exp_avg,
+        Tensor(c!) exp_avg_sq, Tensor step, Tensor(d!) last_steps, Tensor(e!) dirty) -> ()""",
 )
 
 _library = torch.library.Library("lit_shift_kernels", "DEF")
