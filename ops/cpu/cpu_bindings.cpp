@@ -25,9 +25,11 @@ void by_type(const Tensor&, Body body) {
 #include "../shift_bindings.h"
 #include "../wta_bindings.h"
 #include "network/bindings.h"
+#include "wta/screen_bindings.h"
 
 STABLE_TORCH_LIBRARY_IMPL(lit_shift_kernels, CPU, m) {
   lit_shift::bind_shift(m);
   lit_shift::bind_wta(m);
+  m.impl("screened_linear", TORCH_BOX(&lit_shift::screened_linear));
   m.impl("network", TORCH_BOX(&lit_shift::cpu::network));
 }

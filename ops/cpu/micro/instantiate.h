@@ -26,7 +26,7 @@ namespace lit_shift::cpu::LIT_SHIFT_ISA {
 namespace {
 #include "simd.h"
 #include "words.h"
-// The rest builds on those two, and word_rows.h on what precedes it.
+// The rest builds on those two, and word_rows.h and scan.h on what precedes them.
 #include "packed.h"
 #include "resample.h"
 #include "word_rows.h"
@@ -34,8 +34,8 @@ namespace {
 #include "correlate.h"
 #include "multiply.h"
 #include "row_passes.h"
-#include "scan.h"
 #include "shortlist.h"
+#include "scan.h"
 #include "sparse_rows.h"
 #include "winners.h"
 #endif
@@ -46,7 +46,9 @@ const NetworkMicro kNetwork = kNetworkOf<Pairs>;
 #else
 const Micro kMicro = {multiply,  correlate, sum_rows,  spread,         centre, activate, relu_grad,
                       norm_sums, norm_grad, subsample, subsample_grad, pool,   pool_grad,
-                      {winners, quantise, scan, shortlist, dots, blend, descend}, kNetworkOf<Floats>};
+                      {winners, quantise, scan, offer, narrow, sampling_keys, bound_of_best, dots, blend,
+                       descend, adamw, byte_dots},
+                      kNetworkOf<Floats>};
 #endif
 
 }  // namespace lit_shift::cpu::LIT_SHIFT_ISA

@@ -3,12 +3,10 @@
 // A section's 16 levels fit in a 128-bit register, so one byte shuffle looks up a whole vector of
 // classes. A code's two look-ups add within a byte. The bytes then add as 16-bit lanes, once whole
 // and once shifted down, from which the sums of the even and the odd bytes follow. A tile of
-// samples shares each load of codes.
+// samples shares each load of codes. A block's scores go straight to the samples' shortlists.
 
 typedef std::uint8_t Bytes __attribute__((vector_size(kLanes * 4), aligned(1)));
 typedef std::uint16_t Shorts __attribute__((vector_size(kLanes * 4)));
-typedef unsigned Words __attribute__((vector_size(kLanes * 4)));
-typedef int Scores __attribute__((vector_size(kLanes * 4), aligned(4)));
 
 // Sums of this many bytes fit in 16 bits.
 constexpr Index kScanSpan = 256;
@@ -30,7 +28,7 @@ LIT_SHIFT_INLINE Bytes look_up(const std::uint8_t* table, Bytes places) {
 }
 
 // Sums in float64, so that the order of addition does not show in the float32 result.
-Quantiser quantise(const float* x, Index n, std::uint8_t* levels) {
+Quantiser quantise(const float* x, Index n, bool absolute, std::uint8_t* levels) {
   const auto mean_of = [&](auto term) LIT_SHIFT_LAMBDA {
     Wide sums{};
     for_vectors(0, n, [&](Index i, auto lanes) LIT_SHIFT_LAMBDA {
@@ -54,7 +52,7 @@ Quantiser quantise(const float* x, Index n, std::uint8_t* levels) {
 
   // Quantiser::level, a vector at a time.
   typedef std::uint8_t Narrow __attribute__((vector_size(kLanes)));
-  const Quantiser q = Quantiser::fit(least, most, mean, deviation);
+  const Quantiser q = Quantiser::fit(least, most, mean, deviation, absolute);
   for_vectors(0, n, [&](Index i, auto lanes) LIT_SHIFT_LAMBDA {
     Vec y = (lanes.load(x + i) - q.low) * q.scale;
     const Vec top = splat(kLevels - 1);
@@ -71,49 +69,92 @@ LIT_SHIFT_INLINE Mask term(Vec y) {
   return __builtin_convertvector(y < most ? y : most, Mask);
 }
 
-// Quantiser::score of the classes from n on.
-LIT_SHIFT_INLINE Mask score(const Scan& job, const Quantiser& q, Index n, Mask sums) {
-  const Partial lanes(job.layout.rows - n);
-  return term(__builtin_convertvector(sums - q.chance, Vec) * lanes.load(job.terms.gain + n)) +
-         term(lanes.load(job.terms.prior + n) * q.scale);
+LIT_SHIFT_INLINE Shorts odd_bytes(Shorts pairs) {
+#if LIT_SHIFT_LANES == 16
+  return Shorts(_mm512_maddubs_epi16(__m512i(pairs), _mm512_set1_epi16(0x100)));
+#else
+  return pairs >> 8;
+#endif
 }
 
-// The classes 16*t + lane + i of a block, for t < 4 and i < kLanes, and the codes [begin, end).
+// Adds to sums[s][16*t + lane + i], for t < 4 and i < kLanes, over a block's codes [begin, end).
 template <int kSamples>
-void scan_tile(const Scan& job, Index sample, Index block, Index lane, Index begin, Index end) {
-  const Index per_row = job.layout.per_row, pitch = job.layout.blocks() * 64;
-  const std::uint8_t* codes = job.codes + block * per_row * 64 + 4 * lane;
-  const std::uint8_t* tables = job.tables + sample * per_row * 32;
+LIT_SHIFT_INLINE void add_levels(const std::uint8_t* codes, const std::uint8_t* tables, Index lane,
+                                 Index begin, Index end, std::int32_t (*sums)[CodeLayout::kBlock]) {
   Shorts both[kSamples] = {}, odd[kSamples] = {};
   for (Index c = begin; c < end; ++c) {
     __builtin_prefetch(codes + (c + 32) * 64);
-    const Bytes code = *reinterpret_cast<const Bytes*>(codes + c * 64);
+    const Bytes code = *reinterpret_cast<const Bytes*>(codes + c * 64 + 4 * lane);
     const Bytes low = code & 15, high = Bytes(Shorts(code) >> 4) & 15;
     LIT_SHIFT_UNROLL for (int s = 0; s < kSamples; ++s) {
-      const std::uint8_t* table = tables + (s * per_row + c) * 32;
+      const std::uint8_t* table = tables + (c * kScanSamples + s) * 32;
       const Shorts found = Shorts(look_up(table, low) + look_up(table + 16, high));
-      both[s] += found, odd[s] += found >> 8;
+      both[s] += found, odd[s] += odd_bytes(found);
     }
   }
   LIT_SHIFT_UNROLL for (int s = 0; s < kSamples; ++s) {
     const Words evens = Words(both[s] - (odd[s] << 8)), odds = Words(odd[s]);
-    const Words sums[4] = {evens & 0xffff, odds & 0xffff, evens >> 16, odds >> 16};
+    const Words parts[4] = {evens & 0xffff, odds & 0xffff, evens >> 16, odds >> 16};
     LIT_SHIFT_UNROLL for (int t = 0; t < 4; ++t) {
-      const Index n = block * 64 + 16 * t + lane;
-      Scores* out = reinterpret_cast<Scores*>(job.scores + (sample + s) * pitch + n);
-      const Mask total = Mask(sums[t]) + (begin ? Mask(*out) : Mask{});
-      *out = end == per_row ? score(job, job.quantisers[sample + s], n, total) : total;
+      std::int32_t* out = sums[s] + 16 * t + lane;
+      store_scores(out, begin ? Mask(parts[t]) + load_scores(out) : Mask(parts[t]));
+    }
+  }
+}
+
+// Offers a block's classes to the samples' lists, by Quantiser::score of their sums.
+template <bool kSampling>
+LIT_SHIFT_INLINE void offer_block(const Scan& job, Index block, std::int32_t (*sums)[CodeLayout::kBlock]) {
+  constexpr int kVectors = 4;
+  for (Index first = 0; first < CodeLayout::kBlock; first += kVectors * kLanes) {
+    const Index n = block * CodeLayout::kBlock + first;
+    Vec gains[kVectors], priors[kVectors];
+    Words hashes[kVectors];
+    unsigned present[kVectors];
+    LIT_SHIFT_UNROLL for (int v = 0; v < kVectors; ++v) {
+      const Index at = n + v * kLanes;
+      const Partial lanes(job.layout.rows - at);
+      gains[v] = lanes.load(job.terms.gain + at), priors[v] = lanes.load(job.terms.prior + at);
+      hashes[v] = odd_hashes(counting_from(at)), present[v] = first_lanes(job.layout.rows - at);
+    }
+    for (Index s = 0; s < job.samples; ++s) {
+      const Quantiser& q = job.quantisers[s];
+      Shortlist& list = job.lists[s];
+      Mask scores[kVectors];
+      unsigned bits[kVectors], any = 0;
+      LIT_SHIFT_UNROLL for (int v = 0; v < kVectors; ++v) {
+        const Mask lead = load_scores(sums[s] + first + v * kLanes) - q.chance;
+        const Vec evidence = __builtin_convertvector(lead, Vec) * gains[v];
+        // The scale that is 1 is left out, and so the prior's term out of this loop.
+        scores[v] = kSampling ? term(evidence * q.gain_scale) + term(priors[v])
+                              : term(evidence) + term(priors[v] * q.prior_scale);
+        bits[v] = reaching(scores[v], list.least_score);
+        if (kSampling) bits[v] |= reaching(keys_of(scores[v], hashes[v] * list.hash, list.lucky), list.least_key);
+        any |= bits[v];
+      }
+      if (!any) continue;
+      std::int32_t *to_classes = list.classes, *to_scores = list.scores;
+      Index size = list.size;
+      LIT_SHIFT_UNROLL for (int v = 0; v < kVectors; ++v) {
+        size = append(to_classes, to_scores, size, bits[v] & present[v], counting_from(n + v * kLanes), scores[v]);
+      }
+      list.size = size;
     }
   }
 }
 
 void scan(const Scan& job) {
   const Index per_row = job.layout.per_row;
-  for (Index block = job.first; block < job.last; ++block)
+  alignas(64) std::int32_t sums[kScanSamples][CodeLayout::kBlock];
+  for (Index block = job.first; block < job.last; ++block) {
+    const std::uint8_t* codes = job.codes + block * per_row * 64;
     for (Index begin = 0; begin < per_row; begin += kScanSpan)
       for (Index lane = 0; lane < 16; lane += kLanes)
-        for_row_tiles<4>(job.samples, [&](Index sample, auto samples) {
-          const Index end = std::min(begin + kScanSpan, per_row);
-          scan_tile<decltype(samples)::value>(job, sample, block, lane, begin, end);
+        for_row_tiles<kRegisters / 4>(job.samples, [&](Index sample, auto samples) {
+          add_levels<decltype(samples)::value>(codes, job.tables + sample * 32, lane, begin,
+                                               std::min(begin + kScanSpan, per_row), sums + sample);
         });
+    if (job.sampling) offer_block<true>(job, block, sums);
+    else offer_block<false>(job, block, sums);
+  }
 }

@@ -1,13 +1,21 @@
-// Narrows a row of scores down to the few best, without sorting and with few branches.
+// Keeps the classes that may be among a sample's best, without sorting and with few branches.
 //
-// Deal the classes into twice as many groups as are wanted. The wanted-th best of the groups' maxima
-// is a bound that about 1.4 times the wanted number of classes reach.
+// Scores are offered a block at a time, and those that reach the list's bounds are appended. Now and
+// then `narrow` raises the bounds and drops what falls below. Of n classes in no special order, a few
+// times wanted * ln(n / wanted) are ever stored, so a list stays in the L1 cache.
 
-// Scores lie in whole vectors, padded with this.
-constexpr std::int32_t kNoScore = INT32_MIN;
+typedef unsigned Words __attribute__((vector_size(kLanes * 4)));
+typedef int Scores __attribute__((vector_size(kLanes * 4), aligned(4)));
 
 LIT_SHIFT_INLINE Mask load_scores(const std::int32_t* p) {
   return *reinterpret_cast<const Scores*>(p);
+}
+
+LIT_SHIFT_INLINE void store_scores(std::int32_t* p, Mask v) { *reinterpret_cast<Scores*>(p) = v; }
+
+LIT_SHIFT_INLINE Mask counting_from(Index first) {
+  static constexpr std::int32_t kCounts[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  return load_scores(kCounts) + int(first);
 }
 
 // Bit i is set where lane i reaches the bound.
@@ -22,48 +30,95 @@ LIT_SHIFT_INLINE unsigned reaching(Mask scores, std::int32_t bound) {
 #endif
 }
 
-// The wanted-th highest score, by bisection.
-std::int32_t nth_highest(const std::int32_t* scores, Index size, Index wanted) {
-  Index low = INT32_MAX, high = kNoScore;
-  for (Index i = 0; i < size; ++i) {
-    low = std::min<std::int32_t>(low, scores[i] == kNoScore ? INT32_MAX : scores[i]);
-    high = std::max<std::int32_t>(high, scores[i]);
+// Appends the lanes whose bits are set at place `size`, and returns the new size.
+LIT_SHIFT_INLINE Index append(std::int32_t* to_classes, std::int32_t* to_scores, Index size,
+                              unsigned bits, Mask classes, Mask scores) {
+#if LIT_SHIFT_LANES == 16
+  // Compressing straight into memory is very slow on Zen 4.
+  store_scores(to_classes + size, Mask(_mm512_mask_compress_epi32(__m512i(classes), bits, __m512i(classes))));
+  store_scores(to_scores + size, Mask(_mm512_mask_compress_epi32(__m512i(scores), bits, __m512i(scores))));
+  return size + __builtin_popcount(bits);
+#else
+  for (; bits; bits &= bits - 1, ++size)
+    to_classes[size] = classes[__builtin_ctz(bits)], to_scores[size] = scores[__builtin_ctz(bits)];
+  return size;
+#endif
+}
+
+// Sampling::odd_hash, which is compiled without this instruction set and so cannot take its vectors.
+LIT_SHIFT_INLINE Words odd_hashes(Mask classes) {
+  Words x = Words(classes);
+  x = (x ^ x >> 16) * 0x85ebca6bu;
+  x = (x ^ x >> 13) * 0xc2b2ae35u;
+  return (x ^ x >> 16) | 1;
+}
+
+// Sampling::key of Sampling::noise.
+LIT_SHIFT_INLINE Mask keys_of(Mask scores, Words product, std::int32_t lucky) {
+  const Mask logarithm = Mask(__builtin_convertvector(Mask(product >> 1), Vec)) >> 7;
+  const Mask noise = Sampling::kNoiseOfZero - logarithm;
+  return (noise > lucky ? Mask{} + Sampling::kLuckyScore : scores) + noise;
+}
+
+// By bisection.
+std::int32_t bound_of_best(std::int32_t* values, Index size, Index wanted, Index slack) {
+  if (wanted == 0) return INT32_MAX;
+  if (size <= wanted) return kNoScore + 1;
+  store_scores(values + size, Mask{} + kNoScore);
+  Mask lows = Mask{} + INT32_MAX, highs = Mask{} + kNoScore;
+  for (Index i = 0; i < size; i += kLanes) {
+    const Mask v = load_scores(values + i);
+    lows = (v < lows) & (v != kNoScore) ? v : lows, highs = v > highs ? v : highs;
   }
+  Index low = INT32_MAX, high = kNoScore;
+  for (int i = 0; i < kLanes; ++i) low = std::min<Index>(low, lows[i]), high = std::max<Index>(high, highs[i]);
   while (low < high) {
     const std::int32_t middle = low + (high - low + 1) / 2;
-    Index count = 0;
-    for (Index i = 0; i < size; i += kLanes)
-      count += __builtin_popcount(reaching(load_scores(scores + i), middle));
-    if (count >= wanted) low = middle;
+    Mask counts{};
+    for (Index i = 0; i < size; i += kLanes) counts = load_scores(values + i) >= middle ? counts + 1 : counts;
+    int count = 0;
+    LIT_SHIFT_UNROLL for (int i = 0; i < kLanes; ++i) count += counts[i];
+    if (wanted <= count && count <= wanted + slack) return middle;
+    if (count > wanted) low = middle;
     else high = middle - 1;
   }
   return low;
 }
 
-void shortlist(const std::int32_t* scores, Index padded, Index wanted, Shortlist& out) {
-  const Index groups = std::min(ceil_div(2 * wanted, 64) * 64, padded);
-  std::int32_t* maxima = out.scores;
-  std::memcpy(maxima, scores, groups * sizeof(std::int32_t));
-  for (Index first = groups; first < padded; first += groups) {
-    for (Index i = 0, end = std::min(groups, padded - first); i < end; i += kLanes) {
-      const Mask a = load_scores(maxima + i), b = load_scores(scores + first + i);
-      *reinterpret_cast<Scores*>(maxima + i) = a > b ? a : b;
-    }
+void sampling_keys(const Shortlist& list, std::int32_t* keys) {
+  for (Index i = 0; i < list.size; i += kLanes) {
+    const Words product = odd_hashes(load_scores(list.classes + i)) * list.hash;
+    store_scores(keys + i, keys_of(load_scores(list.scores + i), product, list.lucky));
   }
-  const std::int32_t bound = nth_highest(maxima, groups, wanted);
+}
 
-  Index size = 0;
-  for (Index first = 0; first < padded; first += 64) {
-    std::uint64_t hits = 0;
-    LIT_SHIFT_UNROLL for (int i = 0; i < 64; i += kLanes) {
-      hits |= std::uint64_t(reaching(load_scores(scores + first + i), bound)) << i;
-    }
-    for (; hits; hits &= hits - 1) {
-      const Index n = first + __builtin_ctzll(hits);
-      out.classes[size] = n, out.scores[size++] = scores[n];
-    }
+LIT_SHIFT_INLINE unsigned first_lanes(Index count) { return (1u << std::clamp<Index>(count, 0, kLanes)) - 1; }
+
+void narrow(Shortlist& list, Index best_scores, Index best_keys, std::int32_t* keys) {
+  const Index size = list.size;
+  list.least_score = std::max(list.least_score, bound_of_best(list.scores, size, best_scores, best_scores / 8));
+  if (best_keys) {
+    sampling_keys(list, keys);
+    list.least_key = std::max(list.least_key, bound_of_best(keys, size, best_keys, best_keys / 8));
   }
-  for (int i = 0; i < kLanes; ++i) out.scores[size + i] = kNoScore;
-  out.size = size;
-  out.threshold = nth_highest(out.scores, ceil_div(size, kLanes) * kLanes, wanted);
+  const Shortlist l = list;
+  Index kept = 0;
+  for (Index i = 0; i < size; i += kLanes) {
+    const Mask scores = load_scores(l.scores + i);
+    unsigned bits = reaching(scores, l.least_score);
+    if (best_keys) bits |= reaching(load_scores(keys + i), l.least_key);
+    kept = append(l.classes, l.scores, kept, bits & first_lanes(size - i), load_scores(l.classes + i), scores);
+  }
+  list.size = kept;
+}
+
+void offer(const std::int32_t* scores, Index first, Index last, Shortlist& list) {
+  const Shortlist l = list;
+  Index size = l.size;
+  for (Index n = first; n < last; n += kLanes) {
+    const Mask own = load_scores(scores + n);
+    const unsigned bits = reaching(own, l.least_score) & first_lanes(last - n);
+    size = append(l.classes, l.scores, size, bits, counting_from(n), own);
+  }
+  list.size = size;
 }

@@ -85,3 +85,66 @@ void descend(const Blend& job, Descent rule, float* w, float* m, Index next) {
     }
   });
 }
+
+LIT_SHIFT_INLINE Vec square_root(Vec v) {
+#if LIT_SHIFT_LANES == 16
+  return _mm512_sqrt_ps(v);
+#elif LIT_SHIFT_LANES == 8
+  return _mm256_sqrt_ps(v);
+#else
+  return Vec{sqrtf(v[0]), sqrtf(v[1]), sqrtf(v[2]), sqrtf(v[3])};
+#endif
+}
+
+void adamw(const Blend& job, const AdamRow& rule, float* w, float* m, float* v, Index next) {
+  const AdamRow r = rule;
+  for_stretches(job.width, [&](Index i, auto lanes, auto vectors) LIT_SHIFT_LAMBDA {
+    constexpr int kVectors = decltype(vectors)::value;
+    fetch<kVectors>(w + next + i), fetch<kVectors>(m + next + i), fetch<kVectors>(v + next + i);
+    Vec gradient[kVectors] = {};
+    add_rows(job, 0, job.count, i, lanes, gradient);
+    LIT_SHIFT_UNROLL for (int k = 0; k < kVectors; ++k) {
+      const Index at = i + k * kLanes;
+      Vec weight = r.keep * lanes.load(w + at), mean = lanes.load(m + at), square = lanes.load(v + at);
+      if (r.coast)
+        weight -= square != 0 ? r.coast * mean / (square_root(square) * r.old_correction + r.eps) : Vec{};
+      mean = r.fade1 * mean + r.share1 * gradient[k];
+      square = r.fade2 * square + r.share2 * gradient[k] * gradient[k];
+      lanes.store(m + at, mean), lanes.store(v + at, square);
+      lanes.store(w + at, weight - r.rate * mean / (square_root(square) * r.correction + r.eps));
+    }
+  });
+}
+
+LIT_SHIFT_INLINE Vec load_bytes(const std::int8_t* p) {
+#if LIT_SHIFT_LANES == 16
+  return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128((const __m128i*)p)));
+#elif LIT_SHIFT_LANES == 8
+  return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i*)p)));
+#else
+  return Vec{float(p[0]), float(p[1]), float(p[2]), float(p[3])};
+#endif
+}
+
+// Four rows at a time, while those two turns ahead are fetched.
+void byte_dots(const float* x, const std::int8_t* rows, const Index* classes, Index count,
+               Index width, float* out) {
+  const Index whole = width / kLanes * kLanes;
+  const auto row = [&](Index i) LIT_SHIFT_LAMBDA { return rows + classes[std::min(i, count - 1)] * width; };
+  for (Index first = 0; first < count; first += 4) {
+    const std::int8_t *own[4], *ahead[4];
+    LIT_SHIFT_UNROLL for (int r = 0; r < 4; ++r) own[r] = row(first + r), ahead[r] = row(first + r + 8);
+    Vec acc[4] = {};
+    for (Index i = 0; i < whole; i += kLanes) {
+      LIT_SHIFT_UNROLL for (int r = 0; r < 4; ++r) {
+        if (i % 64 == 0) __builtin_prefetch(ahead[r] + i);
+        acc[r] += Whole().load(x + i) * load_bytes(own[r] + i);
+      }
+    }
+    const Quad sums = sum_four(acc[0], acc[1], acc[2], acc[3]);
+    for (Index r = 0; r < std::min<Index>(4, count - first); ++r) {
+      out[first + r] = sums[r];
+      for (Index i = whole; i < width; ++i) out[first + r] += x[i] * own[r][i];
+    }
+  }
+}

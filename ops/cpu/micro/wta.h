@@ -6,7 +6,9 @@
 namespace lit_shift::cpu {
 
 constexpr Index kHashRows = 16;
+constexpr Index kScanSamples = 8;  // share a pass over the codes
 constexpr std::uint8_t kNoWinner = 255;
+constexpr std::int32_t kNoScore = INT32_MIN;
 
 // out[s][r] = the first largest place of rows[r] - centre in window s. NaN never wins. With
 // `abstain`, a window of equal values gives kNoWinner.
@@ -20,24 +22,27 @@ struct Contest {
   double* squares;  // if not null: [kHashRows], the sum of each row's squared values
 };
 
-// scores[s][n] = Quantiser::score of the sum over n's codes c of tables[s][c][low nibble] and
-// tables[s][c][16 + high nibble], for all classes of the blocks [first, last).
+// The classes offered so far whose score reaches `least_score` or, under sampling, whose key reaches
+// `least_key`; in rising order.
+struct Shortlist {
+  std::int32_t *classes, *scores;  // each has room for all classes and 64 more
+  Index size;
+  std::int32_t least_score, least_key;
+  std::uint32_t hash;  // Sampling::sample_hash
+  std::int32_t lucky;
+};
+
+// Offers to lists[s] each class of the blocks [first, last). Its score is Quantiser::score of the sum
+// over its codes c of tables[c][s][low nibble] and tables[c][s][16 + high nibble].
 struct Scan {
   CodeLayout layout;
   const std::uint8_t* codes;
   Terms terms;
+  bool sampling;
   Index samples, first, last;
-  const std::uint8_t* tables;  // [samples, per_row, 32]
+  const std::uint8_t* tables;  // [per_row, kScanSamples, 32]
   const Quantiser* quantisers;
-  std::int32_t* scores;  // [samples, blocks * 64]
-};
-
-// `size` classes in rising order with their scores, among them all that reach `threshold`, which is
-// the score of the last one wanted.
-struct Shortlist {
-  std::int32_t *classes, *scores;  // each has room for all classes and 64 more
-  Index size;
-  std::int32_t threshold;
+  Shortlist* lists;
 };
 
 // sum_i factors[i] * rows[i], over `width` columns
@@ -50,10 +55,15 @@ struct Blend {
 struct WtaMicro {
   void (*winners)(const Contest&);
   // `levels` has room for 16 more.
-  Quantiser (*quantise)(const float* x, Index n, std::uint8_t* levels);
+  Quantiser (*quantise)(const float* x, Index n, bool absolute, std::uint8_t* levels);
   void (*scan)(const Scan&);
-  // `scores` is padded to whole blocks with the lowest integer.
-  void (*shortlist)(const std::int32_t* scores, Index padded, Index wanted, Shortlist&);
+  // Offers the classes [first, last). Like the arrays below, `scores` has room for 16 more.
+  void (*offer)(const std::int32_t* scores, Index first, Index last, Shortlist&);
+  // Raises the bounds to about those of so many best scores and keys. `keys` is a workspace.
+  void (*narrow)(Shortlist&, Index best_scores, Index best_keys, std::int32_t* keys);
+  void (*sampling_keys)(const Shortlist&, std::int32_t* keys);
+  // A bound that from `wanted` to `wanted + slack` values reach, or else the wanted-th highest.
+  std::int32_t (*bound_of_best)(std::int32_t* values, Index size, Index wanted, Index slack);
 
   // out[i] = w . rows[i]. The row `next` is fetched meanwhile.
   void (*dots)(const float* w, const float* next, const float* const* rows, Index count,
@@ -62,6 +72,11 @@ struct WtaMicro {
   // A step of SGD on one row, whose gradient is the blend. `m` may be null. The rows that start
   // `next` floats further on are fetched meanwhile.
   void (*descend)(const Blend&, Descent, float* w, float* m, Index next);
+  // Likewise of AdamW.
+  void (*adamw)(const Blend&, const AdamRow&, float* w, float* m, float* v, Index next);
+  // out[i] = x . rows[classes[i]], for rows of `width` bytes.
+  void (*byte_dots)(const float* x, const std::int8_t* rows, const Index* classes, Index count,
+                    Index width, float* out);
 };
 
 }  // namespace lit_shift::cpu

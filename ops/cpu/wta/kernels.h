@@ -15,7 +15,7 @@ void fill_tables(const CodeLayout&, const std::int16_t* codes, const Tables&);
 
 // select.cpp; `keys` are the samples' own codes
 void select_by_lookup(const Windows&, const CodeLayout&, const float* x, const std::uint8_t* codes,
-                      Terms, const Choice&);
+                      Terms, const Choice&, const Sampling&);
 void select_by_votes(const CodeLayout&, const std::int16_t* keys, const Tables&, const Choice&);
 
 // sparse.cpp. `grad` and `out` are [batch, count]; `bias` and `momentum` may be null.
@@ -28,5 +28,17 @@ void sparse_weight_norms(const Pairs&, const float* grad, const float* x, float*
 // Updates, and flags as dirty, the rows that have a pair whose gradient is not zero.
 void sparse_sgd(const Pairs&, const float* grad, const float* x, Descent, float* weight,
                 float* momentum, bool* dirty);
+void sparse_adamw(const Pairs&, const float* grad, const float* x, Adam, float* weight,
+                  float* exp_avg, float* exp_avg_sq, bool* dirty);
+
+// screen.cpp. Row n of the weight, less a row that is common to all, is within steps[n] / 2 of
+// steps[n] * bytes[n].
+struct ByteRows {
+  const std::int8_t* bytes;  // [classes, width]
+  const float* steps;        // [classes]
+};
+// As sparse_linear, but a logit that is certainly not among its sample's `k` highest may be -inf.
+void screened_linear(const Pairs&, const float* x, const float* weight, const float* bias, ByteRows,
+                     Index k, float* out);
 
 }  // namespace lit_shift::cpu

@@ -1,4 +1,4 @@
-// out[b][a] = x[b] . weight[active[b][a]] + bias[active[b][a]], its gradients, and SGD on it.
+// out[b][a] = x[b] . weight[active[b][a]] + bias[active[b][a]], its gradients, and optimizers on it.
 //
 // The weight is far larger than the cache and the batch is not. So pairs are grouped by class, and
 // each chosen row crosses the memory bus once. One thread owns a row, which fixes the order of sums.
@@ -126,6 +126,22 @@ void sparse_sgd(const Pairs& s, const float* grad, const float* x, Descent rule,
     micro().wta.descend(g.samples, rule, weight + at, momentum ? momentum + at : nullptr,
                         (g.next - g.label) * s.width);
     dirty[g.label] = true;
+  });
+}
+
+void sparse_adamw(const Pairs& s, const float* grad, const float* x, Adam rule, float* weight,
+                  float* exp_avg, float* exp_avg_sq, bool* dirty) {
+  // Most rows were last updated a few steps ago, and share their factors.
+  constexpr int kRecent = 64;
+  const float step = *rule.step;
+  AdamRow recent[kRecent];
+  for (int gap = 0; gap < kRecent; ++gap) recent[gap] = rule.row(step - gap);
+  ByClass(s, x, grad).each(0, [&](const Group& g, float*) {
+    const Index at = g.label * s.width;
+    const float last = rule.last_steps[g.label], gap = step - last;
+    micro().wta.adamw(g.samples, 0 <= gap && gap < kRecent ? recent[int(gap)] : rule.row(last),
+                      weight + at, exp_avg + at, exp_avg_sq + at, (g.next - g.label) * s.width);
+    rule.last_steps[g.label] = step, dirty[g.label] = true;
   });
 }
 

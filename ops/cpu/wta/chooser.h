@@ -1,0 +1,128 @@
+// Turns a few samples' shortlists into their active classes; see `Choice` and `Sampling`.
+//
+// A list holds the best scores, for the certain places, and the `count + 1` best keys. Whichever
+// classes turn out to be certain, those keys include all the drawn ones and the next. A list has
+// room for every class, since all may tie, but only the pages that it fills are ever touched.
+#pragma once
+
+#include "../micro/micro.h"
+#include "../runtime.h"
+
+namespace lit_shift::cpu {
+
+class Chooser {
+ public:
+  Chooser(const Choice& choice, const Sampling& sampling, Index capacity)
+      : choice_(choice),
+        sampling_(sampling),
+        certain_(choice.count - sampling.count),
+        best_keys_(sampling.count ? choice.count + 1 : 0),
+        pitch_((choice.classes + 64) / 1024 * 1024 + 1024 + 208),  // spreads the lists over the cache's sets
+        workspace_((2 * capacity + 2) * pitch_),
+        keys_(workspace_.at(2 * capacity * pitch_)),
+        taken_(keys_ + pitch_) {}
+
+  // Empties the lists, for the samples from `first` on.
+  void start(Index first, Index samples) {
+    first_ = first, samples_ = samples;
+    for (Index i = 0; i < samples; ++i) {
+      lists[i] = {workspace_.at(2 * i * pitch_), workspace_.at((2 * i + 1) * pitch_), 0, kNoScore, kNoScore,
+                  sampling_.count ? sampling_.sample_hash(first + i) : 0, sampling_.lucky};
+      limits_[i] = 3 * choice_.count + 64;
+    }
+  }
+
+  void narrow_full_lists() {
+    for (Index i = 0; i < samples_; ++i)
+      if (lists[i].size >= limits_[i]) narrow(i);
+  }
+
+  void narrow_all_lists() {
+    for (Index i = 0; i < samples_; ++i) narrow(i);
+  }
+
+  // Takes over the lists of higher classes.
+  void extend(const Chooser& other) {
+    for (Index i = 0; i < samples_; ++i) {
+      const Shortlist& more = other.lists[i];
+      std::copy_n(more.classes, more.size, lists[i].classes + lists[i].size);
+      std::copy_n(more.scores, more.size, lists[i].scores + lists[i].size);
+      lists[i].size += more.size;
+    }
+  }
+
+  // Writes the result for list i.
+  void choose(Index i) {
+    const Index sample = first_ + i;
+    narrow(i);
+    Shortlist& list = lists[i];
+    for (Index f = 0; f < choice_.forced_count; ++f) force(list, choice_.forced[sample * choice_.forced_count + f]);
+    const Index size = list.size;
+    std::fill_n(taken_, size, kLeft);
+    take_best(sample, list, list.scores, certain_, kCertain);
+    std::int32_t next_key = kNoScore;
+    if (sampling_.count) {
+      micro().wta.sampling_keys(list, keys_);
+      for (Index n = 0; n < size; ++n) keys_[n] = taken_[n] ? kNoScore : keys_[n];
+      take_best(sample, list, keys_, sampling_.count, kDrawn);
+      for (Index n = 0; n < size; ++n) next_key = std::max(next_key, taken_[n] ? kNoScore : keys_[n]);
+    }
+
+    // From here on, keys_ holds the places of the active classes.
+    for (Index n = 0, count = 0; n < size; ++n) keys_[count] = n, count += taken_[n] != kLeft;
+    for (Index a = 0; a < choice_.count; ++a) choice_.active[sample * choice_.count + a] = list.classes[keys_[a]];
+    if (!sampling_.count) return;
+    const bool all = choice_.count == choice_.classes;
+    for (Index a = 0; a < choice_.count; ++a) {
+      const float drawn = all ? 1 : sampling_.probability(list.scores[keys_[a]], next_key);
+      sampling_.probabilities[sample * choice_.count + a] = std::max<float>(drawn, taken_[keys_[a]] == kCertain);
+    }
+  }
+
+  Shortlist lists[kScanSamples];
+
+ private:
+  static constexpr std::int32_t kLeft = 0, kCertain = 1, kDrawn = 2;
+
+  // Ties can keep a list long. Its limit then grows, so that the work stays linear.
+  void narrow(Index i) {
+    micro().wta.narrow(lists[i], certain_, best_keys_, keys_);
+    limits_[i] = std::max(limits_[i], 2 * lists[i].size);
+  }
+
+  void force(Shortlist& list, Index label) const {
+    if (label < 0 || label >= choice_.classes) return;
+    const Index place = std::lower_bound(list.classes, list.classes + list.size, label) - list.classes;
+    if (place == list.size || list.classes[place] != label) {
+      for (std::int32_t* array : {list.classes, list.scores})
+        std::copy_backward(array + place, array + list.size, array + list.size + 1);
+      ++list.size;
+    }
+    list.classes[place] = label, list.scores[place] = kForcedScore;
+  }
+
+  // Marks the `wanted` highest values. Of those that tie for the last places, the lowest ranks win.
+  void take_best(Index sample, const Shortlist& list, std::int32_t* values, Index wanted, std::int32_t mark) {
+    const Index size = list.size;
+    const std::int32_t bound = micro().wta.bound_of_best(values, size, wanted, 0);
+    std::int32_t reaching = 0;
+    for (Index n = 0; n < size; ++n) reaching += values[n] >= bound, taken_[n] |= values[n] >= bound ? mark : kLeft;
+    if (reaching == wanted) return;
+    ties_.clear();
+    for (Index n = 0; n < size; ++n)
+      if (values[n] == bound) ties_.push_back({choice_.rank(sample, list.classes[n]), n});
+    const auto losers = ties_.end() - (reaching - wanted);
+    std::nth_element(ties_.begin(), losers, ties_.end());
+    for (auto tie = losers; tie != ties_.end(); ++tie) taken_[tie->second] = kLeft;
+  }
+
+  const Choice& choice_;
+  const Sampling sampling_;
+  const Index certain_, best_keys_, pitch_;
+  Scratch<std::int32_t> workspace_;
+  std::int32_t *const keys_, *const taken_;
+  Index first_ = 0, samples_ = 0, limits_[kScanSamples];
+  std::vector<std::pair<std::int32_t, std::int32_t>> ties_;
+};
+
+}  // namespace lit_shift::cpu

@@ -1,0 +1,19 @@
+// The head's one op that only the CPU has. It follows wta_bindings.h, whose helpers it uses.
+#pragma once
+
+namespace lit_shift {
+namespace {
+
+void screened_linear(Tensor x, Tensor weight, OptionalTensor bias, Tensor bytes, Tensor steps,
+                     Tensor active, Index k, Tensor out) {
+  const Matrix<float> w(weight, "weight");
+  const Pairs s = pairs_of(active, w.rows, w.columns);
+  STD_TORCH_CHECK(0 < k && k <= s.count, "k must be from 1 to ", s.count, ", got ", k);
+  const cpu::ByteRows rows{checked<std::int8_t>(bytes, "bytes", {s.classes, s.width}),
+                           checked<float>(steps, "steps", {s.classes})};
+  cpu::screened_linear(s, per_sample(s, x, "x"), w.data, checked<float>(bias, "bias", {s.classes}),
+                       rows, k, per_pair(s, out, "out"));
+}
+
+}  // namespace
+}  // namespace lit_shift
