@@ -1,8 +1,12 @@
-"""Turns the active classes' logits into a full row.
+"""Turns the active classes' logits into a full row, in which the other classes share one value.
 
-The other classes share one low value, which moves with the active ones: its gradient is dealt out
-evenly to them. So label smoothing spreads over the active classes. A constant would instead leave
-their gradients with a positive sum, and drive them down for ever.
+If some classes were drawn, each stands for `weight - 1` inactive ones. The shared value then gives
+the row the estimated normaliser, and a drawn class takes its gradient `weight` times. That is the
+chain rule for the normaliser, and it is also right for a loss that pulls on every class, as label
+smoothing does. Without draws the shared value is low.
+
+Either way, what is left of the inactive classes' gradient is dealt out, so that the row's sum is
+kept. Dropping it would drive the active classes down for ever under label smoothing.
 """
 
 import math
@@ -13,7 +17,8 @@ from torch import Tensor
 
 from lit_shift.functional.checks import refuse
 
-# Together, the inactive classes have e^-MARGIN of the least likely active class's probability.
+# Without draws, the inactive classes together have e^-MARGIN of the least likely active class's
+# probability.
 MARGIN = 10.0
 MISSED = (
     "the loss favours a class that the hashed head was not shown. Give it the labels that the loss "
@@ -21,29 +26,45 @@ MISSED = (
 )
 
 
+def tail_shares(stands_for: Tensor) -> Tensor:
+    """Each active class's share of the inactive ones. The shares are even if none was drawn."""
+    stands_for = stands_for + 1e-20
+    return stands_for / stands_for.sum(1, keepdim=True)
+
+
 class _FullLogits(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, logits: Tensor, active: Tensor, classes: int, guard: bool) -> Tensor:
-        ctx.save_for_backward(active)
-        ctx.guard = guard
+    def forward(
+        ctx: Any, logits: Tensor, active: Tensor, log_weights: Tensor, classes: int, guard: bool
+    ) -> Tensor:
         # A class that its bias masks with -inf must not take the others' value with it.
         least = logits.masked_fill(logits.isneginf(), math.inf).amin(1, keepdim=True)
         floor = (least - MARGIN - math.log(classes)).nan_to_num(math.nan, posinf=0)
-        return floor.expand(-1, classes).scatter(1, active, logits)
+        stands_for, others = log_weights.expm1(), max(classes - active.size(1), 1)
+        estimate = (logits + stands_for.log()).logsumexp(1, keepdim=True) - math.log(others)
+        shared = torch.where(estimate.isfinite(), estimate, floor).to(logits.dtype)
+        # In 16 bits, rounding the shared value changes how much the drawn classes stand for.
+        ctx.save_for_backward(active, stands_for * (shared - estimate).nan_to_num(0, 0, 0).exp())
+        ctx.guard = guard
+        return shared.expand(-1, classes).scatter(1, active, logits)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple:
-        (active,) = ctx.saved_tensors
+        active, stands_for = ctx.saved_tensors
         own, rest = grad.gather(1, active), grad.scatter(1, active, 0)
-        count, others = active.size(1), grad.size(1) - active.size(1)
+        others = grad.size(1) - active.size(1)
         total = rest.sum(1, keepdim=True, dtype=torch.promote_types(grad.dtype, torch.float32))
         if ctx.guard and others and len(grad):
             # Equal logits get equal gradients, unless one of them is a target.
             pull = (total / others).clamp(max=0) - rest.amin(1, keepdim=True)
             refuse(pull > 0.02 * own.abs().max() + 0.02 * total.abs() / others, MISSED)
-        return own + (total / count).to(own.dtype), None, None, None
+        for_others = own * stands_for
+        left = total - for_others.sum(1, keepdim=True)
+        return (own + for_others + left * tail_shares(stands_for)).to(own.dtype), *[None] * 4
 
 
-def full_logits(logits: Tensor, active: Tensor, classes: int, guard: bool) -> Tensor:
+def full_logits(
+    logits: Tensor, active: Tensor, log_weights: Tensor, classes: int, guard: bool
+) -> Tensor:
     """With `guard`, a loss whose target is an inactive class is an error in the backward pass."""
-    return _FullLogits.apply(logits, active, classes, guard)
+    return _FullLogits.apply(logits, active, log_weights, classes, guard)

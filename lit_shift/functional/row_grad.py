@@ -1,7 +1,7 @@
 """A weight gradient that is kept as its factors until something reads it.
 
 The gradient of row n is the sum of `grad[b, a] * x[b]` over the pairs with `active[b, a] == n`.
-Those factors are far smaller than the weight, and `HashedSGD` updates straight from them.
+Those factors are far smaller than the weight, and the hashed optimizers update straight from them.
 """
 
 from collections.abc import Sequence

@@ -60,6 +60,18 @@ def unpack(codes: Tensor, rows: int) -> Tensor:
     return codes.permute(0, 3, 2, 1).flatten(0, 2)[:rows]
 
 
+def codes_of(codes: Tensor, rows: Tensor) -> Tensor:
+    """[rows, codes], from the stored layout."""
+    return codes[rows // BLOCK, :, rows % 16, rows % BLOCK // 16]
+
+
+def winning_coordinates(hasher: Hasher, pairs: Tensor) -> Tensor:
+    """[rows, sections], from a look-up hasher's codes as [rows, codes]."""
+    sections = torch.arange(len(hasher.coordinates), device=pairs.device)
+    winners = torch.stack([pairs & 15, pairs >> 4], 2).flatten(1)[:, : len(sections)]
+    return hasher.coordinates[sections, winners.long()]
+
+
 def hash_reference(
     rows: Tensor, hasher: Hasher, centre: Tensor | None = None, abstain: bool = False
 ) -> Tensor:

@@ -10,7 +10,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lit_shift import native
-from lit_shift.functional.wta_hash import PIECE, Hasher, Tables, hash_into, hash_reference, unpack
+from lit_shift.functional.wta_hash import (
+    PIECE,
+    Hasher,
+    Tables,
+    hash_into,
+    hash_reference,
+    unpack,
+    winning_coordinates,
+)
 
 # As in ops/wta_shapes.h.
 LEVELS, REACH, LARGEST_TERM, FORCED_SCORE = 128, 32, 1 << 28, 1 << 30
@@ -82,12 +90,9 @@ def lookup_scores_reference(
     or if `absolute` in the priors' units.
     """
     (levels, span), (gain, prior), classes = quantise_reference(x), terms, terms.size(1)
-    sections = torch.arange(len(hasher.coordinates), device=x.device)
     table, sums = levels.T.contiguous(), []
-    for pairs in unpack(codes, classes).split(max(PIECE // len(sections), 1)):
-        winners = torch.stack([pairs & 15, pairs >> 4], 2).flatten(1)[:, : len(sections)]
-        places = hasher.coordinates[sections, winners.long()]
-        sums.append(F.embedding_bag(places, table, mode="sum"))
+    for pairs in unpack(codes, classes).split(max(PIECE // len(hasher.coordinates), 1)):
+        sums.append(F.embedding_bag(winning_coordinates(hasher, pairs), table, mode="sum"))
     chance = levels.long()[:, hasher.coordinates].sum((1, 2)) // hasher.coordinates.size(1)
     evidence = (torch.cat(sums).T - chance[:, None]) * gain
     if absolute:

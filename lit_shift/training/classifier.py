@@ -23,11 +23,11 @@ from lit_shift.training.sample_grid import log_samples
 from lit_shift.training.schedules import Schedule, ScheduledRate
 from lit_shift.training.throughput import Throughput
 from lit_shift.training.wta_callback import HeadMonitor
-from lit_shift.wta import HashedSGD, swap_head, targets
+from lit_shift.wta import HashedAdamW, HashedSGD, swap_head, targets
 from lit_shift.wta.exchange import withhold_from_ddp
 from lit_shift.wta.features import features_for
 from lit_shift.wta.head import ConvHead, heads_in
-from lit_shift.wta.optimizer import sparse_heads
+from lit_shift.wta.optimizer import HashedOptimizer, sparse_heads
 
 
 class _Scores(nn.Module):
@@ -64,7 +64,7 @@ class Classifier(LightningModule):
         factors: One for each milestone.
         warmup_steps: The rate rises linearly over this many optimizer steps.
         head: Settings for a `WTAHashHead` in place of the classifier; `{}` takes its defaults. The
-            optimizer `sgd` is then `HashedSGD`.
+            optimizers `sgd` and `adamw` are then `HashedSGD` and `HashedAdamW`.
         optimizer: `sgd`, or the name of any other of timm's, such as `adamw` or `muon`.
     """
 
@@ -131,14 +131,14 @@ class Classifier(LightningModule):
         if stage == "fit" and self._exchanges_factors():
             withhold_from_ddp(self, sparse_heads(self))
 
-    def _uses_hashed_sgd(self) -> bool:
-        return self.hparams["head"] is not None and self.hparams["optimizer"] == "sgd"
+    def _uses_hashed_optimizer(self) -> bool:
+        return self.hparams["head"] is not None and self.hparams["optimizer"] in ("sgd", "adamw")
 
     def _exchanges_factors(self) -> bool:
-        """HashedSGD averages the heads' gradients, unless a scaler or value clipping reads them."""
+        """The optimizer averages the heads' gradients, unless a scaler or value clipping reads them."""
         trainer = self.trainer
         return (
-            self._uses_hashed_sgd()
+            self._uses_hashed_optimizer()
             and isinstance(trainer.strategy, DDPStrategy)
             and getattr(trainer.precision_plugin, "scaler", None) is None
             and trainer.gradient_clip_algorithm != "value"
@@ -232,7 +232,7 @@ class Classifier(LightningModule):
         gradient_clip_val: float | None = None,
         gradient_clip_algorithm: str | None = None,
     ) -> None:
-        if isinstance(optimizer, HashedSGD) and gradient_clip_algorithm != "value":
+        if isinstance(optimizer, HashedOptimizer) and gradient_clip_algorithm != "value":
             optimizer.max_grad_norm = gradient_clip_val
         else:
             self.clip_gradients(optimizer, gradient_clip_val, gradient_clip_algorithm)
@@ -254,9 +254,13 @@ class Classifier(LightningModule):
 
     def _optimizer(self) -> torch.optim.Optimizer:
         settings = {key: self.hparams[key] for key in ("lr", "momentum", "weight_decay")}
-        if self._uses_hashed_sgd():
+        if self._uses_hashed_optimizer():
             group = dist.group.WORLD if self._exchanges_factors() else None
-            return HashedSGD(self, **settings, process_group=group)
+            if self.hparams["optimizer"] == "sgd":
+                return HashedSGD(self, **settings, process_group=group)
+            # timm's groups spare biases and norms the decay, as they do without a head.
+            dense = timm.optim.create_optimizer_v2(self.model, "adamw", **settings)
+            return HashedAdamW(self, params=dense.param_groups, process_group=group)
         if self.hparams["optimizer"] == "sgd":
             # Lightning cannot clip a fused optimizer's gradients under mixed precision.
             fused = self.device.type in ("cpu", "cuda") and not self.trainer.gradient_clip_val

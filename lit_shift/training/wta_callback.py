@@ -11,13 +11,18 @@ from torch import Tensor
 
 from lit_shift._errors import InputError
 from lit_shift.training import checkpoints
-from lit_shift.wta import HashedSGD, WTAHashHead, swap_head, targets
+from lit_shift.wta import WTAHashHead, swap_head, targets
+from lit_shift.wta.active import ActiveLogits
 from lit_shift.wta.diagnostics import diagnose
 from lit_shift.wta.head import heads_in
+from lit_shift.wta.optimizer import HashedOptimizer
+
+# In nats. A logged perplexity is then two thirds of the true one.
+LARGE_GAP = 0.4
 
 
 class HeadMonitor(Callback):
-    """Logs how well the heads choose, warns when recall drops, and keeps their settings.
+    """Logs how well the heads choose, warns when they choose badly, and keeps their settings.
 
     The measurements are taken on the trainer's logging steps.
     """
@@ -29,7 +34,8 @@ class HeadMonitor(Callback):
         self.overrides: dict[str, Any] = {}
         self.measured: dict[WTAHashHead, dict[str, float]] = {}
         self.recalls: dict[str, tuple[float, float]] = {}  # smoothed, and its best
-        self.warned = False
+        self.gaps: dict[str, float] = {}  # smoothed
+        self.warned: set[str] = set()
 
     def state_dict(self) -> dict[str, Any]:
         heads = {
@@ -50,7 +56,8 @@ class HeadMonitor(Callback):
                 self.overrides.get("scoring", saved["settings"]["scoring"])
                 == saved["settings"]["scoring"]
             ):
-                head.configure(**{**saved["settings"], **self.overrides})
+                head.configure(**saved["settings"])
+                head.configure(**self.overrides)
             head.samples_seen = saved["samples_seen"]
         self.saved = {}
 
@@ -76,7 +83,7 @@ class HeadMonitor(Callback):
             for head in self.heads.values():
                 head.runtime.watcher = self._watch
 
-    def _watch(self, head: WTAHashHead, features: Tensor, active: Tensor) -> None:
+    def _watch(self, head: WTAHashHead, features: Tensor, active: ActiveLogits) -> None:
         with torch.no_grad():
             self.measured[head] = diagnose(head, features, active)
 
@@ -88,20 +95,38 @@ class HeadMonitor(Callback):
             if values := self.measured.pop(head, None):
                 prefix = "wta/" if len(self.heads) == 1 else f"wta/{name}/"
                 pl_module.log_dict({prefix + key: value for key, value in values.items()})
-                self._follow(name, values["recall"])
+                self._follow_recall(name, values["recall"])
+                self._follow_gap(name, values["loss_gap"])
 
-    def _follow(self, name: str, recall: float) -> None:
+    def _follow_recall(self, name: str, recall: float) -> None:
         """An untrained head has no clear top class, so recall is held to its own best."""
         smoothed, best = self.recalls.get(name, (recall, recall))
         smoothed = (smoothed + recall) / 2
         self.recalls[name] = smoothed, max(best, smoothed)
-        if smoothed < best - self.recall_drop and not self.warned:
-            self.warned = True
-            warnings.warn(
+        if smoothed < best - self.recall_drop:
+            self._warn_once(
+                "recall",
                 f"the recall of the hashed head {name} has dropped from {best:.0%} to "
                 f"{smoothed:.0%}. Raise num_active or num_hashes, or lower rehash_every.",
-                stacklevel=1,
             )
+
+    def _follow_gap(self, name: str, gap: float) -> None:
+        """A gap is measured on few samples, so it is smoothed, from zero."""
+        self.gaps[name] = smoothed = (self.gaps.get(name, 0.0) + gap) / 2
+        if smoothed > LARGE_GAP:
+            advice = "Raise num_active or num_hashes, or lower rehash_every"
+            if not self.heads[name].settings["num_sampled"]:
+                advice = "Unless that gap closes, use lookup scoring with the default num_sampled"
+            self._warn_once(
+                "gap",
+                f"the loss of the hashed head {name} is {gap:.2f} below the exact one, so the "
+                f"model may train worse than with a dense layer. {advice}.",
+            )
+
+    def _warn_once(self, kind: str, message: str) -> None:
+        if kind not in self.warned:
+            self.warned.add(kind)
+            warnings.warn(message, stacklevel=1)
 
 
 class WTAHashCallback(HeadMonitor):
@@ -139,7 +164,7 @@ class WTAHashCallback(HeadMonitor):
             swap_head(pl_module, self.path, **self.settings)
         super()._attach(trainer, pl_module)
         for optimizer in trainer.optimizers:
-            if isinstance(optimizer, HashedSGD):
+            if isinstance(optimizer, HashedOptimizer):
                 optimizer.adopt(pl_module)
 
     def on_train_batch_start(

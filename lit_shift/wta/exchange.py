@@ -9,10 +9,10 @@ from torch import Tensor, nn
 from lit_shift.functional.row_grad import Factors, joined
 
 REFUSAL = (
-    "with a process_group, HashedSGD averages the head's gradient in step(), so nothing may read "
-    "it earlier. If this comes from backward(), DDP read it: give HashedSGD the very module that "
-    "DDP wraps, before wrapping it, as in HashedSGD(model, params=head.parameters()). To clip, "
-    "use HashedSGD's max_grad_norm. Or leave process_group out."
+    "with a process_group, {optimizer} averages the head's gradient in step(), so nothing may read "
+    "it earlier. If this comes from backward(), DDP read it: give {optimizer} the very module that "
+    "DDP wraps, before wrapping it, as in {optimizer}(model, params=head.parameters()). To clip, "
+    "use {optimizer}'s max_grad_norm. Or leave process_group out."
 )
 
 

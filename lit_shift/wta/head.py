@@ -14,15 +14,20 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lit_shift.functional.full_logits import full_logits
+from lit_shift.functional.screened_linear import screened_linear
 from lit_shift.functional.sparse_linear import sparse_linear
-from lit_shift.native import runs_elsewhere
+from lit_shift.native import on_gpu, runs_elsewhere, serves
+from lit_shift.wta.active import ActiveLogits
 from lit_shift.wta.calibration import Calibration, calibrate, race
 from lit_shift.wta.exact import exact_loss_terms, exact_topk
 from lit_shift.wta.index import Index, identity
-from lit_shift.wta.labels import Shown
+from lit_shift.wta.labels import PADDING, Shown, class_indices
 from lit_shift.wta.loss import CrossEntropy
 from lit_shift.wta.restriction import Restriction
-from lit_shift.wta.settings import resolve, whole
+from lit_shift.wta.settings import changed, resolve, whole
+
+# `topk` screens in 8 bits where it has this many active classes for each one wanted.
+SCREENED = 16
 
 
 class Runtime:
@@ -31,8 +36,8 @@ class Runtime:
     def __init__(self) -> None:
         self.index: Index | None = None
         self.shown: Shown | None = None
-        self.optimizer: weakref.ref | None = None  # the HashedSGD that takes factored gradients
-        self.watcher: Any = None  # called with each hashed training step's features and classes
+        self.optimizer: weakref.ref | None = None  # the optimizer that takes factored gradients
+        self.watcher: Any = None  # called with each hashed training step's features and logits
         self.labelled = False  # whether a Hugging Face model is computing a loss on `labels`
         self.called = False  # whether its forward pass or its loss has ever run
         self.warn_if_dense = False  # set by `swap_head`, until the head has warned
@@ -52,6 +57,7 @@ class WTAHashHead(nn.Linear):
     |---|---|---|
     | `head(x)` | exact; hashed under `lit_shift.targets` | exact; hashed if not `exact_eval` |
     | `head.loss(x, y)` | hashed | exact |
+    | `head.active_logits(x, y)` | hashed | exact |
     | `head.topk(x, k)` | hashed unless `exact=True` | the same |
 
     Settings left at None follow from the layer's size.
@@ -65,10 +71,13 @@ class WTAHashHead(nn.Linear):
         window: The coordinates that a section compares.
         num_active: The classes that get exact logits, for each sample. Without it, a small layer
             computes densely.
+        num_sampled: How many of them are drawn at random in training, so that the loss estimates
+            the full softmax's. By default half, and none under `votes`. With none, the softmax
+            covers the best classes alone, which suits only labels that are nearly certain.
         scoring: `lookup` sums the sample's values at a class's winning coordinates. `votes` is the
             paper's: it counts collisions in hash tables.
         rehash_every: The most training steps between two rehashes.
-        seed: Of the coordinates, and of the order among classes with equal scores.
+        seed: Of the coordinates, the draws, and the order among classes with equal scores.
         exact_eval: Whether `head(x)` is exact in eval mode. It always is when labels are given, by
             `lit_shift.targets` or a Hugging Face model's `labels`.
         exact_inference: Whether `topk` is exact too, and `head(x)` whatever `exact_eval` says, so
@@ -89,6 +98,7 @@ class WTAHashHead(nn.Linear):
         sections: int | None = None,
         window: int | None = None,
         num_active: int | None = None,
+        num_sampled: int | None = None,
         scoring: Literal["lookup", "votes"] = "lookup",
         rehash_every: int | None = None,
         seed: int = 0,
@@ -98,8 +108,8 @@ class WTAHashHead(nn.Linear):
         shape = whole("in_features", in_features, 1), whole("num_classes", num_classes, 1, 1 << 30)
         given = {"num_hashes": num_hashes, "sections": sections, "window": window}
         given |= {"num_active": num_active, "rehash_every": rehash_every, "seed": seed}
-        given |= {"exact_inference": exact_inference}
-        self._given: dict[str, Any] = {**given, "scoring": scoring, "exact_eval": exact_eval}
+        given |= {"num_sampled": num_sampled, "exact_inference": exact_inference}
+        self._given = changed(*shape, {}, {**given, "scoring": scoring, "exact_eval": exact_eval})
         self._settings = resolve(*shape, self._given)
         super().__init__(*shape, bias, device, dtype)
         self.runtime = Runtime()
@@ -133,7 +143,7 @@ class WTAHashHead(nn.Linear):
 
     def configure(self, **settings: Any) -> None:
         """Changes these settings, and keeps the others."""
-        given = {**self._given, **settings}
+        given = changed(self.in_features, self.num_classes, self._given, settings)
         self._settings, self._given = resolve(self.in_features, self.num_classes, given), given
         self.rehash()
 
@@ -142,7 +152,7 @@ class WTAHashHead(nn.Linear):
         _forget_index(self)
 
     def calibrate(
-        self, features: Tensor, recall: float = 0.999, *, k: int = 1, batch_size: int | None = 1
+        self, features: Tensor, recall: float = 0.999, k: int = 1, *, batch_size: int | None = 1
     ) -> Calibration:
         """Adopts the cheapest `num_hashes` and `num_active` that reach a recall.
 
@@ -159,7 +169,8 @@ class WTAHashHead(nn.Linear):
         if batch_size is not None:
             batch_size = whole("batch_size", batch_size, 1)
         result = calibrate(x, *self._layer(), self._settings, recall, k)
-        self.configure(**{**result.settings, "exact_inference": False})
+        tuned = {name: result.settings[name] for name in ("num_hashes", "num_active")}
+        self.configure(**tuned, exact_inference=False)
         if batch_size:
             batch = x[torch.arange(batch_size, device=x.device) % len(x)]
             with torch.no_grad():
@@ -224,15 +235,54 @@ class WTAHashHead(nn.Linear):
         x, leading = self._rows(features), features.shape[:-1]
         shown = self.runtime.shown if self.training else None
         if shown:
-            forced = shown.forced(leading, self.num_classes, self._count(1), x.device)
-            logits, active = self._train(x, forced)
+            logits, active, log_weights = self._train(x, self._forced(shown, leading))
         elif index := self._inference_index():
-            logits, active = self._infer(index, x, 1)
+            active = index.select(x, self._count(1))
+            logits = sparse_linear(x, self.weight, self.bias, active)
+            log_weights = torch.zeros_like(logits)
         else:
             return F.linear(features, self.weight.flatten(1), self.bias)
         guard = shown is not None and not shown.soft
-        logits = full_logits(logits.to(self._result_type()), active, self.num_classes, guard)
-        return logits.view(*leading, self.num_classes)
+        logits = logits.to(self._result_type())
+        return full_logits(logits, active, log_weights, self.num_classes, guard).view(
+            *leading, self.num_classes
+        )
+
+    @torch.compiler.disable
+    def active_logits(self, features: Tensor, target: Tensor | None = None) -> ActiveLogits:
+        """The exact logits of each sample's active classes, from which to write a loss.
+
+        In eval mode, and in a head too small to hash, every class is active.
+
+        Args:
+            features: [..., in_features].
+            target: Classes that are active for certain: one for each sample as [...], or several
+                as [..., n]. -100 stands for none.
+
+        Returns:
+            `logits`, `classes` and `log_weights`, as [..., the number of active classes] each.
+        """
+        x, leading, forced = self._rows(features), features.shape[:-1], None
+        if target is not None:
+            if leading not in (target.shape, target.shape[:-1]):
+                raise ValueError(
+                    f"target must have the features' leading dimensions {list(leading)}, and at "
+                    f"most one more; got {list(target.shape)}"
+                )
+            forced = class_indices(target.to(x.device), self.num_classes, PADDING)
+            forced = forced.reshape(len(x), target.shape[len(leading) :].numel()).contiguous()
+        active = self._active(x, forced)
+        return ActiveLogits(*(tensor.view(*leading, tensor.size(1)) for tensor in active))
+
+    def _active(self, x: Tensor, forced: Tensor | None) -> ActiveLogits:
+        self.runtime.called = True
+        if self.training and self.hashes:
+            return self._train(x, forced)
+        self._explain_dense()
+        logits = F.linear(x, self.weight.flatten(1), self.bias)
+        classes = torch.arange(self.num_classes, device=x.device).expand_as(logits)
+        zero = logits.new_zeros((), dtype=torch.promote_types(logits.dtype, torch.float32))
+        return ActiveLogits(logits, classes, zero.expand_as(logits))
 
     @torch.compiler.disable
     def loss(
@@ -249,21 +299,34 @@ class WTAHashHead(nn.Linear):
     ) -> Tensor:
         """`F.cross_entropy` of the logits, without building them in full.
 
-        `target` holds class indices, with the features' leading dimensions. With `mix_target` the
-        result is `lam * loss(target) + (1 - lam) * loss(mix_target)`; `lam` may be given per
-        sample. When hashed, the softmax and the smoothing cover the active classes.
+        When hashed, it estimates the softmax's normaliser without bias; see `num_sampled`.
+
+        Args:
+            features: [..., in_features].
+            target: Class indices [...], or probabilities [..., num_classes].
+            weight: Of each class, as in `F.cross_entropy`.
+            ignore_index: A label that counts for nothing.
+            reduction: `mean`, `sum` or `none`.
+            label_smoothing: The share of the target that is spread over all classes.
+            mix_target: For mixup. The result is `lam * loss(target) + (1 - lam) * loss(mix_target)`.
+            lam: One number, or one for each sample.
         """
-        x, self.runtime.called = self._rows(features), True
-        rule = CrossEntropy(
-            self.num_classes, features.shape[:-1], weight, reduction, label_smoothing, lam
-        )
-        labels = rule.labels(target, mix_target, ignore_index)
-        if self.training and self.hashes:
-            terms = rule.terms(*self._train(x, labels), labels)
+        x, leading, self.runtime.called = self._rows(features), features.shape[:-1], True
+        rule = CrossEntropy(self.num_classes, leading, weight, reduction, label_smoothing, lam)
+        hashed = self.training and self.hashes
+        if rule.is_soft(target):
+            probabilities = rule.probabilities(target, mix_target)
+            forced = self._forced(Shown([probabilities], PADDING), x.shape[:1]) if hashed else None
+            loss = rule.soft(self._active(x, forced), probabilities)
+        elif hashed:
+            labels = rule.labels(target, mix_target, ignore_index)
+            terms = rule.terms(self._active(x, labels), labels, bool(self._settings.num_sampled))
+            loss = rule.reduce(*terms, labels)
         else:
             self._explain_dense()
+            labels = rule.labels(target, mix_target, ignore_index)
             terms = exact_loss_terms(x, self.weight.flatten(1), self.bias, labels, weight)
-        loss = rule.reduce(*terms, labels)
+            loss = rule.reduce(*terms, labels)
         return loss if torch.is_autocast_enabled(x.device.type) else loss.to(x.dtype)
 
     @torch.compiler.disable
@@ -271,26 +334,26 @@ class WTAHashHead(nn.Linear):
         self,
         features: Tensor,
         k: int,
-        *,
-        exact: bool = False,
         exclude: Tensor | None = None,
         allow: Tensor | None = None,
+        *,
+        exact: bool = False,
     ) -> tuple[Tensor, Tensor]:
         """The `k` highest logits and their distinct classes, best first, as [..., k] each.
 
         Args:
             features: [..., in_features].
             k: How many classes to return.
-            exact: Whether to rank by all logits, and not hash.
-            exclude: Classes never to return: indices [..., n], padded with -1, or a bool mask
-                [..., num_classes]. Without the leading dimensions, it holds for all samples.
+            exclude: Classes never to return: indices [..., n], padded with -100 or -1, or a bool
+                mask [..., num_classes]. Without the leading dimensions, it holds for all samples.
             allow: The only classes to return, in the same forms. Where fewer than `k` are left,
                 the last places have the value -inf and the class -1.
+            exact: Whether to rank by all logits, and not hash.
         """
         x, k = self._rows(features), whole("k", k, 1, self.num_classes)
         if allow is None and exclude is None:
             if index := None if exact else self._inference_index():
-                values, classes = self._best(*self._infer(index, x, k), k)
+                values, classes = self._hashed_topk(index, x, k)
             else:
                 values, classes = exact_topk(x, self.weight.flatten(1), self.bias, k)
         else:
@@ -366,8 +429,6 @@ class WTAHashHead(nn.Linear):
             index = self.runtime.index = Index(self._settings, weight, bias, for_training)
         elif not for_training:
             index.make_current(weight, bias)
-        if for_training:
-            index.begin_step(weight, bias)
         return index
 
     def _count(self, at_least: int) -> int:
@@ -380,25 +441,51 @@ class WTAHashHead(nn.Linear):
         index = self._index(for_training=False)
         return None if index.bias_dominates(self.weight, self.bias) else index
 
-    def _infer(self, index: Index, x: Tensor, at_least: int) -> tuple[Tensor, Tensor]:
-        active = index.select(x, self._count(at_least))
-        return sparse_linear(x, self.weight, self.bias, active), active
+    def _hashed_topk(self, index: Index, x: Tensor, k: int) -> tuple[Tensor, Tensor]:
+        active, rounded = index.select(x, self._count(k)), None
+        # Screening pays where few of many rows are wanted, and the samples share none.
+        screens = SCREENED * k <= active.size(1) and active.numel() <= self.num_classes
+        if screens and self._can_screen(x):
+            weight, bias = self._layer()
+            rounded = index.byte_rows(weight, active.numel())
+        if rounded:
+            logits = screened_linear(x.contiguous(), weight, bias, rounded, active, k)
+        else:
+            logits = sparse_linear(x, self.weight, self.bias, active)
+        return self._best(logits, active, k)
 
-    def _select(self, x: Tensor, count: int, forced: Tensor) -> Tensor:
-        return self._index(for_training=True).select(x, count, forced, self.samples_seen)
+    def _can_screen(self, x: Tensor) -> bool:
+        tensors = [t for t in (x, self.weight, self.bias) if t is not None]
+        if torch.is_grad_enabled() and any(t.requires_grad for t in tensors):
+            return False
+        plain = all(t.dtype == torch.float32 and t.is_contiguous() for t in tensors)
+        return plain and serves(x) and not on_gpu(x)
 
-    def _train(self, x: Tensor, forced: Tensor) -> tuple[Tensor, Tensor]:
-        runtime, active = self.runtime, self._select(x, self._count(forced.size(1) + 1), forced)
+    def _forced(self, shown: Shown, leading: torch.Size) -> Tensor:
+        return shown.forced(leading, self.num_classes, self._count(1), self.weight.device)
+
+    def _draw(self, x: Tensor, count: int, forced: Tensor | None) -> tuple[Tensor, Tensor]:
+        if not len(x):
+            return x.new_empty(0, count, dtype=torch.int64), x.new_empty(0, count).float()
+        index = self._index(for_training=True)
+        index.begin_step(x, *self._layer())
+        return index.draw(x, count, forced, self.samples_seen)
+
+    def _train(self, x: Tensor, forced: Tensor | None) -> ActiveLogits:
+        runtime, count = self.runtime, self._count(1 if forced is None else forced.size(1) + 1)
+        classes, log_weights = self._draw(x, count, forced)
         self.samples_seen += len(x)
-        if runtime.watcher:
-            runtime.watcher(self, x.detach(), active)
         optimizer = runtime.optimizer and runtime.optimizer()
         factored = optimizer.refusal if optimizer else None
-        return sparse_linear(x, self.weight, self.bias, active, factored), active
+        logits = sparse_linear(x, self.weight, self.bias, classes, factored)
+        if runtime.watcher and len(x):
+            runtime.watcher(self, x.detach(), ActiveLogits(logits.detach(), classes, log_weights))
+        return ActiveLogits(logits, classes, log_weights)
 
     def extra_repr(self) -> str:
         s = self._settings
         how = f"{s.scoring} {s.num_hashes}×{s.sections}×{s.window}, num_active={s.num_active}"
+        how += f", num_sampled={s.num_sampled}"
         how += ", exact_inference=True" if s.exact_inference else ""
         return f"{super().extra_repr()}, {how if self.hashes else 'dense'}"
 

@@ -1,21 +1,19 @@
 """The classes' codes, and when they are made again. All of it follows from weights and settings."""
 
-import math
-
 import torch
 from torch import Tensor
 
-from lit_shift.functional import wta_hash, wta_select
+from lit_shift.functional import wta_hash
+from lit_shift.functional.screened_linear import ByteRows
+from lit_shift.functional.wta_select import Choice
 from lit_shift.wta import seeded
+from lit_shift.wta.sampler import Sampler
+from lit_shift.wta.scoring import SCORINGS, Lookup
 from lit_shift.wta.settings import Settings
 
-# Under HashedSGD, every so many rehashes take all rows, which bounds what other writers can do.
+# Under a hashed optimizer, every so many rehashes take all rows, which bounds what others can do.
 FULL_EVERY = 16
-SAMPLED_ROWS, PROBES = 256, 256
-TYPICAL_GAIN = 16  # above 1, so that rounding scores to integers loses nothing
-# Training counts a norm only beyond this multiple of the mean. Counting all of it favours the rows
-# chosen before and starves the rest; counting none leaves large, wrong rows uncorrected.
-OUTSIZED = 1.5
+SURVEYED_ROWS, PROBES = 256, 256
 # Biases this many times the weights' spread would saturate the integer scores.
 DOMINANT_BIAS = 4096
 
@@ -32,8 +30,6 @@ def identity(weight: Tensor, bias: Tensor | None) -> tuple:
 class Index:
     """Its methods take the weight as [classes, width], detached, and the bias likewise."""
 
-    centre: Tensor | None = None  # votes hash the rows as they are
-
     @torch.inference_mode(False)
     def __init__(
         self, settings: Settings, weight: Tensor, bias: Tensor | None, training: bool = False
@@ -43,40 +39,23 @@ class Index:
         self.classes, width = weight.shape
         sections, device = settings.num_hashes * settings.sections, weight.device
         coordinates = seeded.coordinates(settings.seed, width, sections, settings.window).to(device)
-        if settings.scoring == "lookup":
-            self.hasher = wta_hash.lookup_hasher(coordinates)
-        else:
-            self.hasher = wta_hash.votes_hasher(coordinates, settings.sections)
-            self.tables = self.hasher.room_for_tables(self.classes)
+        self.scoring = SCORINGS[settings.scoring](settings, coordinates, weight)
         self.order = multiplier, offset = seeded.class_order(settings.seed, self.classes)
         counts = torch.arange(PROBES, device=device)
-        self.sampled = (
-            counts[: min(SAMPLED_ROWS, self.classes)] * multiplier + offset
+        self.surveyed = (
+            counts[: min(SURVEYED_ROWS, self.classes)] * multiplier + offset
         ) % self.classes
-        self.probed = self.sampled[counts % len(self.sampled)] * width + counts * 37 % width
-        self.codes = self.hasher.room_for_codes(self.classes)
+        self.probed = self.surveyed[counts % len(self.surveyed)] * width + counts * 37 % width
         self.dirty = torch.zeros(self.classes, dtype=torch.bool, device=device)
-        # All are updated in place, because a captured CUDA graph keeps their addresses.
-        if settings.scoring == "lookup":
-            sizes = (width,), (self.classes,), (2, self.classes)
-            self.centre, self.spreads, self.terms = (
-                weight.new_zeros(size, dtype=torch.float32) for size in sizes
-            )
+        self.sampler: Sampler | None = None
+        if training and settings.num_sampled and isinstance(self.scoring, Lookup):
+            self.sampler = Sampler(self.scoring, self.surveyed, settings.seed)
         self.rehash(weight, bias)
 
     def rehash(self, weight: Tensor, bias: Tensor | None, only_dirty: bool = False) -> None:
-        dirty = self.dirty if only_dirty else None
-        if self.centre is None:
-            wta_hash.hash_into(self.codes, weight, self.hasher, dirty=dirty)
-            wta_hash.fill_tables(self.tables, self.codes)
-        else:
-            if not only_dirty:  # the mean row, on which no ranking depends
-                rows = weight[self.sampled].float().nan_to_num_(0, 0, 0)
-                self.centre.copy_(rows.mean(0, dtype=torch.float64))
-            wta_hash.hash_into(
-                self.codes, weight, self.hasher, self.centre, dirty, spreads=self.spreads
-            )
-            self._weigh(bias, weight.size(1))
+        self.scoring.rehash(weight, self.dirty if only_dirty else None, self.surveyed)
+        if not (self.training and self.sampler):
+            self.scoring.weigh(bias, self.training)
         self.dirty.zero_()
         self.age = 0  # training steps since this rehash
         self.partial_rehashes: int = self.partial_rehashes + 1 if only_dirty else 0
@@ -84,25 +63,12 @@ class Index:
         self.versions = _version(weight), _version(bias)
         self.probe = self._probe(weight, bias)
         self._bias_dominates: bool | None = None
-
-    def _weigh(self, bias: Tensor | None, width: int) -> None:
-        """Puts norms and biases in the units of scores, so that a score estimates a logit."""
-        spreads = self.spreads.nan_to_num(0, 0)
-        unit = TYPICAL_GAIN / spreads.mean(dtype=torch.float64).float().clamp(min=1e-20)
-        # A winner lies about this many standard deviations above its row's mean.
-        lead = 0.75 * math.sqrt(2 * math.log(self.settings.window))
-        per_logit = unit * (len(self.hasher.coordinates) * lead / width)
-        prior = torch.zeros_like(spreads) if bias is None else bias.float() * per_logit
-        # A class with NaN is always chosen, so that it shows in the result.
-        prior.masked_fill_((self.spreads + prior).isnan(), math.inf)
-        gains = spreads * unit
-        if self.training:
-            gains = (gains / OUTSIZED).clamp_(min=TYPICAL_GAIN)
-        torch.stack([gains, prior], out=self.terms)
+        self._byte_rows: ByteRows | None = None
+        self._rows_read = 0
 
     def _probe(self, weight: Tensor, bias: Tensor | None) -> Tensor:
         values = weight.take(self.probed)
-        return values if bias is None else torch.cat([values, bias.take(self.sampled)])
+        return values if bias is None else torch.cat([values, bias.take(self.surveyed)])
 
     def make_current(self, weight: Tensor, bias: Tensor | None) -> None:
         """Fused optimizers and writes through `.data` bump no version, hence the probe."""
@@ -121,16 +87,30 @@ class Index:
         It waits for the device once after each rehash, so it is for inference alone.
         """
         if bias is not None and self._bias_dominates is None:
-            rows = weight.detach()[self.sampled].float()
+            rows = weight.detach()[self.surveyed].float()
             spread = (rows - rows[0]).square().mean().sqrt()
             highest = bias.detach().topk(min(16, self.classes)).values.nan_to_num(0, 0, 0)
             self._bias_dominates = bool(spread * DOMINANT_BIAS <= highest.abs().max())
         return bool(self._bias_dominates)
 
-    def begin_step(self, weight: Tensor, bias: Tensor | None) -> None:
+    def byte_rows(self, weight: Tensor, wanted: int) -> ByteRows | None:
+        """The weight in 8 bits, for a top-k that would read so many rows.
+
+        It is made once such calls have read as many rows as making it does.
+        """
+        self._rows_read += wanted
+        if self._byte_rows is None and self._rows_read > self.classes:
+            self._byte_rows = ByteRows.of(
+                weight, weight[self.surveyed].nan_to_num_(0, 0, 0).mean(0)
+            )
+        return self._byte_rows
+
+    def begin_step(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
         if self.age >= self.settings.rehash_every:
             known = self.reported and self.versions[0] == _version(weight)
             self.rehash(weight, bias, known and self.partial_rehashes + 1 < FULL_EVERY)
+        if self.sampler and not self.age:
+            self.sampler.refresh(x.detach().float(), weight, bias)
         self.age += 1
 
     def note_update(self, version_before: int, weight: Tensor) -> None:
@@ -139,34 +119,31 @@ class Index:
             self.versions, self.reported = (_version(weight), self.versions[1]), True
             self.age = max(self.age, 1)
 
-    def select(
-        self,
-        x: Tensor,
-        count: int,
-        forced: Tensor | None = None,
-        seen: int | None = None,
-        barred: Tensor | None = None,
-    ) -> Tensor:
-        """[batch, count] classes. In training, ties rotate with the number of samples `seen`.
+    def select(self, x: Tensor, count: int, barred: Tensor | None = None) -> Tensor:
+        """For inference, [batch, count] classes. Under lookup, those in `barred` come last."""
+        choice = Choice(self.classes, count, None, (*self.order, 0))
+        return self.scoring.select(x.detach().float().contiguous(), choice, barred)
 
-        Under lookup, the classes in the mask `barred` come last.
-        """
-        multiplier, offset = self.order
-        turn = 0 if seen is None else count % self.classes
-        order = multiplier, (offset + turn * (seen or 0)) % self.classes, turn
-        choice = wta_select.Choice(self.classes, count, forced, order)
-        x = x.detach().float().contiguous()
-        if self.settings.scoring == "lookup":
-            terms = self.terms
-            if barred is not None:
-                terms = torch.stack([terms[0], terms[1].masked_fill(barred, -math.inf)])
-            return wta_select.select_by_lookup(x, self.hasher, self.codes, terms, choice)
-        return wta_select.select_by_votes(x, self.hasher, self.codes, self.tables, choice)
+    def draw(
+        self, x: Tensor, count: int, forced: Tensor | None, samples_seen: int
+    ) -> tuple[Tensor, Tensor]:
+        """For training, [batch, count] classes and their log weights. Ties rotate from step to step."""
+        (multiplier, offset), turn = self.order, count % self.classes
+        order = multiplier, (offset + turn * samples_seen) % self.classes, turn
+        choice, x = Choice(self.classes, count, forced, order), x.detach().float().contiguous()
+        if count == self.classes:
+            return torch.arange(count, device=x.device).repeat(len(x), 1), x.new_zeros(
+                len(x), count
+            )
+        if self.sampler and self.settings.num_sampled:
+            free = count - (0 if forced is None else forced.size(1))
+            return self.sampler.draw(x, choice, min(self.settings.num_sampled, free), samples_seen)
+        return self.scoring.select(x, choice, None), x.new_zeros(len(x), count)
 
     def staleness(self, weight: Tensor) -> Tensor:
-        """The share of sampled rows' codes that a rehash would change."""
-        rows = self.sampled
-        fresh = self.hasher.room_for_codes(len(rows))
-        wta_hash.hash_into(fresh, weight[rows], self.hasher, self.centre)
-        kept = self.codes[rows // wta_hash.BLOCK, :, rows % 16, rows % wta_hash.BLOCK // 16]
+        """The share of the surveyed rows' codes that a rehash would change."""
+        rows, scoring = self.surveyed, self.scoring
+        fresh = scoring.hasher.room_for_codes(len(rows))
+        wta_hash.hash_into(fresh, weight[rows], scoring.hasher, scoring.centre)
+        kept = wta_hash.codes_of(scoring.codes, rows)
         return (wta_hash.unpack(fresh, len(rows)) != kept).float().mean()

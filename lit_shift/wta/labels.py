@@ -10,6 +10,8 @@ from lit_shift.functional.checks import refuse
 
 # A soft target that spreads over more classes than there is room for forces in this many.
 MOST_SOFT = 8
+# Fills lists of classes, as torch's default `ignore_index` does.
+PADDING = -100
 
 
 def class_indices(labels: Tensor, classes: int, ignore_index: int) -> Tensor:

@@ -5,7 +5,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from lit_shift.wta.active import ActiveLogits, weighted_sum
 from lit_shift.wta.labels import class_indices
+
+
+def _log_shares(active: ActiveLogits) -> Tensor:
+    """The log of each active class's part in the estimated normaliser."""
+    return (active.logits + active.log_weights).log_softmax(1)
 
 
 @dataclass
@@ -38,10 +44,16 @@ class CrossEntropy:
                 f"got {list(tensor.shape)}"
             )
 
-    def labels(self, target: Tensor, mix_target: Tensor | None, ignore_index: int) -> Tensor:
-        """[rows, one or two], with -1 for the ignored ones."""
+    def is_soft(self, target: Tensor) -> bool:
+        return target.is_floating_point() and target.shape == (*self.leading, self.classes)
+
+    def _check_mix(self, mix_target: Tensor | None) -> None:
         if mix_target is None and (isinstance(self.lam, Tensor) or self.lam != 1):
             raise ValueError("lam weighs target against mix_target, which is missing")
+
+    def labels(self, target: Tensor, mix_target: Tensor | None, ignore_index: int) -> Tensor:
+        """[rows, one or two], with -1 for the ignored ones."""
+        self._check_mix(mix_target)
         columns = []
         for name, labels in (("target", target), ("mix_target", mix_target)):
             if labels is not None:
@@ -49,18 +61,49 @@ class CrossEntropy:
                 self._check_shape(name, labels)
         return torch.stack(columns, 1)
 
-    def terms(self, logits: Tensor, active: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-        """`exact_loss_terms` over the active classes, which rise and include the labels."""
-        surprise = -logits.log_softmax(1, torch.promote_types(logits.dtype, torch.float32))
-        weighted = surprise if self.weight is None else surprise * self.weight[active]
-        return surprise.gather(1, torch.searchsorted(active, labels)), weighted.mean(1)
+    def probabilities(self, target: Tensor, mix_target: Tensor | None) -> Tensor:
+        """[rows, classes]: soft targets, mixed."""
+        self._check_mix(mix_target)
+        if mix_target is not None:
+            if not self.is_soft(mix_target):
+                raise ValueError(
+                    "with a soft target, mix_target must be soft too, in the same shape"
+                )
+            lam = self.lam[..., None] if isinstance(self.lam, Tensor) else self.lam
+            target = lam * target + (1 - lam) * mix_target
+        return target.reshape(-1, self.classes)
 
-    def reduce(self, surprise: Tensor, mean_surprise: Tensor, labels: Tensor) -> Tensor:
+    def terms(
+        self, active: ActiveLogits, labels: Tensor, sampled: bool
+    ) -> tuple[Tensor, Tensor | None]:
+        """Estimates `exact_loss_terms`. Unless `sampled`, the mean is over the active classes."""
+        log_shares = _log_shares(active)
+        of_labels = -log_shares.gather(1, torch.searchsorted(active.classes, labels))
+        if not self.smoothing:
+            return of_labels, None
+        nll = active.log_weights - log_shares
+        weights = nll.new_ones(()) if self.weight is None else self.weight[active.classes]
+        if not sampled:
+            return of_labels, (nll * weights).mean(1)
+        total = nll.new_ones(()) if self.weight is None else self.weight.mean()
+        return of_labels, weighted_sum(nll, weights / self.classes, total, active.log_weights)
+
+    def soft(self, active: ActiveLogits, probabilities: Tensor) -> Tensor:
+        nll = active.log_weights - _log_shares(active)
+        shares = probabilities * (1 - self.smoothing) + self.smoothing / self.classes
+        shares = shares if self.weight is None else shares * self.weight
+        total = shares.sum(1, dtype=nll.dtype)
+        losses = weighted_sum(nll, shares.gather(1, active.classes), total, active.log_weights)
+        if self.reduction == "none":
+            return losses.view(self.leading)
+        return losses.mean() if self.reduction == "mean" else losses.sum()
+
+    def reduce(self, nll: Tensor, mean_nll: Tensor | None, labels: Tensor) -> Tensor:
         counts = labels >= 0
         shares = counts if self.weight is None else self.weight[labels] * counts
-        losses = surprise * shares
-        if self.smoothing:
-            losses = losses * (1 - self.smoothing) + mean_surprise[:, None] * self.smoothing
+        losses = nll * shares
+        if self.smoothing and mean_nll is not None:
+            losses = losses * (1 - self.smoothing) + mean_nll[:, None] * self.smoothing
         losses = torch.where(counts, losses, 0)
         if labels.size(1) == 2:
             lam = self.lam.reshape(-1) if isinstance(self.lam, Tensor) else self.lam

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from lit_shift.functional.checks import refuse
+from lit_shift.wta.labels import PADDING
 
 # A set of classes is worth listing while it holds at most one class in so many.
 SPARSE = 8
@@ -39,9 +40,12 @@ class ClassSet(NamedTuple):
             )
         given = given.to(features.device)
         if not is_mask:
-            given = given.long().sort().values
+            given = given.long()
+            given = given.masked_fill(given == PADDING, -1).sort().values
             wrong = (given < -1) | (given >= classes)
-            message = f"{name} must hold classes from 0 to {classes - 1}, or -1 as padding"
+            message = (
+                f"{name} must hold classes from 0 to {classes - 1}, or {PADDING} or -1 as padding"
+            )
             refuse(wrong, message, lambda: f"; got {given[wrong][0]}")
         if sizes.numel() == 1:
             return ClassSet(given.reshape(1, given.size(-1)))

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-_COORDINATES, _ORDER = 0, 1
+_COORDINATES, _ORDER, _DRAWS = 0, 1, 2
 
 
 def splitmix64(seed: int, count: int) -> np.ndarray:
@@ -20,7 +20,7 @@ def splitmix64(seed: int, count: int) -> np.ndarray:
 
 
 def _stream(seed: int, purpose: int, count: int) -> np.ndarray:
-    return splitmix64(int(splitmix64(seed, 2)[purpose]), count)
+    return splitmix64(int(splitmix64(seed, purpose + 1)[purpose]), count)
 
 
 def coordinates(seed: int, width: int, sections: int, window: int) -> Tensor:
@@ -38,3 +38,8 @@ def class_order(seed: int, classes: int) -> tuple[int, int]:
     while math.gcd(multiplier, classes) != 1:
         multiplier += 1
     return multiplier % classes, offset
+
+
+def draws(seed: int, rank: int) -> int:
+    """The seed of the first sample's draws, in the process with this rank."""
+    return int(_stream(seed, _DRAWS, rank + 1)[rank]) >> 32

@@ -18,6 +18,7 @@ class Settings:
     sections: int
     window: int
     num_active: int | None  # None computes densely
+    num_sampled: int | None  # None only in a dense head
     rehash_every: int
     seed: int
     exact_eval: bool
@@ -29,6 +30,7 @@ class Settings:
 
 
 NAMES = tuple(field.name for field in dataclasses.fields(Settings))
+_SIZED = ("num_hashes", "sections", "window", "rehash_every")
 
 
 def whole(name: str, value: Any, least: int, most: int | None = None, why: str = "") -> int:
@@ -60,6 +62,31 @@ def _default_hashes(width: int, classes: int, active: int) -> int:
     return max(min(max(width // 4, 64), 256), affordable)
 
 
+def _default_sampled(scoring: str, active: int | None) -> int | None:
+    return active and (max(active // 2, 1) if scoring == "lookup" else 0)
+
+
+def changed(width: int, classes: int, given: dict[str, Any], changes: dict[str, Any]) -> dict:
+    """The given settings after these changes.
+
+    A `num_sampled` that was chosen earlier, or came with a copy of a head's `settings`, must not
+    stand in the way of a new `num_active` or `scoring`. If it does not fit them, it is dropped.
+    """
+    merged = {**given, **changes}
+    copied = all(changes.get(name) is not None for name in _SIZED)
+    sampled = merged.get("num_sampled")
+    if isinstance(sampled, int) and (copied or "num_sampled" not in changes):
+        rest = resolve(width, classes, {**merged, "num_sampled": None})
+        most = _most_sampled(rest.scoring, rest.num_active, classes)
+        if sampled > most or (copied and sampled == rest.num_sampled):
+            merged["num_sampled"] = None
+    return merged
+
+
+def _most_sampled(scoring: str, active: int | None, classes: int) -> int:
+    return (active or classes) if scoring == "lookup" else 0
+
+
 def resolve(width: int, classes: int, given: dict[str, Any]) -> Settings:
     """A setting that is missing or None gets its default."""
     if unknown := sorted(set(given) - set(NAMES)):
@@ -70,6 +97,10 @@ def resolve(width: int, classes: int, given: dict[str, Any]) -> Settings:
         raise InputError(f"scoring must be 'lookup' or 'votes', got {scoring!r}")
     active = given.get("num_active", _default_active(width, classes))
     active = None if active is None else whole("num_active", active, 1, classes)
+    sampled = given.get("num_sampled", _default_sampled(scoring, active))
+    if sampled is not None:
+        why = ", since num_active includes them" if scoring == "lookup" else " under votes"
+        sampled = whole("num_sampled", sampled, 0, _most_sampled(scoring, active, classes), why)
     hashes, sections, window = (256, 3, 8)
     if scoring == "lookup":
         hashes, sections, window = (_default_hashes(width, classes, active or 0), 1, 16)
@@ -81,6 +112,7 @@ def resolve(width: int, classes: int, given: dict[str, Any]) -> Settings:
         whole("sections", given.get("sections", sections), 1, 15),
         whole("window", given.get("window", min(window, width)), min(2, width), widest, why),
         active,
+        sampled,
         whole("rehash_every", given.get("rehash_every", 16), 1),
         whole("seed", given.get("seed", 0), 0, 2**63 - 1),
         _flag("exact_eval", given.get("exact_eval", True)),

@@ -75,7 +75,9 @@ def test_the_tail_is_the_noises_own():
 
 
 @pytest.mark.cpu_kernels
-@pytest.mark.parametrize(("spread", "drawn", "floor"), [(0, 8, 0), (1, 8, 0), (9, 8, 0.02), (3, 3, 0.1)])
+@pytest.mark.parametrize(
+    ("spread", "drawn", "floor"), [(0, 8, 0), (1, 8, 0), (9, 8, 0.02), (3, 3, 0.1)]
+)
 def test_each_class_counts_once_on_average(spread, drawn, floor):
     classes, draws = 100, 40_000
     terms = torch.stack([torch.zeros(classes), torch.randn(classes) * spread * OCTAVE])

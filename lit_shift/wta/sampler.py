@@ -1,0 +1,94 @@
+"""Draws a training step's classes in proportion to what their codes say of their probability.
+
+With m a running mean of the features, a class's logit is estimated as
+
+    gain * lookup(x - m) + (weight . m + bias)
+
+The second term is exact as of the last rehash. The estimates decide only how noisy the loss is.
+"""
+
+import math
+import os
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor
+
+from lit_shift.functional import wta_hash
+from lit_shift.functional.wta_sample import OCTAVE, Sampling, sample_by_lookup
+from lit_shift.functional.wta_select import Choice
+from lit_shift.wta import seeded
+from lit_shift.wta.scoring import Lookup
+
+PER_LOGIT = OCTAVE / math.log(2)
+# About this share of the draws is uniform. That bounds the weight of a class that is underrated.
+UNIFORM = float(os.environ.get("UNIFORM", 0.25))
+# The running mean forgets over about so many rows, and the gain is fitted on at most so many.
+MEMORY, FITTED_ROWS = 64, 32
+
+
+class Sampler:
+    """Its tensors are updated in place, because a captured CUDA graph keeps their addresses."""
+
+    def __init__(self, lookup: Lookup, surveyed: Tensor, seed: int) -> None:
+        self.lookup, self.surveyed = lookup, surveyed
+        self.mean, self.terms = torch.zeros_like(lookup.centre), torch.zeros_like(lookup.terms)
+        self.rows_in_mean = 0
+        self.first_seed = seeded.draws(seed, dist.get_rank() if dist.is_initialized() else 0)
+        self.seed, self.samples_seen = surveyed.new_zeros(()), -1
+
+    def refresh(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+        """Follows a rehash. `x` is that step's features, as float32, and not empty."""
+        self.mean.lerp_(x.mean(0).nan_to_num_(0, 0, 0), len(x) / (len(x) + self.rows_in_mean))
+        self.rows_in_mean = min(self.rows_in_mean + len(x), MEMORY)
+        gains, priors = self.terms
+        spreads = self.lookup.spreads.nan_to_num(0, 0)
+        with torch.autocast(x.device.type, enabled=False):
+            torch.mul(spreads, PER_LOGIT * self._fitted_gain(x, weight, spreads), out=gains)
+            priors.copy_(weight @ self.mean.to(weight.dtype))
+        if bias is not None:
+            priors += bias
+        # A class with NaN is always chosen, so that it shows in the result.
+        usual = priors[self.surveyed].nan_to_num_(0, 0, 0).median()
+        priors.sub_(usual).mul_(PER_LOGIT).masked_fill_(priors.isnan(), math.inf)
+
+    def _fitted_gain(self, x: Tensor, weight: Tensor, spreads: Tensor) -> Tensor:
+        """The least-squares factor from `spread * lookup` to the logit, over a few rows and classes.
+
+        It grows about threefold as the features come to lie along the rows.
+        """
+        lookup, classes = self.lookup, self.surveyed
+        x = x[:: max(len(x) // FITTED_ROWS, 1)][:FITTED_ROWS] - self.mean
+        winners = wta_hash.winning_coordinates(
+            lookup.hasher, wta_hash.codes_of(lookup.codes, classes)
+        )
+        chance = x[:, lookup.hasher.coordinates].mean(2).sum(1)
+        sums = F.embedding_bag(winners, x.T.contiguous(), mode="sum")
+        estimates = ((sums - chance) * spreads[classes, None]).nan_to_num_(0, 0, 0)
+        logits = ((weight[classes].float() - lookup.centre) @ x.T).nan_to_num_(0, 0, 0)
+        fit = (
+            ((estimates * logits).sum() / estimates.square().sum())
+            .nan_to_num_(0, 0, 0)
+            .clamp_(min=0)
+        )
+        self.fit = fit
+        return fit * float(os.environ.get("MULT", 1))
+
+    def draw(
+        self, x: Tensor, choice: Choice, drawn: int, samples_seen: int
+    ) -> tuple[Tensor, Tensor]:
+        """The active classes, and the log of each one's weight, which is 1 / its probability.
+
+        The draws follow from the seed, the process's rank, and each sample's number.
+        """
+        # The seed counts on the device, so that each replay of a CUDA graph draws anew.
+        if samples_seen != self.samples_seen:
+            self.seed.fill_(self.first_seed + samples_seen)
+        sampling = Sampling(drawn, UNIFORM * drawn / choice.classes, self.seed)
+        active, probabilities = sample_by_lookup(
+            x - self.mean, self.lookup.hasher, self.lookup.codes, self.terms, choice, sampling
+        )
+        self.seed += len(x)
+        self.samples_seen = samples_seen + len(x)
+        return active, probabilities.reciprocal_().log_()

@@ -1,0 +1,86 @@
+"""The two ways to rank classes by their codes.
+
+Their methods take the weight as [classes, width], detached, and the bias likewise.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from lit_shift.functional import wta_hash, wta_select
+from lit_shift.functional.wta_select import Choice
+from lit_shift.wta.settings import Settings
+
+TYPICAL_GAIN = 16  # above 1, so that rounding scores to integers loses nothing
+# Training without sampling counts a norm only beyond this multiple of the mean. Counting all of it
+# favours the rows chosen before and starves the rest; counting none leaves large, wrong rows alone.
+OUTSIZED = 1.5
+
+
+class Votes:
+    """The paper's: a class gets a vote from each hash table in which it shares a sample's bucket."""
+
+    centre = None  # the rows are hashed as they are
+
+    def __init__(self, settings: Settings, coordinates: Tensor, weight: Tensor) -> None:
+        self.hasher = wta_hash.votes_hasher(coordinates, settings.sections)
+        self.codes = self.hasher.room_for_codes(len(weight))
+        self.tables = self.hasher.room_for_tables(len(weight))
+
+    def rehash(self, weight: Tensor, dirty: Tensor | None, surveyed: Tensor) -> None:
+        wta_hash.hash_into(self.codes, weight, self.hasher, dirty=dirty)
+        wta_hash.fill_tables(self.tables, self.codes)
+
+    def weigh(self, bias: Tensor | None, training: bool) -> None:
+        """Votes see neither norm nor bias."""
+
+    def select(self, x: Tensor, choice: Choice, barred: Tensor | None) -> Tensor:
+        assert barred is None
+        return wta_select.select_by_votes(x, self.hasher, self.codes, self.tables, choice)
+
+
+class Lookup:
+    """Sums a sample's values at a class's winning coordinates, and adds the bias in like units."""
+
+    def __init__(self, settings: Settings, coordinates: Tensor, weight: Tensor) -> None:
+        classes, width = weight.shape
+        self.hasher = wta_hash.lookup_hasher(coordinates)
+        self.codes = self.hasher.room_for_codes(classes)
+        # All are updated in place, because a captured CUDA graph keeps their addresses.
+        self.centre, self.spreads, self.terms = (
+            weight.new_zeros(size, dtype=torch.float32) for size in (width, classes, (2, classes))
+        )
+
+    def rehash(self, weight: Tensor, dirty: Tensor | None, surveyed: Tensor) -> None:
+        """Hashes the rows that `dirty` flags, or all, less the mean of the `surveyed` ones."""
+        if dirty is None:  # no ranking depends on the mean row
+            rows = weight[surveyed].float().nan_to_num_(0, 0, 0)
+            self.centre.copy_(rows.mean(0, dtype=torch.float64))
+        wta_hash.hash_into(
+            self.codes, weight, self.hasher, self.centre, dirty, spreads=self.spreads
+        )
+
+    def weigh(self, bias: Tensor | None, training: bool) -> None:
+        """Puts norms and biases in the units of scores, so that a score estimates a logit."""
+        spreads, (sections, window) = self.spreads.nan_to_num(0, 0), self.hasher.coordinates.shape
+        unit = TYPICAL_GAIN / spreads.mean(dtype=torch.float64).float().clamp(min=1e-20)
+        # A winner lies about this many standard deviations above its row's mean.
+        lead = 0.75 * math.sqrt(2 * math.log(window))
+        per_logit = unit * (sections * lead / len(self.centre))
+        prior = torch.zeros_like(spreads) if bias is None else bias.float() * per_logit
+        # A class with NaN is always chosen, so that it shows in the result.
+        prior.masked_fill_((self.spreads + prior).isnan(), math.inf)
+        gains = spreads * unit
+        if training:
+            gains = (gains / OUTSIZED).clamp_(min=TYPICAL_GAIN)
+        torch.stack([gains, prior], out=self.terms)
+
+    def select(self, x: Tensor, choice: Choice, barred: Tensor | None) -> Tensor:
+        terms = self.terms
+        if barred is not None:
+            terms = torch.stack([terms[0], terms[1].masked_fill(barred, -math.inf)])
+        return wta_select.select_by_lookup(x, self.hasher, self.codes, terms, choice)
+
+
+SCORINGS: dict[str, type[Lookup] | type[Votes]] = {"lookup": Lookup, "votes": Votes}
