@@ -6,12 +6,14 @@ Features and labels are random, which spreads a batch over the most rows. A hash
 rehash period, so rehashing is counted.
 """
 
+import contextlib
 import copy
 import itertools
 import logging
 import time
 import warnings
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import lightning
@@ -22,17 +24,17 @@ from torch import Tensor, nn
 
 from benchmarks import harness
 from benchmarks.turns import SGD, Batch, Turn, turn
-from lit_shift import HashedSGD, WTAHashHead, swap_head, targets
+from lit_shift import HashedAdamW, HashedSGD, WTAHashHead, swap_head, targets
 from lit_shift.training import WTAHashCallback
 
-BATCH = 256
+BATCH, TYPES = 256, ("float32", "bfloat16")
 
 
-def batches(width: int, classes: int, count: int = 64) -> list[Batch]:
-    return [(torch.randn(BATCH, width) / 8, torch.randint(classes, (BATCH,))) for _ in range(count)]
+def batches(width: int, classes: int, count: int = 64, size: int = BATCH) -> list[Batch]:
+    return [(torch.randn(size, width) / 8, torch.randint(classes, (size,))) for _ in range(count)]
 
 
-def dense_turn(layer: nn.Linear, data: list[Batch], kind: str) -> Turn:
+def dense_turn(layer: nn.Linear, data: list[Batch], kind: str, adamw: bool = False) -> Turn:
     layer = copy.deepcopy(layer)
 
     def loss(x: Tensor, labels: Tensor) -> Tensor:
@@ -44,15 +46,16 @@ def dense_turn(layer: nn.Linear, data: list[Batch], kind: str) -> Turn:
         with torch.autocast("cpu", enabled=kind == "bfloat16"):
             return F.cross_entropy(layer(x), labels)
 
-    return turn(loss, torch.optim.SGD(layer.parameters(), **SGD, fused=True), data, 1)
+    make = torch.optim.AdamW if adamw else partial(torch.optim.SGD, **SGD)
+    return turn(loss, make(layer.parameters(), fused=True), data, 1)
 
 
-def hashed_turn(layer: nn.Linear, data: list[Batch], scoring: str) -> Turn:
-    head = WTAHashHead.from_linear(copy.deepcopy(layer), scoring=scoring)
+def hashed_turn(layer: nn.Linear, data: list[Batch], optimizer: Callable, **settings: Any) -> Turn:
+    head = WTAHashHead.from_linear(copy.deepcopy(layer), **settings)
     with torch.no_grad():
-        values, classes = head.topk(data[0][0], 8)
-        torch.testing.assert_close(values, layer(data[0][0]).gather(1, classes))
-    return turn(head.loss, HashedSGD(head, **SGD), data, head.settings["rehash_every"])
+        logits, classes, _ = head.active_logits(data[0][0][:64])
+        torch.testing.assert_close(logits, layer(data[0][0][:64]).gather(1, classes))
+    return turn(head.loss, optimizer(head), data, head.settings["rehash_every"])
 
 
 def report(title: str, times: dict[str, list[float]], **more: dict[str, Any]) -> dict[str, Any]:
@@ -77,14 +80,27 @@ def layer_alone(classes: int, input_grad: bool, all_peers: bool, rounds: int) ->
     layer, data = nn.Linear(4096, classes), batches(4096, classes)
     for x, _ in data:
         x.requires_grad_(input_grad)
-    kinds = ["float32", "bfloat16", "linear_cross_entropy"] if all_peers else ["float32"]
-    if not hasattr(F, "linear_cross_entropy"):
-        kinds = kinds[:2]
+    chunked = all_peers and hasattr(F, "linear_cross_entropy")
+    kinds = [*TYPES, "linear_cross_entropy"] if chunked else TYPES
     turns = {kind: dense_turn(layer, data, kind) for kind in kinds}
-    turns["hashed"] = hashed_turn(layer, data, "lookup")
+    optimizer = partial(HashedSGD, **SGD)
+    turns["hashed"] = hashed_turn(layer, data, optimizer)
     if all_peers:
-        turns["hashed, votes"] = hashed_turn(layer, data, "votes")
+        turns["hashed, unsampled"] = hashed_turn(layer, data, optimizer, num_sampled=0)
+        turns["hashed, votes"] = hashed_turn(layer, data, optimizer, scoring="votes")
     return race(f"4096 × {classes}, input gradient {input_grad}", turns, rounds)
+
+
+def under_adamw(classes: int, rounds: int) -> dict[str, Any]:
+    layer, data = nn.Linear(256, classes), batches(256, classes, size=1024)
+    for x, _ in data:
+        x.requires_grad_()
+    turns = {kind: dense_turn(layer, data, kind, adamw=True) for kind in TYPES}
+    turns["hashed"] = hashed_turn(layer, data, HashedAdamW)
+    turns["hashed, torch's AdamW"] = hashed_turn(
+        layer, data, lambda head: torch.optim.AdamW(head.parameters(), fused=True)
+    )
+    return race(f"256 × {classes}, batch 1024, AdamW, input gradient", turns, rounds)
 
 
 class UsersModule(lightning.LightningModule):
@@ -116,13 +132,15 @@ def drop_in(rounds: int) -> dict[str, Any]:
     """A hashed turn is 50 steps, so it includes one of the callback's measurements."""
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", module="lightning")
-    data, modules = batches(512, 100_000, 50), {"float32": UsersModule(), "hashed": UsersModule()}
+    data = batches(512, 100_000, 50)
+    modules = {name: UsersModule() for name in (*TYPES, "hashed")}
     quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
     for _, (name, module) in itertools.product(range(rounds + 1), modules.items()):
         callbacks = [WTAHashCallback()] if name == "hashed" else []
         trainer = lightning.Trainer(
             accelerator="cpu",
             max_epochs=1,
+            precision="bf16-mixed" if name == "bfloat16" else "32-true",
             callbacks=callbacks,
             enable_model_summary=False,
             **quiet,
@@ -136,15 +154,15 @@ def whole_model(classes: int, rounds: int) -> dict[str, Any]:
     dense = timm.create_model("resnet18", num_classes=classes).to(memory_format=torch.channels_last)
     hashed = swap_head(copy.deepcopy(dense))
 
-    def hashed_loss(images: Tensor, labels: Tensor) -> Tensor:
-        with targets(hashed, labels):
-            return F.cross_entropy(hashed(images), labels)
+    def loss(model: nn.Module, kind: str, images: Tensor, labels: Tensor) -> Tensor:
+        shown = targets(model, labels) if model is hashed else contextlib.nullcontext()
+        with shown, torch.autocast("cpu", enabled=kind == "bfloat16"):
+            return F.cross_entropy(model(images), labels)
 
-    optimizer = torch.optim.SGD(dense.parameters(), **SGD, fused=True)
-    turns = {
-        "float32": turn(lambda x, y: F.cross_entropy(dense(x), y), optimizer, data, 2),
-        "hashed": turn(hashed_loss, HashedSGD(hashed, **SGD), data, 16),
-    }
+    plain, sparse = torch.optim.SGD(dense.parameters(), **SGD, fused=True), HashedSGD(hashed, **SGD)
+    turns = {kind: turn(partial(loss, dense, kind), plain, data, 2) for kind in TYPES}
+    for name, kind in (("hashed, float32", "float32"), ("hashed", "bfloat16")):
+        turns[name] = turn(partial(loss, hashed, kind), sparse, data, 16)
     return race(f"ResNet-18, 64 pixels, batch 32, {classes} classes", turns, rounds)
 
 
@@ -152,6 +170,8 @@ CASES: dict[str, Callable[[int], dict[str, Any]]] = {
     "fixed_features": lambda rounds: layer_alone(10_184, False, True, rounds),
     "input_gradient": lambda rounds: layer_alone(10_184, True, False, rounds),
     "ten_times_the_classes": lambda rounds: layer_alone(101_840, False, False, rounds // 2),
+    "adamw_18000": lambda rounds: under_adamw(18_000, rounds),
+    "adamw_200000": lambda rounds: under_adamw(200_000, rounds // 2),
     "drop_in": lambda rounds: drop_in(rounds // 3),
     "resnet18_10000": lambda rounds: whole_model(10_000, rounds // 3),
     "resnet18_300000": lambda rounds: whole_model(300_000, rounds // 3),

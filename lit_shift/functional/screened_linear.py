@@ -10,7 +10,7 @@ from lit_shift.functional.wta_hash import PIECE
 
 
 class ByteRows(NamedTuple):
-    """Row n of a weight, less one row common to all, is within half a step of `steps[n] * bytes[n]`."""
+    """Row n of a weight, less a common row, is within half a step of `steps[n] * bytes[n]`."""
 
     bytes: Tensor
     steps: Tensor

@@ -27,7 +27,7 @@ def _averages(head: Any) -> bool:
 
 def _is_dense(fc: Any) -> bool:
     if is_stock(fc, WTAHashHead):
-        return fc.settings["exact_eval"] or fc.settings["exact_inference"] or not fc.hashes
+        return fc.evaluates_exactly
     return is_stock(fc, nn.Linear)
 
 

@@ -135,7 +135,7 @@ class Classifier(LightningModule):
         return self.hparams["head"] is not None and self.hparams["optimizer"] in ("sgd", "adamw")
 
     def _exchanges_factors(self) -> bool:
-        """The optimizer averages the heads' gradients, unless a scaler or value clipping reads them."""
+        """The optimizer averages the heads' gradients, unless a scaler or clipping reads them."""
         trainer = self.trainer
         return (
             self._uses_hashed_optimizer()
@@ -176,7 +176,7 @@ class Classifier(LightningModule):
         if any(head.hashes for head in heads_in(self).values()):
             loss = self._hashed_step(batch, smoothing)
         else:
-            loss = self._score("train", self(batch[0]), batch[1], smoothing)
+            loss = self._score("train", self(batch[0]), batch, smoothing)
         self.log("train/batch_loss", loss, prog_bar=True)
         return loss
 
@@ -198,15 +198,22 @@ class Classifier(LightningModule):
 
     def validation_step(self, batch: tuple[Tensor, Tensor], batch_idx: int) -> None:
         logits = self(batch[0])
-        self._score("val", logits, batch[1])
+        self._score("val", logits, batch)
         if batch_idx == 0 and self.trainer.is_global_zero and not self.trainer.sanity_checking:
             log_samples(self.loggers, self.global_step, batch, logits, self.data_description)
 
     def test_step(self, batch: tuple[Tensor, Tensor], batch_idx: int) -> None:
-        self._score("test", self(batch[0]), batch[1])
+        self._score("test", self(batch[0]), batch)
 
-    def _score(self, split: str, logits: Tensor, labels: Tensor, smoothing: float = 0.0) -> Tensor:
-        losses = F.cross_entropy(logits, labels, reduction="none", label_smoothing=smoothing)
+    def _score(
+        self, split: str, logits: Tensor, batch: tuple[Tensor, Tensor], smoothing: float = 0.0
+    ) -> Tensor:
+        inputs, labels = batch[0], batch[1]
+        exact = logits
+        if not self.training and not all(h.evaluates_exactly for h in heads_in(self).values()):
+            with targets(self, labels):  # hashed logits rank, but give no loss
+                exact = self(inputs)
+        losses = F.cross_entropy(exact, labels, reduction="none", label_smoothing=smoothing)
         scores: Any = self.scores[f"{split}_"]
         scores.update(losses.detach(), logits.detach(), labels)
         for name, metric in scores.named_children():

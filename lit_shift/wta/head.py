@@ -14,20 +14,17 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lit_shift.functional.full_logits import full_logits
-from lit_shift.functional.screened_linear import screened_linear
 from lit_shift.functional.sparse_linear import sparse_linear
-from lit_shift.native import on_gpu, runs_elsewhere, serves
+from lit_shift.native import runs_elsewhere
 from lit_shift.wta.active import ActiveLogits
 from lit_shift.wta.calibration import Calibration, calibrate, race
-from lit_shift.wta.exact import exact_loss_terms, exact_topk
+from lit_shift.wta.exact import exact_loss_terms
 from lit_shift.wta.index import Index, identity
 from lit_shift.wta.labels import PADDING, Shown, class_indices
 from lit_shift.wta.loss import CrossEntropy
 from lit_shift.wta.restriction import Restriction
+from lit_shift.wta.search import Search
 from lit_shift.wta.settings import changed, resolve, whole
-
-# `topk` screens in 8 bits where it has this many active classes for each one wanted.
-SCREENED = 16
 
 
 class Runtime:
@@ -43,7 +40,7 @@ class Runtime:
         self.warn_if_dense = False  # set by `swap_head`, until the head has warned
 
     def __reduce__(self) -> tuple:
-        return Runtime, ()
+        return Runtime, (), {"warn_if_dense": self.warn_if_dense}
 
 
 def _forget_index(head: "WTAHashHead", *_: Any) -> None:
@@ -84,7 +81,7 @@ class WTAHashHead(nn.Linear):
             that only training hashes. `calibrate` sets it where the dense layer is faster.
     """
 
-    __jit_unused_properties__ = ["num_classes", "settings", "hashes"]  # noqa: RUF012
+    __jit_unused_properties__ = ["num_classes", "settings", "hashes", "evaluates_exactly"]  # noqa: RUF012
 
     def __init__(
         self,
@@ -116,6 +113,12 @@ class WTAHashHead(nn.Linear):
         self.samples_seen = 0
         self.register_load_state_dict_post_hook(_forget_index)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A head that an earlier release pickled lacks the newer settings."""
+        super().__setstate__(state)
+        known = {**self._given, **vars(self._settings)}
+        self._settings = resolve(self.in_features, self.out_features, known)
+
     @classmethod
     def from_linear(cls, linear: nn.Linear, **settings: Any) -> "WTAHashHead":
         """A head with the very parameters of `linear`, so that ties and optimizers hold."""
@@ -140,6 +143,11 @@ class WTAHashHead(nn.Linear):
     @property
     def hashes(self) -> bool:
         return self._settings.num_active is not None
+
+    @property
+    def evaluates_exactly(self) -> bool:
+        """Whether `head(x)` is exact in eval mode, even without labels."""
+        return self._settings.exact_eval or self._settings.exact_inference or not self.hashes
 
     def configure(self, **settings: Any) -> None:
         """Changes these settings, and keeps the others."""
@@ -206,7 +214,7 @@ class WTAHashHead(nn.Linear):
         if self.training or labelled:
             self._explain_dense(
                 "it was not shown the labels. Call the model inside lit_shift.targets(model, "
-                "labels), or add WTAHashCallback; a Hugging Face model's `labels` are not enough"
+                "labels), or add WTAHashCallback"
             )
         return False
 
@@ -217,7 +225,7 @@ class WTAHashHead(nn.Linear):
         """
         if torch.compiler.is_compiling() or self.samples_seen or not self.runtime.warn_if_dense:
             return
-        if not (torch.is_grad_enabled() and self.weight.requires_grad):
+        if not (torch.is_grad_enabled() and (self.training or self.weight.requires_grad)):
             return
         reason = otherwise
         if not self.hashes:
@@ -269,8 +277,9 @@ class WTAHashHead(nn.Linear):
                     f"target must have the features' leading dimensions {list(leading)}, and at "
                     f"most one more; got {list(target.shape)}"
                 )
-            forced = class_indices(target.to(x.device), self.num_classes, PADDING)
-            forced = forced.reshape(len(x), target.shape[len(leading) :].numel()).contiguous()
+            labels = class_indices(target.to(x.device), self.num_classes, PADDING)
+            if columns := target.shape[len(leading) :].numel():
+                forced = labels.reshape(len(x), columns).contiguous()
         active = self._active(x, forced)
         return ActiveLogits(*(tensor.view(*leading, tensor.size(1)) for tensor in active))
 
@@ -308,7 +317,7 @@ class WTAHashHead(nn.Linear):
             ignore_index: A label that counts for nothing.
             reduction: `mean`, `sum` or `none`.
             label_smoothing: The share of the target that is spread over all classes.
-            mix_target: For mixup. The result is `lam * loss(target) + (1 - lam) * loss(mix_target)`.
+            mix_target: For mixup: `lam * loss(target) + (1 - lam) * loss(mix_target)`.
             lam: One number, or one for each sample.
         """
         x, leading, self.runtime.called = self._rows(features), features.shape[:-1], True
@@ -351,45 +360,15 @@ class WTAHashHead(nn.Linear):
             exact: Whether to rank by all logits, and not hash.
         """
         x, k = self._rows(features), whole("k", k, 1, self.num_classes)
+        search = Search(self.weight.flatten(1), self.bias, partial(self._inference_index, exact))
         if allow is None and exclude is None:
-            if index := None if exact else self._inference_index():
-                values, classes = self._hashed_topk(index, x, k)
-            else:
-                values, classes = exact_topk(x, self.weight.flatten(1), self.bias, k)
+            values, classes = search.among_all(x, k)
         else:
             restriction = Restriction(allow, exclude, features, self.num_classes)
-            values, classes = self._restricted_topk(x, k, exact, restriction)
+            values, classes = search.restricted(x, k, restriction)
             classes = classes.masked_fill(values.isneginf(), -1)
         shape = (*features.shape[:-1], k)
-        return values.view(shape), classes.view(shape)
-
-    def _best(self, logits: Tensor, active: Tensor, k: int) -> tuple[Tensor, Tensor]:
-        values, places = logits.topk(k)
-        return values.to(self._result_type()), active.gather(1, places)
-
-    def _restricted_topk(
-        self, x: Tensor, k: int, exact: bool, restriction: Restriction
-    ) -> tuple[Tensor, Tensor]:
-        weight, bias = self.weight.flatten(1), self.bias
-        if not len(x):
-            return exact_topk(x, weight, bias, k)
-        if (listed := restriction.candidates()) is not None:
-            listed = F.pad(listed, (0, max(k - listed.size(1), 0)), value=-1)
-            rows, active = listed.clamp(min=0), listed.expand(len(x), -1)
-            if len(rows) == 1:
-                logits = F.linear(x, weight[rows[0]], None if bias is None else bias[rows[0]])
-            else:
-                logits = sparse_linear(x, self.weight, bias, rows)
-        elif (index := None if exact else self._inference_index()) and (
-            plan := restriction.for_hashing(can_mask=self._settings.scoring == "lookup")
-        ):
-            # However many of its own barred classes a sample activates, enough others remain.
-            barred, extra = plan
-            active = index.select(x, self._count(self._count(k) + extra), barred=barred)
-            logits = sparse_linear(x, self.weight, bias, active)
-        else:
-            return exact_topk(x, weight, bias, k, restriction.apply_to_slice)
-        return self._best(restriction.apply(logits, active), active, k)
+        return values.to(self._result_type()).view(shape), classes.view(shape)
 
     def _check(self, x: Tensor) -> None:
         weight = self.weight
@@ -432,34 +411,14 @@ class WTAHashHead(nn.Linear):
         return index
 
     def _count(self, at_least: int) -> int:
-        return min(max(self._settings.num_active or 0, at_least), self.num_classes)
+        return self._settings.count(at_least, self.num_classes)
 
-    def _inference_index(self) -> Index | None:
+    def _inference_index(self, exact: bool = False) -> Index | None:
         """None where inference has to be exact."""
-        if not self.hashes or self._settings.exact_inference:
+        if exact or not self.hashes or self._settings.exact_inference:
             return None
         index = self._index(for_training=False)
         return None if index.bias_dominates(self.weight, self.bias) else index
-
-    def _hashed_topk(self, index: Index, x: Tensor, k: int) -> tuple[Tensor, Tensor]:
-        active, rounded = index.select(x, self._count(k)), None
-        # Screening pays where few of many rows are wanted, and the samples share none.
-        screens = SCREENED * k <= active.size(1) and active.numel() <= self.num_classes
-        if screens and self._can_screen(x):
-            weight, bias = self._layer()
-            rounded = index.byte_rows(weight, active.numel())
-        if rounded:
-            logits = screened_linear(x.contiguous(), weight, bias, rounded, active, k)
-        else:
-            logits = sparse_linear(x, self.weight, self.bias, active)
-        return self._best(logits, active, k)
-
-    def _can_screen(self, x: Tensor) -> bool:
-        tensors = [t for t in (x, self.weight, self.bias) if t is not None]
-        if torch.is_grad_enabled() and any(t.requires_grad for t in tensors):
-            return False
-        plain = all(t.dtype == torch.float32 and t.is_contiguous() for t in tensors)
-        return plain and serves(x) and not on_gpu(x)
 
     def _forced(self, shown: Shown, leading: torch.Size) -> Tensor:
         return shown.forced(leading, self.num_classes, self._count(1), self.weight.device)

@@ -100,6 +100,7 @@ class Index:
         """
         self._rows_read += wanted
         if self._byte_rows is None and self._rows_read > self.classes:
+            weight = weight.detach()
             self._byte_rows = ByteRows.of(
                 weight, weight[self.surveyed].nan_to_num_(0, 0, 0).mean(0)
             )
@@ -119,6 +120,9 @@ class Index:
             self.versions, self.reported = (_version(weight), self.versions[1]), True
             self.age = max(self.age, 1)
 
+    def count(self, at_least: int) -> int:
+        return self.settings.count(at_least, self.classes)
+
     def select(self, x: Tensor, count: int, barred: Tensor | None = None) -> Tensor:
         """For inference, [batch, count] classes. Under lookup, those in `barred` come last."""
         choice = Choice(self.classes, count, None, (*self.order, 0))
@@ -127,7 +131,7 @@ class Index:
     def draw(
         self, x: Tensor, count: int, forced: Tensor | None, samples_seen: int
     ) -> tuple[Tensor, Tensor]:
-        """For training, [batch, count] classes and their log weights. Ties rotate from step to step."""
+        """For training, [batch, count] classes and their log weights. Ties rotate."""
         (multiplier, offset), turn = self.order, count % self.classes
         order = multiplier, (offset + turn * samples_seen) % self.classes, turn
         choice, x = Choice(self.classes, count, forced, order), x.detach().float().contiguous()

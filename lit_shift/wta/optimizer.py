@@ -31,9 +31,9 @@ def check_not_negative(numbers: dict[str, float]) -> None:
 
 
 class HashedOptimizer(torch.optim.Optimizer):
-    """Takes the heads' gradients as factors, averages and clips them, and keeps the indexes informed.
+    """Takes the heads' gradients as factors, averages and clips them, and informs the indexes.
 
-    A subclass gives the rule: `_update_rows` for a head's weight, and `_update_densely` for the rest.
+    A subclass gives `_update_rows` for a head's weight, and `_update_densely` for the rest.
     """
 
     def __init__(

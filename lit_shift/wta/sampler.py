@@ -54,7 +54,7 @@ class Sampler:
         priors.sub_(usual).mul_(PER_LOGIT).masked_fill_(priors.isnan(), math.inf)
 
     def _fitted_gain(self, x: Tensor, weight: Tensor, spreads: Tensor) -> Tensor:
-        """The least-squares factor from `spread * lookup` to the logit, over a few rows and classes.
+        """The least-squares factor from `spread * lookup` to the logit, on a few rows and classes.
 
         It grows about threefold as the features come to lie along the rows.
         """

@@ -19,7 +19,7 @@ OUTSIZED = 1.5
 
 
 class Votes:
-    """The paper's: a class gets a vote from each hash table in which it shares a sample's bucket."""
+    """The paper's: a class gets a vote from each table in which it shares a sample's bucket."""
 
     centre = None  # the rows are hashed as they are
 

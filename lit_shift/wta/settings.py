@@ -28,6 +28,10 @@ class Settings:
     def buckets(self) -> int:
         return self.window**self.sections
 
+    def count(self, at_least: int, classes: int) -> int:
+        """How many classes are active in a call that needs so many."""
+        return min(max(self.num_active or 0, at_least), classes)
+
 
 NAMES = tuple(field.name for field in dataclasses.fields(Settings))
 _SIZED = ("num_hashes", "sections", "window", "rehash_every")

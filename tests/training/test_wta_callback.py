@@ -7,7 +7,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from lit_shift import HashedSGD, WTAHashHead
+from lit_shift import HashedAdamW, HashedSGD, WTAHashHead
 from lit_shift.training import Classifier, WTAHashCallback
 from lit_shift.training.wta_callback import HeadMonitor
 from tests.samples import TINY
@@ -103,10 +103,10 @@ def test_labels_come_from_a_function_of_the_batch():
 def test_it_warns_once_when_recall_drops(recwarn):
     monitor = HeadMonitor()
     for recall in (0.1, 0.2, 0.9, 1, 1, 0.8, 1):
-        monitor._follow("fc", recall)
+        monitor._follow_recall("fc", recall)
     assert not recwarn
     for recall in (0.5, 0.4, 0.3):
-        monitor._follow("fc", recall)
+        monitor._follow_recall("fc", recall)
     assert ["has dropped" in str(w.message) for w in recwarn] == [True]
 
 
@@ -124,3 +124,40 @@ def test_classifier_trains_its_head_from_a_setting(name):
     assert 6 <= (head.weight != before).flatten(1).any(1).sum() <= 24
     assert {"train/loss", "val/top1"} <= set(trainer.callback_metrics)
     assert "train/top1" not in trainer.callback_metrics
+
+
+@pytest.mark.parametrize("num_sampled", [None, 0])
+def test_it_logs_the_gap_to_the_exact_loss_and_warns_once_if_that_is_large(num_sampled, recwarn):
+    data = DataLoader(TensorDataset(torch.randn(192, 64) / 9, torch.randint(300, (192,))), 48)
+    callback = WTAHashCallback(num_active=30, num_sampled=num_sampled)
+    options = {"logger": False, "enable_checkpointing": False, "log_every_n_steps": 1, **QUIET}
+    trainer = Trainer(max_epochs=1, callbacks=callback, **options)
+    trainer.fit(Users(), data)
+    gap, mass = (trainer.callback_metrics[f"wta/{name}"] for name in ("loss_gap", "certain_mass"))
+    warned = [
+        "default num_sampled" in str(w.message) for w in recwarn if "exact one" in str(w.message)
+    ]
+    if num_sampled == 0:  # nearly even probabilities, of which the softmax sees a tenth
+        assert 2 < gap < 2.31 and 0.1 <= mass < 0.13 and warned == [True]
+    else:
+        assert abs(gap) < 0.15 and 0.05 <= mass < 0.07 and not warned
+
+
+def test_classifier_takes_hashed_adamw_and_logs_an_exact_loss_for_hashed_validation():
+    head = {"num_active": 4, "exact_eval": False}
+    module = Classifier("addressnet_20", 500, TINY, head=head, optimizer="adamw", lr=0.02)
+    x, y = torch.randn(6, 3, 32, 32), torch.arange(6)
+    data = DataLoader(TensorDataset(x, y), 6)
+    trainer = Trainer(max_epochs=1, logger=False, enable_checkpointing=False, **QUIET)
+    trainer.fit(module, data, data)
+    optimizer, head = trainer.optimizers[0], module.model.get_classifier()
+    assert isinstance(optimizer, HashedAdamW)
+    assert [(g["initial_lr"], g["weight_decay"]) for g in optimizer.param_groups] == [
+        (0.02, 0),
+        (0.02, 5e-4),
+    ]
+    assert 6 <= optimizer.state[head.weight]["last_steps"].sum() <= 24
+    head.configure(exact_eval=True)
+    torch.testing.assert_close(
+        trainer.callback_metrics["val/loss"], F.cross_entropy(module.eval()(x), y)
+    )

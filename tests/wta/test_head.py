@@ -68,7 +68,9 @@ def test_logits_are_finite_and_exact_where_active(scoring, leading):
     active = torch.isclose(logits, dense, atol=1e-5)
     assert logits.shape == dense.shape and logits.isfinite().all()
     assert (active.sum(-1) == 6).all() and active.gather(-1, y[..., None]).all()
-    assert (logits.softmax(-1)[~active] < 1e-6).all()
+    shared = logits[~active].view(*leading, 64)
+    assert (shared == shared[..., :1]).all()
+    assert scoring == "lookup" or (logits.softmax(-1)[~active] < 1e-6).all()
     logits.sum().backward()
     values, classes = head.topk(x, 9)
     assert_near(values, dense.gather(-1, classes))
@@ -147,8 +149,8 @@ def test_a_class_with_nan_shows():
 
 
 @pytest.mark.parametrize(("scale", "outsized"), [(1.5, False), (10, True)])
-def test_inference_favours_large_rows_and_training_only_outsized_ones(scale, outsized):
-    head, x = WTAHashHead(64, 400, bias=False, num_active=20), torch.randn(200, 64)
+def test_inference_favours_large_rows_and_unsampled_training_only_outsized_ones(scale, outsized):
+    head, x = WTAHashHead(64, 400, bias=False, num_active=20, num_sampled=0), torch.randn(200, 64)
     head.weight.data[:100] *= scale
     with targets(head, torch.full((200,), 399)):
         logits = head(x)
@@ -170,11 +172,13 @@ def test_lookup_heeds_strong_biases_and_uneven_norms_which_votes_miss(uneven, le
     assert lookup > least > votes + 0.2
 
 
-@pytest.mark.parametrize("scoring", SCORINGS)
-def test_zero_rows_all_get_their_turn(scoring):
-    head = WTAHashHead(16, 96, bias=False, num_active=8, scoring=scoring)
+@pytest.mark.parametrize(
+    ("settings", "steps"), [({"scoring": "votes"}, 8), ({"num_sampled": 0}, 8), ({}, 16)]
+)
+def test_zero_rows_all_get_their_turn(settings, steps):
+    head = WTAHashHead(16, 96, bias=False, num_active=8, **settings)
     nn.init.zeros_(head.weight)
-    for _ in range(8):
+    for _ in range(steps):
         head.loss(torch.randn(2, 16), torch.zeros(2, dtype=torch.int64)).backward()
     assert head.weight.grad.any(1).sum() > 80
 
@@ -297,6 +301,8 @@ def test_nan_in_gives_nan_out_for_that_sample(scoring):
         ({"scoring": "vote"}, "'lookup' or 'votes'"),
         ({"rehash_every": 0}, "rehash_every"),
         ({"seed": -1}, "seed"),
+        ({"num_active": 8, "num_sampled": 9}, "num_sampled must be from 0 to 8, since num_active"),
+        ({"num_active": 8, "num_sampled": 1, "scoring": "votes"}, "from 0 to 0 under votes"),
     ],
 )
 def test_impossible_settings_are_refused(settings, message):
@@ -317,6 +323,8 @@ def test_wrong_input_is_refused(training):
         "integer class indices": lambda: head.loss(x, y.float()),
         r"leading dimensions \[2\], got \[1\]": lambda: head.loss(x, y[:1]),
         r"weight must have shape \[30\]": lambda: head.loss(x, y, weight=torch.ones(3)),
+        r"leading dimensions \[2\], and at most one more": lambda: head.active_logits(x, y[:1]),
+        "from 0 to 29.*got 31": lambda: head.active_logits(x, y + 31),
         "reduction": lambda: head.loss(x, y, reduction="avg"),
         "mix_target, which is missing": lambda: head.loss(x, y, lam=0.5),
         "k must be from 1 to 30": lambda: head.topk(x, 31),
@@ -347,7 +355,7 @@ def test_graphs():
 def active_under(head, labels, x):
     with targets(head, labels):
         logits = head(x)
-    return logits > logits.amin(1, keepdim=True)
+    return logits != logits.mode(1, keepdim=True).values
 
 
 @pytest.mark.parametrize("scoring", SCORINGS)
@@ -386,3 +394,45 @@ def test_the_bias_ranks_rows_that_are_alike(scoring, scale):
     assert torch.equal(head(x).argmax(1), dense.argmax(1))
     head.weight.data.copy_(layer.weight)
     assert hashed(lambda: head.topk(x, 5))
+
+
+def test_num_sampled_follows_num_active_and_never_blocks_a_copy_of_the_settings():
+    def sampled(**settings):
+        return WTAHashHead(32, 500, device="meta", **settings).settings["num_sampled"]
+
+    assert [sampled(), sampled(num_active=64), sampled(num_active=64, scoring="votes")] == [
+        None,
+        32,
+        0,
+    ]
+    head = WTAHashHead(32, 500, num_active=64)
+    assert sampled(**head.settings | {"num_active": 8}) == 4
+    assert sampled(**head.settings | {"scoring": "votes"}) == 0
+    assert sampled(**WTAHashHead(32, 500).settings | {"num_active": 8}) == 4
+    head.configure(**head.settings)
+    for change, expected in [(100, 50), ({"num_sampled": 20}, 20), (30, 20), (10, 5)]:
+        head.configure(**change if isinstance(change, dict) else {"num_active": change})
+        assert head.settings["num_sampled"] == expected
+
+
+def test_a_pickled_head_without_the_newer_settings_gets_their_defaults():
+    head = WTAHashHead(32, 500, num_active=64)
+    expected = head.settings
+    for name in ("num_sampled", "exact_inference"):
+        del vars(head._settings)[name], head._given[name]
+    assert pickle.loads(pickle.dumps(head)).settings == expected
+
+
+@pytest.mark.cpu_kernels
+@pytest.mark.parametrize("odd", [0.0, torch.nan, -torch.inf])
+def test_screening_rows_in_eight_bits_changes_no_answer(odd):
+    head, x = WTAHashHead(37, 2000, num_active=200), torch.randn(40, 37) * torch.arange(37) ** 2
+    head.bias.data[7] = head.weight.data[9, 3] = odd
+    expected = head.topk(x, 5)
+    with OpLog() as log, torch.no_grad():
+        found = [
+            torch.cat(part) for part in zip(*(head.topk(r, 5) for r in x.split(2)), strict=True)
+        ]
+    assert 0 < log.names.count("lit_shift_kernels::screened_linear") < 20
+    torch.testing.assert_close(found[0], expected[0], equal_nan=True, atol=1e-3, rtol=1e-5)
+    assert torch.equal(found[1].sort().values, expected[1].sort().values)

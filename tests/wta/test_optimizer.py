@@ -165,7 +165,7 @@ def test_two_processes_match_one(tmp_path):
     result = python(ROOT / "tests/wta/two_processes.py", tmp_path)
     assert result.returncode == 0, result.stderr
     first, second, alone = (torch.load(tmp_path / name) for name in ("0", "1", "alone"))
-    assert len(first) == 4
+    assert len(first) == 5
     for case, state in first.items():
         for key in state:
             assert torch.equal(state[key], second[case][key]), (case, key)

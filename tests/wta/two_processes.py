@@ -1,6 +1,7 @@
 """Trains under DDP on two processes, and alone on their batches together."""
 
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -10,27 +11,30 @@ import torch.nn.functional as F
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from lit_shift import HashedSGD, WTAHashHead, targets
+from lit_shift import HashedAdamW, HashedSGD, WTAHashHead, targets
+
+
+def draw_by_features(head, x, count, forced):
+    """Draws follow from the rank and the count of calls. These depend on neither."""
+    keys = (x.detach().float() @ head.weight.detach().T).scatter(1, forced, torch.inf)
+    classes = keys.topk(count).indices.sort().values
+    return classes, (classes != forced) * (classes % 3.0)
 
 
 def train(case, rank):
     """Ranks get batches of 3 and 5; at step 2 the head of the second one computes exactly."""
     torch.manual_seed(rank or 0)
     head = WTAHashHead(32, 200, num_active=6)
-    # Ties rotate, and the mean row is renewed, by the count of calls; this makes both the same.
-    head._select = lambda x, count, forced: head._index(False).select(x, count, forced)
+    head._draw = partial(draw_by_features, head)
     model = head if case == "bare head" else nn.Sequential(nn.Linear(32, 32), head)
-    exchanges = rank is not None and case in ("factors", "bare head")
-    optimizer = HashedSGD(
-        model,
-        0.1,
-        0.9,
-        0.01,
-        max_grad_norm=3,
-        process_group=dist.group.WORLD if exchanges else None,
-    )
+    exchanges = rank is not None and case in ("factors", "bare head", "HashedAdamW")
+    group = dist.group.WORLD if exchanges else None
     if case == "AdamW":
         optimizer = torch.optim.AdamW(model.parameters(), eps=1e-3)
+    elif case == "HashedAdamW":
+        optimizer = HashedAdamW(model, eps=1e-3, max_grad_norm=3, process_group=group)
+    else:
+        optimizer = HashedSGD(model, 0.1, 0.9, 0.01, max_grad_norm=3, process_group=group)
     wrapped = model if rank is None else DistributedDataParallel(model)
     torch.manual_seed(9)
     for step in range(4):
@@ -70,13 +74,24 @@ def train_the_head_alone(rank):
                 loss.backward()
 
 
+def check_that_ranks_draw_apart():
+    torch.manual_seed(0)
+    classes = WTAHashHead(32, 200, num_active=20).active_logits(torch.randn(3, 32)).classes
+    dist.all_gather(both := [torch.empty_like(classes) for _ in range(2)], classes)
+    assert not torch.equal(*both)
+
+
 def run(rank, folder):
     if rank is not None:
         dist.init_process_group("gloo", (folder / "store").as_uri(), world_size=2, rank=rank)
-    cases = {case: train(case, rank) for case in ("factors", "bare head", "dense", "AdamW")}
+    cases = {
+        case: train(case, rank)
+        for case in ("factors", "bare head", "dense", "AdamW", "HashedAdamW")
+    }
     torch.save(cases, folder / ("alone" if rank is None else str(rank)))
     if rank is not None:
         train_the_head_alone(rank)
+        check_that_ranks_draw_apart()
         dist.destroy_process_group()
 
 

@@ -1,0 +1,78 @@
+"""The ways in which `topk` finds a layer's highest logits."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from lit_shift import native
+from lit_shift.functional.screened_linear import screened_linear
+from lit_shift.functional.sparse_linear import sparse_linear
+from lit_shift.wta.exact import exact_topk
+from lit_shift.wta.index import Index
+from lit_shift.wta.restriction import Restriction
+
+# Rows are screened in 8 bits where there are this many active classes for each one wanted.
+SCREENED = 16
+
+
+def _best(logits: Tensor, active: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    values, places = logits.topk(k)
+    return values, active.gather(1, places)
+
+
+class Search(NamedTuple):
+    """Its methods take [batch, width] features, and return the values and classes as [batch, k]."""
+
+    weight: Tensor  # [classes, width]
+    bias: Tensor | None
+    index: Callable[[], Index | None]  # gives None where the search has to be exact
+
+    def among_all(self, x: Tensor, k: int) -> tuple[Tensor, Tensor]:
+        if (index := self.index()) is None:
+            return exact_topk(x, self.weight, self.bias, k)
+        active = index.select(x, index.count(k))
+        # Screening pays where few of many rows are wanted, and the samples share none.
+        pays = SCREENED * k <= active.size(1) and active.numel() <= len(self.weight)
+        if (
+            pays
+            and self._can_screen(x)
+            and (rounded := index.byte_rows(self.weight, active.numel()))
+        ):
+            logits = screened_linear(x.contiguous(), self.weight, self.bias, rounded, active, k)
+        else:
+            logits = sparse_linear(x, self.weight, self.bias, active)
+        return _best(logits, active, k)
+
+    def _can_screen(self, x: Tensor) -> bool:
+        tensors = [t for t in (x, self.weight, self.bias) if t is not None]
+        if torch.is_grad_enabled() and any(t.requires_grad for t in tensors):
+            return False
+        plain = x.dtype == torch.float32 and all(
+            t.dtype == torch.float32 and t.is_contiguous() for t in tensors[1:]
+        )
+        return plain and native.serves(x) and not native.on_gpu(x)
+
+    def restricted(self, x: Tensor, k: int, restriction: Restriction) -> tuple[Tensor, Tensor]:
+        weight, bias = self.weight, self.bias
+        if not len(x):
+            return exact_topk(x, weight, bias, k)
+        if (listed := restriction.candidates()) is not None:
+            listed = F.pad(listed, (0, max(k - listed.size(1), 0)), value=-1)
+            rows, active = listed.clamp(min=0), listed.expand(len(x), -1)
+            if len(rows) == 1:
+                logits = F.linear(x, weight[rows[0]], None if bias is None else bias[rows[0]])
+            else:
+                logits = sparse_linear(x, weight, bias, rows)
+        elif (index := self.index()) and (
+            plan := restriction.for_hashing(can_mask=index.settings.scoring == "lookup")
+        ):
+            # However many of its own barred classes a sample activates, enough others remain.
+            barred, extra = plan
+            active = index.select(x, index.count(index.count(k) + extra), barred)
+            logits = sparse_linear(x, weight, bias, active)
+        else:
+            return exact_topk(x, weight, bias, k, restriction.apply_to_slice)
+        return _best(restriction.apply(logits, active), active, k)
