@@ -35,6 +35,9 @@ namespace {
 #include "multiply.h"
 #include "row_passes.h"
 #include "shortlist.h"
+#if LIT_SHIFT_LANES == 16
+#include "scan_vnni.h"
+#endif
 #include "scan.h"
 #include "sparse_rows.h"
 #include "winners.h"

@@ -65,31 +65,29 @@ Quantiser quantise(const float* x, Index n, bool absolute, std::uint8_t* levels)
 
 LIT_SHIFT_INLINE Mask term(Vec y) {
   const Vec most = splat(kLargestTerm);
-  y = y > -most ? y : -most;
-  return __builtin_convertvector(y < most ? y : most, Mask);
-}
-
-LIT_SHIFT_INLINE Shorts odd_bytes(Shorts pairs) {
-#if LIT_SHIFT_LANES == 16
-  return Shorts(_mm512_maddubs_epi16(__m512i(pairs), _mm512_set1_epi16(0x100)));
+#if LIT_SHIFT_LANES == 16  // g++ would compare and blend
+  y = _mm512_min_ps(_mm512_max_ps(y, -most), most);
+#elif LIT_SHIFT_LANES == 8
+  y = _mm256_min_ps(_mm256_max_ps(y, -most), most);
 #else
-  return pairs >> 8;
+  y = y > -most ? y : -most, y = y < most ? y : most;
 #endif
+  return __builtin_convertvector(y, Mask);
 }
 
 // Adds to sums[s][16*t + lane + i], for t < 4 and i < kLanes, over a block's codes [begin, end).
 template <int kSamples>
 LIT_SHIFT_INLINE void add_levels(const std::uint8_t* codes, const std::uint8_t* tables, Index lane,
-                                 Index begin, Index end, std::int32_t (*sums)[CodeLayout::kBlock]) {
+                                 Index begin, Index end, BlockSums sums) {
   Shorts both[kSamples] = {}, odd[kSamples] = {};
   for (Index c = begin; c < end; ++c) {
     __builtin_prefetch(codes + (c + 32) * 64);
     const Bytes code = *reinterpret_cast<const Bytes*>(codes + c * 64 + 4 * lane);
     const Bytes low = code & 15, high = Bytes(Shorts(code) >> 4) & 15;
     LIT_SHIFT_UNROLL for (int s = 0; s < kSamples; ++s) {
-      const std::uint8_t* table = tables + (c * kScanSamples + s) * 32;
+      const std::uint8_t* table = tables + table_offset(s, 2 * c);
       const Shorts found = Shorts(look_up(table, low) + look_up(table + 16, high));
-      both[s] += found, odd[s] += odd_bytes(found);
+      both[s] += found, odd[s] += found >> 8;
     }
   }
   LIT_SHIFT_UNROLL for (int s = 0; s < kSamples; ++s) {
@@ -104,7 +102,7 @@ LIT_SHIFT_INLINE void add_levels(const std::uint8_t* codes, const std::uint8_t* 
 
 // Offers a block's classes to the samples' lists, by Quantiser::score of their sums.
 template <bool kSampling>
-LIT_SHIFT_INLINE void offer_block(const Scan& job, Index block, std::int32_t (*sums)[CodeLayout::kBlock]) {
+LIT_SHIFT_INLINE void offer_block(const Scan& job, Index block, BlockSums sums) {
   constexpr int kVectors = 4;
   for (Index first = 0; first < CodeLayout::kBlock; first += kVectors * kLanes) {
     const Index n = block * CodeLayout::kBlock + first;
@@ -143,17 +141,23 @@ LIT_SHIFT_INLINE void offer_block(const Scan& job, Index block, std::int32_t (*s
   }
 }
 
-void scan(const Scan& job) {
+LIT_SHIFT_INLINE void sum_block(const Scan& job, const std::uint8_t* codes, BlockSums sums) {
+#if LIT_SHIFT_LANES == 16
+  if (job.samples >= kFewestForVnni && has_vnni()) return add_levels_vnni(job, codes, sums);
+#endif
   const Index per_row = job.layout.per_row;
+  for (Index begin = 0; begin < per_row; begin += kScanSpan)
+    for (Index lane = 0; lane < 16; lane += kLanes)
+      for_row_tiles<4>(job.samples, [&](Index sample, auto samples) {
+        add_levels<decltype(samples)::value>(codes, job.tables + table_offset(sample, 0), lane, begin,
+                                             std::min(begin + kScanSpan, per_row), sums + sample);
+      });
+}
+
+void scan(const Scan& job) {
   alignas(64) std::int32_t sums[kScanSamples][CodeLayout::kBlock];
   for (Index block = job.first; block < job.last; ++block) {
-    const std::uint8_t* codes = job.codes + block * per_row * 64;
-    for (Index begin = 0; begin < per_row; begin += kScanSpan)
-      for (Index lane = 0; lane < 16; lane += kLanes)
-        for_row_tiles<kRegisters / 4>(job.samples, [&](Index sample, auto samples) {
-          add_levels<decltype(samples)::value>(codes, job.tables + sample * 32, lane, begin,
-                                               std::min(begin + kScanSpan, per_row), sums + sample);
-        });
+    sum_block(job, job.codes + block * job.layout.per_row * CodeLayout::kBlock, sums);
     if (job.sampling) offer_block<true>(job, block, sums);
     else offer_block<false>(job, block, sums);
   }

@@ -60,27 +60,38 @@ LIT_SHIFT_INLINE Mask keys_of(Mask scores, Words product, std::int32_t lucky) {
   return (noise > lucky ? Mask{} + Sampling::kLuckyScore : scores) + noise;
 }
 
-// By bisection.
+// `values` is padded to a multiple of four vectors.
+LIT_SHIFT_INLINE Index count_reaching(const std::int32_t* values, Index size, std::int32_t bound) {
+  Index count = 0;
+  for (Index i = 0; i < size; i += 4 * kLanes) {
+    LIT_SHIFT_UNROLL for (int v = 0; v < 4; ++v) {
+      count += __builtin_popcount(reaching(load_scores(values + i + v * kLanes), bound));
+    }
+  }
+  return count;
+}
+
+// By bisection, which first tries to leave out the far higher forced scores and lucky keys.
 std::int32_t bound_of_best(std::int32_t* values, Index size, Index wanted, Index slack) {
   if (wanted == 0) return INT32_MAX;
   if (size <= wanted) return kNoScore + 1;
-  store_scores(values + size, Mask{} + kNoScore);
-  Mask lows = Mask{} + INT32_MAX, highs = Mask{} + kNoScore;
+  LIT_SHIFT_UNROLL for (int v = 0; v < 4; ++v) store_scores(values + size + v * kLanes, Mask{} + kNoScore);
+  // Less 1, kNoScore wraps round to the highest value; plus `wrap`, a lucky key to a low one.
+  const unsigned wrap = (1u << 31) - Sampling::kLuckyScore;
+  Mask lows = Mask{} + INT32_MAX, highs = Mask{} + INT32_MIN;
   for (Index i = 0; i < size; i += kLanes) {
-    const Mask v = load_scores(values + i);
-    lows = (v < lows) & (v != kNoScore) ? v : lows, highs = v > highs ? v : highs;
+    const Words v = Words(load_scores(values + i));
+    const Mask lowered = Mask(v - 1), raised = Mask(v + wrap);
+    lows = lowered < lows ? lowered : lows, highs = raised > highs ? raised : highs;
   }
-  Index low = INT32_MAX, high = kNoScore;
-  for (int i = 0; i < kLanes; ++i) low = std::min<Index>(low, lows[i]), high = std::max<Index>(high, highs[i]);
+  std::int32_t least = INT32_MAX, most = INT32_MIN;
+  for (int i = 0; i < kLanes; ++i) least = std::min(least, +lows[i]), most = std::max(most, +highs[i]);
+  Index low = Index(least) + 1, high = Index(most) - wrap;
+  if (count_reaching(values, size, Sampling::kLuckyScore) >= wanted) low = Sampling::kLuckyScore, high = kForcedScore;
   while (low < high) {
-    const std::int32_t middle = low + (high - low + 1) / 2;
-    Mask counts{};
-    for (Index i = 0; i < size; i += kLanes) counts = load_scores(values + i) >= middle ? counts + 1 : counts;
-    int count = 0;
-    LIT_SHIFT_UNROLL for (int i = 0; i < kLanes; ++i) count += counts[i];
+    const Index middle = low + (high - low + 1) / 2, count = count_reaching(values, size, middle);
     if (wanted <= count && count <= wanted + slack) return middle;
-    if (count > wanted) low = middle;
-    else high = middle - 1;
+    low = count > wanted ? middle : low, high = count > wanted ? high : middle - 1;
   }
   return low;
 }

@@ -6,7 +6,7 @@
 namespace lit_shift::cpu {
 
 constexpr Index kHashRows = 16;
-constexpr Index kScanSamples = 8;  // share a pass over the codes
+constexpr Index kScanSamples = 16;  // share a pass over the codes
 constexpr std::uint8_t kNoWinner = 255;
 constexpr std::int32_t kNoScore = INT32_MIN;
 
@@ -32,15 +32,22 @@ struct Shortlist {
   std::int32_t lucky;
 };
 
+// Where a sample's 16 levels for a section lie. Those of four sections share a cache line.
+constexpr Index table_offset(Index sample, Index section) {
+  return (section / 4 * kScanSamples + sample) * 64 + section % 4 * 16;
+}
+
+using BlockSums = std::int32_t (*)[CodeLayout::kBlock];  // for each sample
+
 // Offers to lists[s] each class of the blocks [first, last). Its score is Quantiser::score of the sum
-// over its codes c of tables[c][s][low nibble] and tables[c][s][16 + high nibble].
+// over the sections of the sample's level at the class's winner.
 struct Scan {
   CodeLayout layout;
   const std::uint8_t* codes;
   Terms terms;
   bool sampling;
   Index samples, first, last;
-  const std::uint8_t* tables;  // [per_row, kScanSamples, 32]
+  const std::uint8_t* tables;  // on a cache line, and zero where there is no level
   const Quantiser* quantisers;
   Shortlist* lists;
 };
@@ -57,7 +64,7 @@ struct WtaMicro {
   // `levels` has room for 16 more.
   Quantiser (*quantise)(const float* x, Index n, bool absolute, std::uint8_t* levels);
   void (*scan)(const Scan&);
-  // Offers the classes [first, last). Like the arrays below, `scores` has room for 16 more.
+  // Offers the classes [first, last). Like the arrays below, `scores` has room for 64 more.
   void (*offer)(const std::int32_t* scores, Index first, Index last, Shortlist&);
   // Raises the bounds to about those of so many best scores and keys. `keys` is a workspace.
   void (*narrow)(Shortlist&, Index best_scores, Index best_keys, std::int32_t* keys);

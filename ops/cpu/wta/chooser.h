@@ -63,19 +63,24 @@ class Chooser {
     std::int32_t next_key = kNoScore;
     if (sampling_.count) {
       micro().wta.sampling_keys(list, keys_);
-      for (Index n = 0; n < size; ++n) keys_[n] = taken_[n] ? kNoScore : keys_[n];
+      withdraw_taken_keys(size);
       take_best(sample, list, keys_, sampling_.count, kDrawn);
-      for (Index n = 0; n < size; ++n) next_key = std::max(next_key, taken_[n] ? kNoScore : keys_[n]);
+      withdraw_taken_keys(size);
+      for (Index n = 0; n < size; ++n) next_key = std::max(next_key, +keys_[n]);
     }
 
-    // From here on, keys_ holds the places of the active classes.
-    for (Index n = 0, count = 0; n < size; ++n) keys_[count] = n, count += taken_[n] != kLeft;
-    for (Index a = 0; a < choice_.count; ++a) choice_.active[sample * choice_.count + a] = list.classes[keys_[a]];
+    const Index count = choice_.count;
+    Index* active = choice_.active + sample * count;
+    for (Index n = 0, a = 0; a < count; ++n)
+      active[a] = list.classes[n], list.scores[a] = list.scores[n], keys_[a] = taken_[n], a += taken_[n] != kLeft;
     if (!sampling_.count) return;
-    const bool all = choice_.count == choice_.classes;
-    for (Index a = 0; a < choice_.count; ++a) {
-      const float drawn = all ? 1 : sampling_.probability(list.scores[keys_[a]], next_key);
-      sampling_.probabilities[sample * choice_.count + a] = std::max<float>(drawn, taken_[keys_[a]] == kCertain);
+    const Sampling sampling = sampling_;
+    float* probabilities = sampling.probabilities + sample * count;
+    if (count == choice_.classes) return void(std::fill_n(probabilities, count, 1));
+    for (Index a = 0; a < count; ++a) probabilities[a] = sampling.probability(list.scores[a], next_key);
+    for (Index a = 0; a < count; ++a) {
+      const float drawn = probabilities[a];
+      probabilities[a] = keys_[a] == kCertain ? 1 : drawn;
     }
   }
 
@@ -88,6 +93,14 @@ class Chooser {
   void narrow(Index i) {
     micro().wta.narrow(lists[i], certain_, best_keys_, keys_);
     limits_[i] = std::max(limits_[i], 2 * lists[i].size);
+  }
+
+  // Written so that the compiler vectorises it; a branch here would be a coin toss.
+  void withdraw_taken_keys(Index size) {
+    for (Index n = 0; n < size; ++n) {
+      const std::int32_t key = keys_[n];
+      keys_[n] = taken_[n] ? kNoScore : key;
+    }
   }
 
   void force(Shortlist& list, Index label) const {

@@ -16,8 +16,10 @@ class LookupTile {
              Terms terms, bool sampling)
       : windows_(windows),
         levels_(windows.width + 16),
-        tables_(layout.per_row * kScanSamples * 32),
-        scan_{layout, codes, terms, sampling, 0, 0, 0, tables_.data(), quantisers_, nullptr} {}
+        tables_(table_bytes(windows)),
+        scan_{layout, codes, terms, sampling, 0, 0, 0, tables_.at(), quantisers_, nullptr} {
+    std::fill_n(tables_.at(), table_bytes(windows), 0);
+  }
 
   void load(const float* x, Index samples) {
     scan_.samples = samples;
@@ -27,7 +29,7 @@ class LookupTile {
       quantisers_[i] = micro().wta.quantise(x + i * w.width, w.width, scan_.sampling, levels_.at());
       Index sum = 0;
       for (Index s = 0; s < w.sections; ++s) {
-        std::uint8_t* table = tables_.data() + (s / 2 * kScanSamples + i) * 32 + s % 2 * 16;
+        std::uint8_t* table = tables_.at(table_offset(i, s));
         for (Index e = 0; e < w.window; ++e) sum += table[e] = levels[w.coordinates[s * w.window + e]];
       }
       quantisers_[i].chance = sum / w.window;
@@ -45,9 +47,10 @@ class LookupTile {
   }
 
  private:
+  static Index table_bytes(const Windows& w) { return table_offset(0, ceil_div(w.sections, 4) * 4); }
+
   Windows windows_;
-  Scratch<std::uint8_t> levels_;
-  std::vector<std::uint8_t> tables_;
+  Scratch<std::uint8_t> levels_, tables_;
   Quantiser quantisers_[kScanSamples];
   Scan scan_;
 };
@@ -89,7 +92,7 @@ void select_by_votes(const CodeLayout& layout, const std::int16_t* keys, const T
                      const Choice& choice) {
   const std::uint32_t classes = tables.classes;
   parallel(choice.batch, [&](Index, Index begin, Index end) {
-    Scratch<std::int32_t> votes(classes + 16);
+    Scratch<std::int32_t> votes(classes + 64);
     Chooser chooser(choice, {}, 1);
     std::vector<std::pair<const std::int32_t*, const std::int32_t*>> buckets;
     for (Index sample = begin; sample < end; ++sample) {
