@@ -32,5 +32,8 @@ void sparse_weight_norms(const Pairs&, const float* grad, const float* x, float*
 template <class T>
 void sparse_sgd(const Pairs&, const float* grad, const float* x, Descent, T* weight, T* momentum,
                 bool* dirty);
+template <class T>
+void sparse_adamw(const Pairs&, const float* grad, const float* x, Adam, T* weight, T* exp_avg,
+                  T* exp_avg_sq, bool* dirty);
 
 }  // namespace lit_shift::cuda

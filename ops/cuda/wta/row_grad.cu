@@ -96,8 +96,8 @@ LIT_SHIFT_DEVICE bool add_class(Stretch<kCount>& sum, const Tree& tree, Index la
   }
 }
 
-// Gives each touched row's gradient to `use`: as `stretch(at, left, sum)` for each stretch of the
-// row, which starts at the weight's element `at`, and then `row(label)`.
+// One warp gives a touched row's gradient to `use`: it calls `start(label)`, then `stretch(at, left,
+// sum)` for each stretch of the row, which starts at the weight's element `at`, and then `finish(label)`.
 template <int kCount, class Use>
 LIT_SHIFT_KERNEL rows_kernel(const Tree tree, Use use) {
   using Row = Stretch<kCount>;
@@ -109,31 +109,34 @@ LIT_SHIFT_KERNEL rows_kernel(const Tree tree, Use use) {
     Row sum;
     const int left = Row::left(tree.width, first);
     if (!add_class(sum, tree, label, begin, first, left)) return;
+    if (first == 0) use.start(label);
     use.stretch(label * tree.width + first, left, sum);
   }
-  use.row(label);
+  use.finish(label);
 }
 
 template <class T>
 struct Write {
   T* dw;
 
+  LIT_SHIFT_DEVICE void start(Index) const {}
   template <class Row>
   LIT_SHIFT_DEVICE void stretch(Index at, int left, const Row& sum) const { sum.write(dw + at, left); }
-  LIT_SHIFT_DEVICE void row(Index) const {}
+  LIT_SHIFT_DEVICE void finish(Index) const {}
 };
 
 struct Square {
   float* norms;
   float squares = 0;
 
+  LIT_SHIFT_DEVICE void start(Index) const {}
   template <class Row>
   LIT_SHIFT_DEVICE void stretch(Index, int left, const Row& sum) {
     LIT_SHIFT_UNROLL for (int i = 0; i < Row::kValues; ++i) {
       squares += Row::column(i / (Row::kValues / Row::kLoads)) < left ? sum.values[i] * sum.values[i] : 0;
     }
   }
-  LIT_SHIFT_DEVICE void row(Index label) const {
+  LIT_SHIFT_DEVICE void finish(Index label) const {
     const float total = across_lanes(squares);
     if (lane() == 0) norms[label] = total;
   }
@@ -145,6 +148,7 @@ struct Descend {
   T *weight, *momentum;
   bool* dirty;
 
+  LIT_SHIFT_DEVICE void start(Index) const {}
   template <class Row>
   LIT_SHIFT_DEVICE void stretch(Index at, int left, const Row& sum) const {
     Row w = Row::of(weight + at, left), m = momentum ? Row::of(momentum + at, left) : Row{};
@@ -156,15 +160,42 @@ struct Descend {
     w.write(weight + at, left);
     if (momentum) m.write(momentum + at, left);
   }
-  LIT_SHIFT_DEVICE void row(Index label) const {
+  LIT_SHIFT_DEVICE void finish(Index label) const {
     if (lane() == 0) dirty[label] = true;
   }
 };
 
-// `use` touches the matrices `first` and `second`, of type T.
+template <class T>
+struct AdamStep {
+  Adam rule;
+  T *weight, *exp_avg, *exp_avg_sq;
+  bool* dirty;
+  AdamRow r = {};
+
+  LIT_SHIFT_DEVICE void start(Index label) { r = rule.row(rule.last_steps[label]); }
+  template <class Row>
+  LIT_SHIFT_DEVICE void stretch(Index at, int left, const Row& sum) const {
+    Row w = Row::of(weight + at, left), m = Row::of(exp_avg + at, left), v = Row::of(exp_avg_sq + at, left);
+    LIT_SHIFT_UNROLL for (int i = 0; i < Row::kValues; ++i) {
+      float &value = w.values[i], &mean = m.values[i], &square = v.values[i];
+      const float coasted = r.coast * mean / (sqrtf(square) * r.old_correction + r.eps);
+      value = r.keep * value - (r.coast != 0 && square != 0 ? coasted : 0);
+      mean = r.fade1 * mean + r.share1 * sum.values[i];
+      square = r.fade2 * square + r.share2 * sum.values[i] * sum.values[i];
+      value -= r.rate * mean / (sqrtf(square) * r.correction + r.eps);
+    }
+    w.write(weight + at, left), m.write(exp_avg + at, left), v.write(exp_avg_sq + at, left);
+  }
+  LIT_SHIFT_DEVICE void finish(Index label) const {
+    __syncwarp();  // every lane has read the row's last step
+    if (lane() == 0) rule.last_steps[label] = *rule.step, dirty[label] = true;
+  }
+};
+
+// `use` touches the matrices `first`, `second` and `third`, of type T.
 template <class T, class Use>
 void each_row(const Pairs& s, const float* grad, const float* x, Use use, const T* first = nullptr,
-              const T* second = nullptr) {
+              const T* second = nullptr, const T* third = nullptr) {
   if (s.size() == 0) return;
   if (!s.by_class) throw std::runtime_error("the pairs' order by class is missing");
   const Index above = s.size() / (kWarp - 1);
@@ -175,7 +206,7 @@ void each_row(const Pairs& s, const float* grad, const float* x, Use use, const 
     for (Index below = 0, size = s.size(); below == 0 || size >= kWarp; below += size, size /= kWarp)
       launch(tree_kernel<n.value>, ceil_div(size, kThreads), 0, s, grad, tree, below, size);
   });
-  by_alignment<T>(s.width, {x, first, second}, [&](auto n) {
+  by_alignment<T>(s.width, {x, first, second, third}, [&](auto n) {
     launch(rows_kernel<n.value, Use>, ceil_div(s.size(), kWarps), 0, tree, use);
   });
 }
@@ -199,9 +230,17 @@ void sparse_sgd(const Pairs& s, const float* grad, const float* x, Descent rule,
   each_row<T>(s, grad, x, Descend<T>{rule, weight, momentum, dirty}, weight, momentum);
 }
 
-#define INSTANTIATE(T)                                                            \
-  template void sparse_weight_grad(const Pairs&, const float*, const float*, T*); \
-  template void sparse_sgd(const Pairs&, const float*, const float*, Descent, T*, T*, bool*);
+template <class T>
+void sparse_adamw(const Pairs& s, const float* grad, const float* x, Adam rule, T* weight, T* exp_avg,
+                  T* exp_avg_sq, bool* dirty) {
+  each_row<T>(s, grad, x, AdamStep<T>{rule, weight, exp_avg, exp_avg_sq, dirty}, weight, exp_avg,
+              exp_avg_sq);
+}
+
+#define INSTANTIATE(T)                                                                        \
+  template void sparse_weight_grad(const Pairs&, const float*, const float*, T*);             \
+  template void sparse_sgd(const Pairs&, const float*, const float*, Descent, T*, T*, bool*); \
+  template void sparse_adamw(const Pairs&, const float*, const float*, Adam, T*, T*, T*, bool*);
 LIT_SHIFT_EACH_TYPE(INSTANTIATE)
 
 }  // namespace lit_shift::cuda
