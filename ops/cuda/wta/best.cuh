@@ -8,6 +8,7 @@ namespace lit_shift::cuda {
 
 // The score above, and below it the rank reversed. Zero is less than any class's key.
 using Key = unsigned long long;
+constexpr Key kNever = ~Key{};  // a threshold that no class reaches
 
 LIT_SHIFT_DEVICE Key key_of(std::int32_t score, unsigned rank) {
   return Key(unsigned(score) ^ 0x80000000u) << 32 | ~rank;
@@ -84,14 +85,13 @@ LIT_SHIFT_DEVICE void sort_rising(T* values, unsigned size) {
   __syncthreads();
 }
 
-// Writes label(i) for the `wanted` highest of key(i), i < size, in rising order.
-template <class KeyOf, class Label>
-LIT_SHIFT_DEVICE void write_best(Index size, unsigned wanted, KeyOf key, Label label, Index* out) {
+// Writes label(i) for the `wanted` of i < size that are `chosen`, in rising order. `taken` must be zero.
+template <class Chosen, class Label>
+LIT_SHIFT_DEVICE void write_rising(Index size, unsigned wanted, Chosen chosen, Label label, Index* out) {
   auto& counters = shared<Counters>();
-  const Key bound = bound_of_best(size, wanted, key);
   const bool fits = wanted <= Counters::kSorted;
   for (Index i = threadIdx.x; i < size; i += kThreads)
-    if (key(i) >= bound)
+    if (chosen(i))
       if (const unsigned slot = atomicAdd(&counters.taken, 1u); slot < wanted) {
         if (fits) counters.labels[slot] = label(i);
         else out[slot] = label(i);

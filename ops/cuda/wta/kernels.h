@@ -16,7 +16,7 @@ void fill_tables(const CodeLayout&, const std::int16_t* codes, const Tables&);
 
 // lookup.cu, votes.cu
 void select_by_lookup(const Windows&, const CodeLayout&, const float* x, const std::uint8_t* codes,
-                      Terms, const Choice&);
+                      Terms, const Choice&, const Sampling&);
 void select_by_votes(const CodeLayout&, const std::int16_t* keys, const Tables&, const Choice&);
 
 // sparse.cu

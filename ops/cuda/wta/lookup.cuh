@@ -53,10 +53,14 @@ constexpr Index level_offset(Index sample, unsigned column) {
   return sample / 16 * 16 * kDepth + column / 32 * 512 + lane * 16 + word * 4 + column % 4;
 }
 
+// Classes are ranked by their scores, and under sampling once more with noise; see `Sampling::key`.
+enum Ranking { kByScore, kWithNoise };
+
 struct Sample {
   Quantiser quantiser;
   unsigned first_rank;  // that of class 0
-  Key threshold;        // a candidate's key reaches it
+  unsigned hash;        // for its noise
+  Key thresholds[2];    // by ranking; a candidate reaches either
 };
 
 struct __align__(8) Candidate {
@@ -72,6 +76,7 @@ struct Lookup {
   const std::uint8_t* codes;
   Terms terms;
   Choice choice;
+  Sampling sampling;
   unsigned reciprocal;     // multiplier * 2^32 / classes
   unsigned tiles, parts;   // part p scans tiles p, p + parts, ...
   unsigned stride;         // the survey takes every so many tiles
@@ -81,10 +86,11 @@ struct Lookup {
   Sample* samples;         // [batch]
   std::uint8_t* levels;
   unsigned* tables;        // [chunks, kTableSize]
-  Key* group_keys;         // [batch, groups()]: one key of each surveyed group
+  Key* group_keys;         // [batch, rankings(), groups()]: one key of each surveyed group
   Candidate* lists;        // [batch, parts, capacity]
   unsigned* found;         // [batch, parts]; above `capacity` where a list has overflowed
 
+  constexpr unsigned rankings() const { return sampling.count ? 2 : 1; }
   constexpr Index groups() const { return ceil_div(tiles, stride) * (kTileClasses / kGroup); }
   constexpr Index slab_bytes() const { return ceil_div(batch, kWarpSamples) * kWarpSamples * kDepth; }
 
@@ -100,6 +106,12 @@ struct Lookup {
     unsigned rank = label * unsigned(choice.multiplier) - __umulhi(label, reciprocal) * classes;
     rank = min(rank, rank - classes) + sample.first_rank;
     return key_of(score, min(rank, rank - classes));
+  }
+
+  // The key of the same class in the ranking kWithNoise.
+  LIT_SHIFT_DEVICE Key with_noise(const Sample& sample, unsigned class_hash, Key key) const {
+    const std::int32_t noise = Sampling::noise(sample.hash * class_hash);
+    return key_of(sampling.key(score_of(key), noise), ~unsigned(key));
   }
 };
 

@@ -13,7 +13,7 @@ namespace lit_shift::cuda {
 
 struct TileBuffer {
   Words<16> counts[(kDepth / 16 + 1) * kTileClasses];
-  Words<8> terms[2][4][4];  // gains and priors, by i and g / 2
+  Words<8> terms[3][4][4];  // gains, priors and the classes' hashes, by i and g / 2
 };
 
 struct ScanMemory {
@@ -50,14 +50,23 @@ struct TileSums {
 // kTame, such a score is at most -kTame. So a higher threshold is safe to test on the estimate.
 constexpr float kSlack = 128, kTame = kLargestTerm / 2;
 
+// Twice `Sampling::noise`'s float. A product is odd, so the subtraction drops the same bit as the shift.
+LIT_SHIFT_DEVICE unsigned uniform_bits(unsigned product) { return __float_as_uint(float(product - 1)); }
+
+// The noise is at most kNoiseOrigin - 2 * noise_steps(bits), which spares a second conversion.
+constexpr std::int32_t kNoiseOrigin = Sampling::kNoiseOfZero + Sampling::kOctave + (1 << 24);
+LIT_SHIFT_DEVICE float noise_steps(unsigned bits) {
+  return __uint_as_float(__funnelshift_r(bits, 0x4b, 8));  // 2^23 + bits / 256
+}
+
 // A step's place: its tile, its chunk, and that chunk's first code and slab.
 struct Cursor {
   unsigned tile, chunk, code, slab;
 };
 
 // One thread's part in a scan. With kSurvey it writes `group_keys`, and otherwise `lists`.
-// kOneChunk spares a tile's only chunk the cursor's arithmetic.
-template <bool kSurvey, bool kOneChunk>
+// kOneChunk spares a tile's only chunk the cursor's arithmetic, and has kDraws say whether it samples.
+template <bool kSurvey, bool kOneChunk, bool kDraws>
 struct Scanner {
   const Lookup& job;
   ScanMemory& memory;
@@ -66,9 +75,12 @@ struct Scanner {
   TileSums sums;
   unsigned fetched[2] = {}, fetched_term = 0;
   int chance[4];
-  float scale[4], bar[4];
+  float scale[4], bar[4];  // the scale is that of the gains under sampling, and else of the priors
+  float noisy_bar[4];
+  unsigned hash[4], lucky_bits[4];
   unsigned unfiltered = 0;  // bits for the sums' numbers
 
+  LIT_SHIFT_DEVICE bool draws() const { return kOneChunk ? kDraws : job.sampling.count > 0; }
   static LIT_SHIFT_DEVICE unsigned lane() { return threadIdx.x % kWarp; }
   // A thread counts this code of a chunk and the next, for the classes g = lane % 8.
   static LIT_SHIFT_DEVICE unsigned own_code() { return threadIdx.x / 8 * 2; }
@@ -93,9 +105,15 @@ struct Scanner {
   LIT_SHIFT_DEVICE void load_samples() {
     LIT_SHIFT_UNROLL for (int r = 0; r < 4; ++r) {
       const Sample& sample = memory.samples[own_sample(r)];
-      chance[r] = sample.quantiser.chance, scale[r] = sample.quantiser.scale;
-      bar[r] = float(score_of(sample.threshold)) - kSlack;
-      unfiltered |= bar[r] > -kTame ? 0 : 0xffu << 8 * r;
+      const Quantiser& q = sample.quantiser;
+      chance[r] = q.chance, scale[r] = draws() ? q.gain_scale : q.prior_scale, hash[r] = sample.hash;
+      bar[r] = float(score_of(sample.thresholds[kByScore])) - kSlack;
+      const Index key = score_of(sample.thresholds[kWithNoise]), lucky = job.sampling.lucky;
+      noisy_bar[r] = float(key - kNoiseOrigin - Index(kSlack));
+      // Where the threshold is itself a lucky key, it takes more noise than `lucky` to reach it.
+      const Index enough = min(max(lucky + 1, key - Sampling::kLuckyScore), Index{Sampling::kNoiseOfZero});
+      lucky_bits[r] = (Sampling::kNoiseOfZero + Sampling::kOctave + 1 - enough) << 7;
+      unfiltered |= bar[r] > -kTame && (!draws() || noisy_bar[r] > -kTame) ? 0 : 0xffu << 8 * r;
     }
   }
 
@@ -127,7 +145,10 @@ struct Scanner {
   }
 
   LIT_SHIFT_DEVICE void count(Cursor at, TileBuffer& buffer) {
-    if (warp < 2) reinterpret_cast<unsigned*>(buffer.terms)[threadIdx.x] = fetched_term;
+    auto* terms = reinterpret_cast<unsigned*>(buffer.terms);
+    if (warp < 2) terms[threadIdx.x] = fetched_term;
+    if (warp == 2 && draws())
+      terms[threadIdx.x] = Sampling::odd_hash(class_in_tile(at.tile, lane() / 8, lane() % 8));
     if (own_code() >= codes_at(at)) return;
     // Byte i of `places` is the low byte of a winner's place in the table, and `row` has the others.
     const unsigned row = at.chunk * kTableSize + threadIdx.x / 8 * 16;
@@ -178,81 +199,125 @@ struct Scanner {
     }
   }
 
+  struct Scored {
+    unsigned label, hash;
+    std::int32_t score;
+  };
+
   // The class of sum number n, with its exact score.
-  LIT_SHIFT_DEVICE Candidate exact(unsigned tile, const TileBuffer& buffer, unsigned n, int sum) const {
+  LIT_SHIFT_DEVICE Scored exact(unsigned tile, const TileBuffer& buffer, unsigned n, int sum) const {
     const unsigned i = n / 2 % 4, g = lane() % 4 * 2 + n % 2;
     const unsigned* terms = reinterpret_cast<const unsigned*>(buffer.terms) + 8 * i + g;
-    const Quantiser less_chance{0, memory.samples[own_sample(n / 8)].quantiser.scale, 0};
-    return {class_in_tile(tile, i, g),
+    const Quantiser& q = memory.samples[own_sample(n / 8)].quantiser;
+    const Quantiser less_chance{0, 0, draws() ? q.gain_scale : 1, draws() ? 1 : q.prior_scale};
+    return {class_in_tile(tile, i, g), terms[2 * kTileClasses],
             less_chance.score(sum, __uint_as_float(terms[0]), __uint_as_float(terms[kTileClasses]))};
   }
 
   struct GroupTerms {
     float gain[kGroup], prior[kGroup];
+    unsigned hash[kGroup];
   };
 
   static LIT_SHIFT_DEVICE GroupTerms terms_in(const TileBuffer& buffer) {
     GroupTerms terms;
     LIT_SHIFT_UNROLL for (int i = 0; i < 4; ++i) {
       const Words<8> gains = buffer.terms[0][i][lane() % 4], priors = buffer.terms[1][i][lane() % 4];
+      const Words<8> hashes = buffer.terms[2][i][lane() % 4];
       LIT_SHIFT_UNROLL for (int e = 0; e < 2; ++e) {
         terms.gain[2 * i + e] = __uint_as_float(gains.words[e]);
         terms.prior[2 * i + e] = __uint_as_float(priors.words[e]);
+        terms.hash[2 * i + e] = hashes.words[e];
       }
     }
     return terms;
   }
 
-  // How far the estimate of sum number n lies above the bar.
-  LIT_SHIFT_DEVICE float lead(const GroupTerms& terms, int n) {
-    return fmaf(float(sums[n]), terms.gain[n % 8], fmaf(terms.prior[n % 8], scale[n / 8], -bar[n / 8]));
-  }
-
   // Of each group, the key of the class whose estimate is highest. Its number rides in the low bits.
+  template <Ranking kRanking>
   LIT_SHIFT_DEVICE void keep_best(unsigned tile, const TileBuffer& buffer) {
     const GroupTerms terms = terms_in(buffer);
     const unsigned group = tile / job.stride * (kTileClasses / kGroup) + lane() % 4;
     LIT_SHIFT_UNROLL for (int r = 0; r < 4; ++r) {
+      const float gain_scale = draws() ? scale[r] : 1, prior_scale = draws() ? 1 : scale[r];
       float best = -INFINITY;
       LIT_SHIFT_UNROLL for (int n = 0; n < kGroup; ++n) {
-        const float estimate = fmaf(float(sums[8 * r + n]), terms.gain[n], terms.prior[n] * scale[r]);
+        float estimate = fmaf(sums[8 * r + n] * terms.gain[n], gain_scale, terms.prior[n] * prior_scale);
+        if constexpr (kRanking == kWithNoise) {
+          const std::int32_t noise = Sampling::noise(hash[r] * terms.hash[n]);
+          estimate = noise + (noise > job.sampling.lucky ? Sampling::kLuckyScore : estimate);
+        }
         best = fmaxf(best, __uint_as_float((__float_as_uint(estimate) & ~7u) | n));
       }
       const unsigned n = __float_as_uint(best) % kGroup, own = own_sample(r);
-      const auto [label, score] = exact(tile, buffer, 8 * r + n, sums.select<kGroup>(8 * r, n));
+      const Scored c = exact(tile, buffer, 8 * r + n, sums.select<kGroup>(8 * r, n));
+      Key key = job.key(memory.samples[own], c.label, c.score);
+      if constexpr (kRanking == kWithNoise) key = job.with_noise(memory.samples[own], c.hash, key);
       if (first_sample + own < job.batch)
-        job.group_keys[(first_sample + own) * job.groups() + group] =
-            label < unsigned(job.choice.classes) ? job.key(memory.samples[own], label, score) : 0;
+        job.group_keys[((first_sample + own) * job.rankings() + kRanking) * job.groups() + group] =
+            c.label < unsigned(job.choice.classes) ? key : 0;
     }
   }
 
-  LIT_SHIFT_DEVICE void keep_candidates(unsigned tile, const TileBuffer& buffer) {
-    const GroupTerms terms = terms_in(buffer);
+  // Bits for the sums whose estimates lie below the bar.
+  LIT_SHIFT_DEVICE unsigned ruled_out(const GroupTerms& terms) {
     float gains = 0;
     LIT_SHIFT_UNROLL for (int n = 0; n < kGroup; ++n) gains += fabsf(terms.gain[n]);
     unsigned below[2] = {};
     LIT_SHIFT_UNROLL for (int n = 31; n >= 0; --n) {
-      below[n / 16] = __funnelshift_l(__float_as_uint(lead(terms, n)), below[n / 16], 1);
+      const float rest = fmaf(terms.prior[n % 8], scale[n / 8], -bar[n / 8]);
+      const float lead = fmaf(float(sums[n]), terms.gain[n % 8], rest);
+      below[n / 16] = __funnelshift_l(__float_as_uint(lead), below[n / 16], 1);
     }
     const bool tame = gains * float(kLevels * int(job.windows.sections)) <= kTame;
-    const unsigned ruled_out = tame ? below[0] | below[1] << 16 : 0;
-    for (unsigned left = ~ruled_out | unfiltered; left; left &= left - 1) {
+    return tame ? below[0] | below[1] << 16 : 0;
+  }
+
+  // The same for both rankings: noise lowers a class's bar, and enough of it passes any score. Here it
+  // is the priors that must be tame. They have no scale, so they can be raised as their terms are.
+  LIT_SHIFT_DEVICE unsigned ruled_out_with_noise(const GroupTerms& terms) {
+    float highest = 0;
+    unsigned passed[2] = {};
+    LIT_SHIFT_UNROLL for (int n = 0; n < kGroup; ++n) {
+      const float prior = fmaxf(terms.prior[n], -kLargestTerm);
+      highest = fmaxf(highest, prior);
+      LIT_SHIFT_UNROLL for (int r = 0; r < 4; ++r) {
+        const float estimate = fmaf(sums[8 * r + n] * terms.gain[n], scale[r], prior);
+        const unsigned bits = uniform_bits(hash[r] * terms.hash[n]);
+        const float lowered = fminf(bar[r], fmaf(noise_steps(bits), 2, noisy_bar[r]));
+        if ((estimate >= lowered) | (bits < lucky_bits[r])) passed[r % 2] |= 1u << (8 * r + n);
+      }
+    }
+    return highest <= kTame ? ~(passed[0] | passed[1]) : 0;
+  }
+
+  LIT_SHIFT_DEVICE void keep_candidates(unsigned tile, const TileBuffer& buffer) {
+    const GroupTerms terms = terms_in(buffer);
+    const unsigned skipped = draws() ? ruled_out_with_noise(terms) : ruled_out(terms);
+    for (unsigned left = ~skipped | unfiltered; left; left &= left - 1) {
       const unsigned n = __ffs(left) - 1, own = own_sample(n / 8);
       const Sample& sample = memory.samples[own];
-      const Candidate c = exact(tile, buffer, n, sums.select<32>(0, n));
-      if (job.key(sample, c.label, c.score) >= sample.threshold && c.label < unsigned(job.choice.classes))
+      const Scored c = exact(tile, buffer, n, sums.select<32>(0, n));
+      const Key key = job.key(sample, c.label, c.score);
+      bool reaches = key >= sample.thresholds[kByScore];
+      if (draws()) reaches |= job.with_noise(sample, c.hash, key) >= sample.thresholds[kWithNoise];
+      if (reaches && c.label < unsigned(job.choice.classes))
         if (const unsigned slot = atomicAdd(memory.found + own, 1u); slot < job.capacity)
-          job.lists[((first_sample + own) * job.parts + part) * job.capacity + slot] = c;
+          job.lists[((first_sample + own) * job.parts + part) * job.capacity + slot] = {c.label, c.score};
     }
   }
 
   LIT_SHIFT_DEVICE void keep(unsigned tile, const TileBuffer& buffer) {
-    if constexpr (kSurvey) keep_best(tile, buffer);
-    else keep_candidates(tile, buffer);
+    if constexpr (kSurvey) {
+      keep_best<kByScore>(tile, buffer);
+      if (draws()) keep_best<kWithNoise>(tile, buffer);
+    } else {
+      keep_candidates(tile, buffer);
+    }
   }
 };
 
-template <bool kSurvey, bool kOneChunk>
+template <bool kSurvey, bool kOneChunk, bool kDraws = false>
 __global__ void __launch_bounds__(kThreads, 1) scan_kernel(const __grid_constant__ Lookup job) {
   // Neighbouring blocks take the same classes, and so find their codes in L2.
   const unsigned sample_blocks = gridDim.x / job.parts, part = blockIdx.x / sample_blocks;
@@ -262,13 +327,13 @@ __global__ void __launch_bounds__(kThreads, 1) scan_kernel(const __grid_constant
   const unsigned warp = __shfl_sync(0xffffffff, threadIdx.x / kWarp, 0);
   const bool multiplies = first_sample + warp * kWarpSamples < job.batch, late = warp >= kWarps / 2;
   auto& memory = shared<ScanMemory>();
-  Scanner<kSurvey, kOneChunk> scan{job, memory, warp, part, first_sample};
+  Scanner<kSurvey, kOneChunk, kDraws> scan{job, memory, warp, part, first_sample};
 
   Cursor now{part * (kSurvey ? job.stride : 1), 0, 0, 0}, next = scan.after(now);
   scan.fetch(now);
   if (multiplies) scan.load_levels(0);
   // No class reaches the threshold of a sample that is not there.
-  memory.samples[threadIdx.x] = sample < job.batch ? job.samples[sample] : Sample{{}, 0, ~Key{}};
+  memory.samples[threadIdx.x] = sample < job.batch ? job.samples[sample] : Sample{{}, 0, 0, {kNever, kNever}};
   memory.found[threadIdx.x] = 0;
   scan.clear(memory.buffers[0]), scan.clear(memory.buffers[1]);
   __syncthreads();

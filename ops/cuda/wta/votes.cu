@@ -22,10 +22,12 @@ LIT_SHIFT_KERNEL votes_kernel(const CodeLayout layout, const std::int16_t* keys,
   for (Index f = threadIdx.x; f < c.forced_count; f += kThreads)
     if (const Index n = c.forced[sample * c.forced_count + f]; 0 <= n && n < c.classes)
       votes[n] = kForcedScore;
-  // write_best begins with a barrier.
-  write_best(
-      c.classes, c.count, [&](Index n) { return key_of(votes[n], c.rank(sample, n)); },
-      [](Index n) { return n; }, c.active + sample * c.count);
+  // bound_of_best begins with a barrier.
+  const auto key = [&](Index n) { return key_of(votes[n], c.rank(sample, n)); };
+  const Key bound = bound_of_best(c.classes, c.count, key);
+  write_rising(
+      c.classes, c.count, [&](Index n) { return key(n) >= bound; }, [](Index n) { return n; },
+      c.active + sample * c.count);
 }
 
 }  // namespace
