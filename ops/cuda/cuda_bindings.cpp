@@ -3,6 +3,9 @@
 #include <torch/csrc/stable/accelerator.h>
 #include <torch/csrc/stable/ops.h>
 
+#include <stdexcept>
+#include <string>
+
 #include "../tensors.h"
 #include "shift/kernels.h"
 #include "wta/kernels.h"
@@ -46,11 +49,18 @@ void by_type(const Tensor& tensor, Body body) {
 
 cudaStream_t cuda::stream() { return static_cast<cudaStream_t>(Call::current->stream); }
 
-std::shared_ptr<void> cuda::allocate(Index bytes) {
-  const auto room = std::make_shared<Tensor>(
-      torch::stable::new_empty(Call::current->tensor, {bytes}, ScalarType::Byte));
-  return {room, room->data_ptr()};
+void cuda::fail(const char* message, const char* detail) {
+  throw std::runtime_error(std::string(message) + detail);
 }
+
+void cuda::refuse(const char* message) { throw std::invalid_argument(message); }
+
+cuda::Allocation::Allocation(Index bytes) {
+  const Tensor room = torch::stable::new_empty(Call::current->tensor, {bytes}, ScalarType::Byte);
+  data_ = room.data_ptr(), tensor_ = new Tensor(room);
+}
+
+cuda::Allocation::~Allocation() { delete static_cast<Tensor*>(tensor_); }
 
 }  // namespace lit_shift
 

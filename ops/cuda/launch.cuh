@@ -3,8 +3,7 @@
 #pragma once
 
 #include <algorithm>
-#include <stdexcept>
-#include <string>
+#include <type_traits>
 
 #include "runtime.h"
 
@@ -19,11 +18,6 @@ namespace lit_shift::cuda {
 
 constexpr int kThreads = 256, kWarp = 32, kWarps = kThreads / kWarp;
 constexpr Index kMostShared = 48 << 10;  // on any GPU; `Limits` has this one's
-
-inline void check(cudaError_t status) {
-  if (status != cudaSuccess)
-    throw std::runtime_error(std::string("lit_shift's CUDA kernels: ") + cudaGetErrorString(status));
-}
 
 // Of the current GPU.
 struct Limits {
@@ -51,7 +45,7 @@ constexpr bool kEarly = true;
 template <bool kStartsEarly = false, class... Parameters, class... Arguments>
 void launch(void (*kernel)(Parameters...), Index blocks, Index shared_bytes, Arguments... arguments) {
   if (blocks == 0) return;
-  if (blocks > INT32_MAX) throw std::runtime_error("the input needs more than 2^31 thread blocks");
+  if (blocks > INT32_MAX) fail("the input needs more than 2^31 thread blocks");
   // Always the GPU's limit, so that threads which launch one kernel cannot lower it for each other.
   if (shared_bytes > kMostShared)
     check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,

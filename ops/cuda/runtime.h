@@ -1,12 +1,13 @@
 // The stream and the scratch memory of the op that is running on this thread. cuda_bindings.cpp
 // takes both from torch, so no kernel source includes torch.
+//
+// nvcc parses a source five times for three architectures, so <memory> and <string> would take longer
+// than most files' kernels do. They stay in cuda_bindings.cpp too.
 #pragma once
 
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 #include <cuda_runtime.h>
-
-#include <memory>
 
 #include "../index.h"
 
@@ -14,17 +15,36 @@ namespace lit_shift::cuda {
 
 cudaStream_t stream();
 
+// These throw std::runtime_error and std::invalid_argument.
+[[noreturn]] void fail(const char* message, const char* detail = "");
+[[noreturn]] void refuse(const char* message);
+
+inline void check(cudaError_t status) {
+  if (status != cudaSuccess) fail("lit_shift's CUDA kernels: ", cudaGetErrorString(status));
+}
+
 // From torch's caching allocator. It may be dropped while kernels on the stream still use it.
-std::shared_ptr<void> allocate(Index bytes);
+class Allocation {
+ public:
+  explicit Allocation(Index bytes);
+  Allocation(Allocation&& other) noexcept : data_(other.data_), tensor_(other.tensor_) {
+    other.tensor_ = nullptr;
+  }
+  ~Allocation();
+  void* data() const { return data_; }
+
+ private:
+  void *data_, *tensor_;
+};
 
 template <class T>
 class Scratch {
  public:
-  explicit Scratch(Index size) : data_(allocate(size * sizeof(T))) {}
-  T* at(Index offset = 0) const { return static_cast<T*>(data_.get()) + offset; }
+  explicit Scratch(Index size) : memory_(size * sizeof(T)) {}
+  T* at(Index offset = 0) const { return static_cast<T*>(memory_.data()) + offset; }
 
  private:
-  std::shared_ptr<void> data_;
+  Allocation memory_;
 };
 
 }  // namespace lit_shift::cuda

@@ -78,7 +78,7 @@ void conv(const Layout& layout, const Step& step, T* workspace, const Limits& gp
 
   const Index rows = args.target.rows, quads = ceil_div(step.joined, kQuad);
   if (rows * quads > INT32_MAX - kThreads || Index(args.source.halo + 1) * args.source.pitch > INT32_MAX)
-    throw std::invalid_argument("the images are too large for a GPU's 32-bit offsets");
+    refuse("the images are too large for a GPU's 32-bit offsets");
   const Tiling tiling = choose_tiling(step, rows, kTensorCores, gpu);
   args.log_split = tiling.log_split, args.tile_units = tiling.units;
   args.sums_start = tiling.sums_start(step), args.shortcut_start = tiling.shortcut_start(step);
@@ -97,7 +97,7 @@ void blocks(const Layout& layout, bool tf32, T* workspace) {
   cudaFuncAttributes built;  // a new GPU may be running an older one's code
   check(cudaFuncGetAttributes(&built, folded_copy_kernel<T>));
   if (std::is_same_v<T, __nv_bfloat16> && built.ptxVersion < 80)
-    throw std::invalid_argument("a bfloat16 network needs kernels built for compute capability 8.0 or later");
+    refuse("a bfloat16 network needs kernels built for compute capability 8.0 or later");
   for (const Step& step : layout.program.steps.subspan(1)) {
     if (step.kind == kCopy) {
       const Map<T> source(layout, step.source, workspace), target(layout, step.target, workspace);

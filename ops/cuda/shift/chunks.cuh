@@ -83,7 +83,7 @@ struct Columns {
   Columns(Index batch, Index plane, int gap = 0)
       : pixels(plane), per_sample(ceil_div(plane, kChunk<T>) + gap), chunks(batch * per_sample.value) {
     if (std::max(batch * per_sample.value, plane) > INT32_MAX - (1 << 20))
-      throw std::runtime_error("on a GPU, one channel of the batch is limited to about 2^31 chunks");
+      fail("on a GPU, one channel of the batch is limited to about 2^31 chunks");
   }
 
   // Chunks past the end are empty.

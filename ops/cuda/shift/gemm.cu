@@ -266,7 +266,7 @@ SumsWorkspace gemm(const Packed<T>& weight, const Source& source, Index batch, c
   const Columns<T> columns(batch, epilogue.out.pixels, Source::kGap);
   const Index jobs = Index(w.groups) * slabs.count;
   const int team = batch ? team_size(jobs, ceil_div(columns.chunks, kColumnChunks)) : 0;
-  const SumsWorkspace moments(w.groups * w.rows, epilogue.measure ? team : 0);
+  SumsWorkspace moments(w.groups * w.rows, epilogue.measure ? team : 0);
   const Gemm<T> job{weight.values.at(), slabs, w.groups, w.depth, team, columns, epilogue, moments.sums, tf32};
   const int chunks = kTurnChunks + stages_on(limits().architecture, kStages) * job.stage_chunks();
   launch<kEarly>(gemm_kernel<T, Source>, jobs * team, chunks * sizeof(Chunk), job, source);

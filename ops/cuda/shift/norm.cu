@@ -49,7 +49,7 @@ LIT_SHIFT_SWEEP activate_kernel(const Sweep<T> sweep, const Normed<T> layer, con
 }  // namespace
 
 Scratch<Affine> affine_table(const Norm& norm, PartialSums moments, Index count) {
-  const Scratch<Affine> table(norm.channels);
+  Scratch<Affine> table(norm.channels);
   launch<kEarly>(affine_kernel, ceil_div(norm.channels, kWarps), 0, norm, moments, 1.0 / count, table.at());
   return table;
 }

@@ -135,7 +135,7 @@ void activate_grad(const Normed<T>& layer, const Planes<T>& grad, const Planes<T
 template <class T>
 Scratch<Affine> shifted_grad(const Normed<T>& layer, const Unshifted<T>& grad, LayerGrads grads,
                              const Planes<T>& dx) {
-  const Scratch<Affine> table(layer.norm.channels);
+  Scratch<Affine> table(layer.norm.channels);
   norm_grad(layer, FromShift<T>{grad, table.at()}, grads, dx);
   return table;
 }

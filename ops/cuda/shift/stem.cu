@@ -39,7 +39,7 @@ struct Patches {
 
   static Index size_of(const StemShape& s) {
     if (s.taps() * s.grid.out_pixels() > INT32_MAX)
-      throw std::runtime_error("on a GPU, a sample's 3x3 patches must have fewer than 2^31 elements");
+      fail("on a GPU, a sample's 3x3 patches must have fewer than 2^31 elements");
     return s.batch * s.taps() * s.grid.out_pixels();
   }
 };

@@ -231,8 +231,7 @@ void select_by_lookup(const Windows& windows, const CodeLayout& layout, const fl
                       const std::uint8_t* codes, Terms terms, const Choice& choice,
                       const Sampling& sampling) {
   if (choice.batch == 0) return;
-  if (reinterpret_cast<std::uintptr_t>(codes) % 4)
-    throw std::runtime_error("codes must be aligned to 4 bytes");
+  if (reinterpret_cast<std::uintptr_t>(codes) % 4) fail("codes must be aligned to 4 bytes");
   Lookup job{windows, layout, Columns::of(windows), x, codes, terms, choice, sampling};
   job.reciprocal = (choice.multiplier << 32) / choice.classes;
   job.tiles = 2 * layout.blocks();

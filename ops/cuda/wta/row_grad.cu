@@ -197,7 +197,7 @@ template <class T, class Use>
 void each_row(const Pairs& s, const float* grad, const float* x, Use use, const T* first = nullptr,
               const T* second = nullptr, const T* third = nullptr) {
   if (s.size() == 0) return;
-  if (!s.by_class) throw std::runtime_error("the pairs' order by class is missing");
+  if (!s.by_class) fail("the pairs' order by class is missing");
   const Index above = s.size() / (kWarp - 1);
   const Scratch<Addend> addends(s.size() + above);
   const Scratch<float> sums(above * s.width);

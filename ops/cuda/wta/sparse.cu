@@ -73,7 +73,7 @@ void sparse_linear(const Pairs& s, const float* x, const T* weight, const T* bia
 
 template <class T>
 void sparse_input_grad(const Pairs& s, const float* grad, const T* weight, float* dx) {
-  if (s.classes == 0 && s.size()) throw std::runtime_error("the weight has no rows");
+  if (s.classes == 0 && s.size()) fail("the weight has no rows");
   by_alignment<T>(s.width, {weight}, [&](auto n) {
     launch(input_grad_kernel<T, n.value>, s.batch * ceil_div(s.width, kWarp * n.value),
            kThreads * n.value * sizeof(float), s, grad, weight, dx);

@@ -1,7 +1,5 @@
 #include "graph.h"
 
-#include "../launch.cuh"
-
 namespace lit_shift::cuda {
 namespace {
 
