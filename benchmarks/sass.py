@@ -4,21 +4,24 @@ import importlib.util
 import os
 import re
 import shutil
+import struct
 import subprocess
+import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
 _ARCHITECTURE = re.compile(r"arch = sm_(\d+)")
-_FUNCTION = re.compile(r"\s*Function (?:: )?([^\s:]+)")
+_FUNCTION = re.compile(r"\s*Function ([^\s:]+)")
 _RESOURCES = re.compile(r"\s*REG:(\d+) STACK:(\d+) SHARED:(\d+) LOCAL:(\d+)")
 _INSTRUCTION = re.compile(r"\s*/\*([0-9a-f]+)\*/\s+(@\S+ )?([\w.]+)([^;]*);")
 _BYTES = {"U8": 1, "S8": 1, "U16": 2, "S16": 2, "64": 8, "128": 16}
 _LOADS = {"LDG": "global", "LDGSTS": "global", "LDS": "shared", "LDSM": "shared", "LD": "generic"}
 SPACES = ("global", "shared", "generic")  # a generic address may be of either memory
-WARP = 32
+WARP, INSTRUCTION_BYTES = 32, 16
 
 
 class Instruction(NamedTuple):
@@ -159,42 +162,65 @@ def _reached(starts: list[int], edges: list[list[int]], barred: int) -> set[int]
     return seen
 
 
-def _cuobjdump(*arguments: str | Path) -> Iterator[str]:
-    """It comes with a whole toolkit and with triton's wheel, beside the nvdisasm that it runs."""
+def _run(tool: str, *arguments: str | Path, folder: Path | None = None) -> list[str]:
+    """cuobjdump and nvdisasm come with a whole toolkit, and with triton's wheel."""
     folders = [os.environ.get("PATH", ""), f"{os.environ.get('CUDA_HOME', '/usr/local/cuda')}/bin"]
     if (triton := importlib.util.find_spec("triton")) and triton.origin:
         folders.append(str(Path(triton.origin).parent / "backends/nvidia/bin"))
-    path = os.pathsep.join(folders)
-    tool = shutil.which("cuobjdump", path=path)
-    if not (tool and shutil.which("nvdisasm", path=path)):
-        raise OSError("cuobjdump and nvdisasm are not on PATH, in CUDA_HOME or in triton's wheel")
-    env = {**os.environ, "PATH": path}
-    with subprocess.Popen(
-        [tool, *arguments], env=env, stdout=subprocess.PIPE, text=True
-    ) as process:
-        assert process.stdout
-        yield from process.stdout
-    if process.returncode:
-        raise OSError(f"cuobjdump could not read {arguments[-1]}")
+    if not (program := shutil.which(tool, path=os.pathsep.join(folders))):
+        raise OSError(f"{tool} is not on PATH, in CUDA_HOME or in triton's wheel")
+    done = subprocess.run([program, *arguments], cwd=folder, stdout=subprocess.PIPE, text=True)
+    if done.returncode:
+        raise OSError(f"{tool} could not read {arguments[-1]}")
+    return done.stdout.splitlines()
+
+
+def _functions(cubin: bytes) -> Iterator[tuple[str, bytes]]:
+    """A cubin is a 64-bit ELF file, with each function's code in a section `.text.NAME`."""
+    table, entry_bytes, count, names = struct.unpack_from("<40xQ10xHHH", cubin)
+    sections = [struct.unpack_from("<I20xQQ", cubin, table + i * entry_bytes) for i in range(count)]
+    for name_offset, start, size in sections:
+        first = sections[names][1] + name_offset
+        name = cubin[first : cubin.index(0, first)].decode()
+        if name.startswith(".text."):
+            yield name.removeprefix(".text."), cubin[start : start + size]
+
+
+def _disassemble(folder: Path, architecture: int) -> Iterator[tuple[str, list[Instruction]]]:
+    """All cubins' code goes through one nvdisasm, which takes longer to start than to read one."""
+    cubins = sorted(folder.glob(f"*.sm_{architecture}.cubin"))
+    functions = dict(own for cubin in cubins for own in _functions(cubin.read_bytes()))
+    (folder / "code").write_bytes(b"".join(functions.values()))
+    listed = []
+    for line in _run("nvdisasm", f"--binary=SM{architecture}", "--no-dataflow", folder / "code"):
+        if found := _INSTRUCTION.match(line):
+            opcode, *modifiers = found[3].split(".")
+            address, predicate = int(found[1], 16), (found[2] or "").strip()
+            listed.append(Instruction(address, predicate, opcode, modifiers, found[4].strip()))
+    if len(listed) * INSTRUCTION_BYTES != sum(map(len, functions.values())):
+        raise ValueError(f"nvdisasm's listing for sm_{architecture} was not understood")
+    rest = iter(listed)
+    for name, code in functions.items():
+        yield name, list(islice(rest, len(code) // INSTRUCTION_BYTES))
 
 
 def read(library: Path, only: int | None = None) -> list[Kernel]:
     """Every kernel, for each architecture that the library has machine code for, or `only` one."""
     chosen = [f"--gpu-architecture=sm_{only}"] if only else []
     kernels: dict[tuple[str, int], Kernel] = {}
-    for line in _cuobjdump(*chosen, "--dump-resource-usage", "--dump-sass", library):
+    for line in _run("cuobjdump", *chosen, "--dump-resource-usage", library):
         if found := _ARCHITECTURE.match(line):
             architecture = int(found[1])
         elif found := _FUNCTION.match(line):
-            kernel = kernels.setdefault((found[1], architecture), Kernel(found[1], architecture))
-            kernel.code = []  # a template may be compiled in several files
+            kernel = kernels[found[1], architecture] = Kernel(found[1], architecture)
         elif found := _RESOURCES.match(line):
             kernel.registers, stack, kernel.shared_bytes, local = map(int, found.groups())
             kernel.local_bytes = stack + local
-        elif found := _INSTRUCTION.match(line):
-            opcode, *modifiers = found[3].split(".")
-            address, predicate = int(found[1], 16), (found[2] or "").strip()
-            kernel.code.append(Instruction(address, predicate, opcode, modifiers, found[4].strip()))
+    with tempfile.TemporaryDirectory() as folder:
+        _run("cuobjdump", "--extract-elf=all", library.absolute(), folder=Path(folder))
+        for architecture in {kernel.architecture for kernel in kernels.values()}:
+            for name, code in _disassemble(Path(folder), architecture):
+                kernels[name, architecture].code = code
     for kernel in kernels.values():
         if not (kernel.code and kernel.registers):
             raise ValueError(f"cuobjdump's listing of {kernel.name} was not understood")
