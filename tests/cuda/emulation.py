@@ -1,6 +1,7 @@
 """Builds ops/cuda/ for the CPU, under AddressSanitizer, and puts it in the place of the kernels."""
 
 import os
+import shutil
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -11,25 +12,31 @@ from lit_shift.native import backend, build, loaders
 
 EMULATOR = Path(__file__).parent / "emulator"
 TORCH = Path(torch.__file__).parent
+# Begins a child's program. By default, it spends a sixth of its time in the garbage collector.
+SELDOM_COLLECTS = "import atexit, gc; gc.set_threshold(500_000); atexit.register(gc.freeze)\n"
 CXX = os.environ.get("CXX", "g++")
 # The fibres' stacks are unknown to the sanitizer. GPUs fault on misaligned access, too.
 SANITIZED = ["-fsanitize=address,alignment", "-fno-sanitize-recover", "--param=asan-stack=0"]
+# These run no kernel's code. The fibres' jumps do not survive a higher level.
+OWN_FLAGS = {
+    "cuda_bindings.cpp": ["-O0"],
+    "layout.cpp": ["-O0"],
+    "graphs.cpp": ["-O0"],
+    "emulator.cpp": ["-O1", "-fno-semantic-interposition"],
+    "tensor_cores.cpp": ["-O3"],
+}
 
 
 def compile_all(sources, folder):
+    common = [CXX, *(f for f in build.FLAGS if f.startswith(("-std", "-D")))]
+    common += ["-fPIC", "-Wno-attributes", "-Wno-unknown-pragmas"]
+    common += ["-I", EMULATOR, "-isystem", TORCH / "include"]
+    checked, header = ["-O1", "-g1", *SANITIZED], shutil.copy(EMULATOR / "precompiled.h", folder)
+    subprocess.run([*common, *checked, "-x", "c++-header", header], check=True)
+
     def compile_one(source):
-        flags = ["-O1", "-g1", *SANITIZED] if source.suffix == ".cu" else ["-O1"]
-        flags += [f for f in build.FLAGS if f.startswith(("-std", "-D"))]
-        flags += [
-            "-fPIC",
-            "-Wno-attributes",
-            "-Wno-unknown-pragmas",
-            "-I",
-            EMULATOR,
-            "-isystem",
-            TORCH / "include",
-        ]
-        command = [CXX, *flags, "-x", "c++", "-c", source, "-o", folder / f"{source.stem}.o"]
+        flags = OWN_FLAGS.get(source.name, [*checked, "-include", header])
+        command = [*common, *flags, "-x", "c++", "-c", source, "-o", folder / f"{source.stem}.o"]
         subprocess.run(command, check=True)
 
     with ThreadPoolExecutor(os.cpu_count()) as pool:

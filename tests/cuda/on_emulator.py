@@ -14,6 +14,7 @@ import torch.nn.functional as F
 import lit_shift
 from lit_shift.functional import self_check
 from lit_shift.native import backend, build, first_use, loaders, schemas
+from tests.cuda.emulation import SELDOM_COLLECTS
 from tests.functional import test_gpu_shapes
 from tests.functional.test_blocks import chain, pair
 from tests.samples import TINY
@@ -73,7 +74,7 @@ def first_use_with(monkeypatch, tmp_path):
         monkeypatch.setitem(backend.LOADERS, "cpu", loader)
         monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
         with (
-            mock.patch.object(first_use, "IMPORT", first_use.IMPORT + planted),
+            mock.patch.object(first_use, "IMPORT", SELDOM_COLLECTS + first_use.IMPORT + planted),
             using_backend("auto"),
             warnings.catch_warnings(record=True) as caught,
             OpLog() as log,

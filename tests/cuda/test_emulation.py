@@ -10,6 +10,7 @@ from tests.support import ROOT, python
 
 SUITES = ["tests/functional", "tests/models/test_layers.py", "tests/cuda/on_emulator.py"]
 SUITES += ["tests/inference/test_cuda_kernels.py"]
+PYTEST = emulation.SELDOM_COLLECTS + "import pytest; raise SystemExit(pytest.main())"
 
 
 @pytest.fixture(scope="module")
@@ -20,7 +21,7 @@ def library(tmp_path_factory):
 def run_tests(library, *selection):
     options = ["-q", "--tb=short", "--capture=sys", "-p", "no:cacheprovider"]
     env = emulation.environment(library)
-    return python("-m", "pytest", *options, *selection, env=env, cwd=ROOT, timeout=900)
+    return python("-c", PYTEST, *options, *selection, env=env, cwd=ROOT, timeout=900)
 
 
 def test_the_op_tests_pass_on_the_emulator(library):
