@@ -12,11 +12,13 @@ from lit_shift.functional import wta_hash
 from lit_shift.functional.row_grad import Factors
 from lit_shift.functional.shift import shift_op, shift_reference
 from lit_shift.functional.shift_conv import shift_conv_op, shift_conv_reference
+from lit_shift.functional.sparse_adamw import Adam, Moments, sparse_adamw
 from lit_shift.functional.sparse_linear import sparse_linear_op, sparse_linear_reference
 from lit_shift.functional.sparse_sgd import Descent, sparse_sgd
+from lit_shift.functional.wta_sample import OCTAVE
 from lit_shift.functional.wta_select import Choice
+from tests.functional import test_wta_sample, test_wta_select
 from tests.functional.test_blocks import chain, pair
-from tests.functional.test_wta_select import select
 from tests.samples import TINY
 from tests.support import (
     HALF,
@@ -184,6 +186,74 @@ def test_selection_past_one_block_of_classes_and_of_features(classes, width, sec
     weight[:40].normal_()
     choice = Choice(classes, 20, torch.randint(classes, (9, 1)), (7, 5, 20))
     arguments = (torch.randn(9, width), weight, hasher, torch.rand(2, classes), choice)
-    active = select(*arguments)
+    active = test_wta_select.select(*arguments)
     with using_backend("reference"):
-        assert torch.equal(active, select(*arguments))
+        assert torch.equal(active, test_wta_select.select(*arguments))
+
+
+def assert_draws_as_the_reference(x, weight, sections, terms, count, drawn, floor):
+    forced = torch.randint(-1, len(weight), (len(x), 2)) if drawn + 2 <= count else None
+    test_wta_sample.assert_draws_as_the_reference(
+        *test_wta_sample.arguments(x, weight, sections, terms, count, drawn, floor, forced)
+    )
+
+
+@pytest.mark.parametrize(
+    ("batch", "classes", "width", "sections", "count", "drawn", "floor"),
+    [
+        (260, 300, 24, 6, 8, 4, 0.01),  # more samples than a block takes
+        (3, 700, 600, 141, 8, 4, 0.01),  # several chunks and slabs
+        (2, 5000, 24, 6, 2100, 1000, 0.01),  # more than are sorted in shared memory
+        (3, 9001, 24, 6, 30, 30, 0.3),  # none are certain, and the threshold is a lucky key
+    ],
+)
+def test_draws_past_a_block_and_a_chunk(batch, classes, width, sections, count, drawn, floor):
+    x, weight = torch.randn(batch, width), torch.randn(classes, width)
+    terms = torch.stack([torch.rand(classes) / sections, torch.randn(classes)]) * OCTAVE
+    assert_draws_as_the_reference(x, weight, sections, terms, count, drawn, floor)
+
+
+@pytest.mark.parametrize("prior", ["high where surveyed", "low where surveyed", "huge"])
+def test_draws_where_the_survey_misleads(prior):
+    priors = test_wta_select.PRIORS[prior](torch.arange(9001)) * 40
+    terms = torch.stack([torch.rand(9001) * OCTAVE / 4, priors])
+    assert_draws_as_the_reference(torch.randn(2, 24), torch.randn(9001, 24), 6, terms, 60, 30, 0)
+
+
+@pytest.mark.parametrize(
+    ("usual", "odd"),
+    [
+        ((0, 0), (1e12, -torch.inf)),  # the odd classes' priors are clamped, and cancel their sums
+        ((0, -5), (-1e12, 2.0**28)),  # or their sums' terms are
+        ((0, -(2.0**28)), (torch.nan, 0)),
+    ],
+)
+def test_draws_keep_classes_whose_scores_lie_above_their_estimates(usual, odd):
+    """Each pair is a gain and a prior."""
+    x, weight = torch.tensor([[0.0, 128] * 12]), torch.randn(9000, 24)
+    terms = torch.tensor([usual] * 9000).T.float().contiguous()
+    terms[:, 8::16] = torch.tensor(odd)[:, None]
+    weight[8::16] += x[0]
+    assert_draws_as_the_reference(x, weight, 6, terms, 60, 30, 1e-3)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("offset", [0, 1])
+def test_adamw_of_popular_classes_in_wide_rows(dtype, offset):
+    """Runs of 32 and of 1,024 pairs are added up ahead, and a row is two stretches or three.
+
+    Class 1's gradients are zero. Only the second moment starts at the offset.
+    """
+    active = torch.arange(4).repeat_interleave(torch.tensor([3, 70, 2100, 3])).view(64, -1)
+    factors = Factors(torch.randn(active.shape) * (active != 1), torch.randn(64, 520), active)
+    weight, exp_avg = torch.randn(2, 5, 520).to(dtype)
+    exp_avg_sq = (torch.rand(offset + 5 * 520) + 1).to(dtype)[offset:].view(5, 520)
+    ours = [weight, exp_avg, exp_avg_sq, torch.tensor(9.0), torch.tensor([8.0, 2, 3, 7, 1])]
+    exact, rule = [tensor.double() for tensor in ours], Adam(0.1, 0.9, 0.99, 1e-3, 0.1)
+    for grad, state in ((factors, ours), (factors.dense(weight.float()), exact)):
+        dirty = torch.zeros(5, dtype=torch.bool)
+        sparse_adamw(grad, rule, state[0], Moments(*state[1:]), dirty)
+        assert dirty.tolist() == [True, False, True, True, False]
+        assert state[-1].tolist() == [9, 2, 9, 9, 1]
+    for actual, expected in zip(ours, exact, strict=True):
+        assert_near(actual, expected, max(0.51 * torch.finfo(dtype).eps, 2e-5))
