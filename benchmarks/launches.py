@@ -16,6 +16,7 @@ import timm
 import torch
 
 import lit_shift
+from lit_shift.functional import wta_hash, wta_sample, wta_select
 from lit_shift.native import backend, loaders
 
 Step = Callable[[], object]
@@ -48,17 +49,32 @@ def head(half: torch.dtype) -> Step:
     return step
 
 
+def selection(_: torch.dtype) -> Step:
+    """The head's choice of classes: with sampling, as in training, and without, as in `topk`."""
+    classes, x = 1_000_000, torch.zeros(256, 512)
+    hasher = wta_hash.lookup_hasher(torch.zeros(128, 16, dtype=torch.int32))
+    choice = wta_select.Choice(classes, 256, None, (1, 0, 0))
+    given = (x, hasher, hasher.room_for_codes(classes), torch.zeros(2, classes), choice)
+
+    def step() -> None:
+        wta_sample.sample_by_lookup(*given, wta_sample.Sampling(128, 32e-6, torch.tensor(0)))
+        wta_select.select_by_lookup(*given)
+
+    return step
+
+
 def inference(_: torch.dtype) -> Step:
     """A first call, which launches what later ones replay as a graph."""
     model = timm.create_model("enhanced_addressnet_a")
     return lambda: lit_shift.optimize_for_inference(model)(torch.zeros(1, 3, 224, 224))
 
 
-# Those of gpu_steps and gpu_latency. The head's step includes a rehash.
+# Those of gpu_steps and gpu_latency, and both forms of the scan. The head's step includes a rehash.
 WORK: dict[str, Callable[[torch.dtype], Step]] = {
     "enhanced_addressnet_a": partial(training, "enhanced_addressnet_a", 256),
     "addressnet_20": partial(training, "addressnet_20", 128),
     "head": head,
+    "selection": selection,
     "inference": inference,
 }
 
