@@ -8,7 +8,6 @@ The second term is exact as of the last rehash. The estimates decide only how no
 """
 
 import math
-import os
 
 import torch
 import torch.distributed as dist
@@ -23,7 +22,7 @@ from lit_shift.wta.scoring import Lookup
 
 PER_LOGIT = OCTAVE / math.log(2)
 # About this share of the draws is uniform. That bounds the weight of a class that is underrated.
-UNIFORM = float(os.environ.get("UNIFORM", 0.25))
+UNIFORM = 0.25
 # The running mean forgets over about so many rows, and the gain is fitted on at most so many.
 MEMORY, FITTED_ROWS = 64, 32
 
@@ -56,7 +55,7 @@ class Sampler:
     def _fitted_gain(self, x: Tensor, weight: Tensor, spreads: Tensor) -> Tensor:
         """The least-squares factor from `spread * lookup` to the logit, on a few rows and classes.
 
-        It grows about threefold as the features come to lie along the rows.
+        It depends on how closely the features lie along the rows, so no constant would do.
         """
         lookup, classes = self.lookup, self.surveyed
         x = x[:: max(len(x) // FITTED_ROWS, 1)][:FITTED_ROWS] - self.mean
@@ -67,13 +66,8 @@ class Sampler:
         sums = F.embedding_bag(winners, x.T.contiguous(), mode="sum")
         estimates = ((sums - chance) * spreads[classes, None]).nan_to_num_(0, 0, 0)
         logits = ((weight[classes].float() - lookup.centre) @ x.T).nan_to_num_(0, 0, 0)
-        fit = (
-            ((estimates * logits).sum() / estimates.square().sum())
-            .nan_to_num_(0, 0, 0)
-            .clamp_(min=0)
-        )
-        self.fit = fit
-        return fit * float(os.environ.get("MULT", 1))
+        fit = (estimates * logits).sum() / estimates.square().sum()
+        return fit.nan_to_num_(0, 0, 0).clamp_(min=0)
 
     def draw(
         self, x: Tensor, choice: Choice, drawn: int, samples_seen: int

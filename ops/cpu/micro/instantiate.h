@@ -50,7 +50,7 @@ const NetworkMicro kNetwork = kNetworkOf<Pairs>;
 const Micro kMicro = {multiply,  correlate, sum_rows,  spread,         centre, activate, relu_grad,
                       norm_sums, norm_grad, subsample, subsample_grad, pool,   pool_grad,
                       {winners, quantise, scan, offer, narrow, sampling_keys, bound_of_best, dots, blend,
-                       descend, adamw, byte_dots},
+                       gather_blend, descend, adamw, byte_dots},
                       kNetworkOf<Floats>};
 #endif
 

@@ -48,21 +48,37 @@ LIT_SHIFT_INLINE void add_rows(const Blend& job, Index first, Index last, Index 
   }
 }
 
-// Four rows at a time, while the next four are fetched.
-void blend(const Blend& job, float* out) {
-  for (Index first = 0; first < job.count; first += 4) {
-    const Index last = std::min(first + 4, job.count), ahead = std::min(last + 4, job.count);
-    for_stretches(job.width, [&](Index i, auto lanes, auto vectors) LIT_SHIFT_LAMBDA {
-      constexpr int kVectors = decltype(vectors)::value;
-      for (Index r = last; r < ahead; ++r) fetch<kVectors>(job.rows[r] + i);
-      Vec acc[kVectors];
-      LIT_SHIFT_UNROLL for (int v = 0; v < kVectors; ++v) {
-        acc[v] = first ? lanes.load(out + i + v * kLanes) : Vec{};
-      }
-      add_rows(job, first, last, i, lanes, acc);
-      LIT_SHIFT_UNROLL for (int v = 0; v < kVectors; ++v) lanes.store(out + i + v * kLanes, acc[v]);
-    });
+// Adds the rows [first, last) to kVectors of `out`, while later rows are fetched.
+template <int kVectors, class Lanes>
+LIT_SHIFT_INLINE void blend_part(const Blend& job, Index first, Index last, Index i, Lanes lanes,
+                                 Index ahead, float* out) {
+  Vec acc[kVectors];
+  LIT_SHIFT_UNROLL for (int v = 0; v < kVectors; ++v) acc[v] = first ? lanes.load(out + i + v * kLanes) : Vec{};
+  for (Index r = first; r < last; ++r) {
+    if (r + ahead < job.count) fetch<kVectors>(job.rows[r + ahead] + i);
+    add_rows(job, r, r + 1, i, lanes, acc);
   }
+  LIT_SHIFT_UNROLL for (int v = 0; v < kVectors; ++v) lanes.store(out + i + v * kLanes, acc[v]);
+}
+
+// A pass takes at least four rows and about 12 kB, and fetches those of the next. A short row's sums
+// all stay in registers.
+void gather_blend(const Blend& job, float* out) {
+  constexpr int kWide = kRegisters / 2;
+  const Index rows = std::clamp<Index>(3072 / job.width, 4, 32), wide = job.width <= 768 ? job.width : 0;
+  for (Index first = 0; first < job.count; first += rows) {
+    const Index last = std::min(first + rows, job.count);
+    Index i = 0;
+    for (; i + kWide * kLanes <= wide; i += kWide * kLanes) blend_part<kWide>(job, first, last, i, Whole(), rows, out);
+    for (; i + 4 * kLanes <= job.width; i += 4 * kLanes) blend_part<4>(job, first, last, i, Whole(), rows, out);
+    for (; i < job.width; i += kLanes) blend_part<1>(job, first, last, i, Partial(job.width - i), rows, out);
+  }
+}
+
+void blend(const Blend& job, float* out) {
+  for_stretches(job.width, [&](Index i, auto lanes, auto vectors) LIT_SHIFT_LAMBDA {
+    blend_part<decltype(vectors)::value>(job, 0, job.count, i, lanes, job.count, out);
+  });
 }
 
 void descend(const Blend& job, Descent rule, float* w, float* m, Index next) {

@@ -75,7 +75,8 @@ struct WtaMicro {
   // out[i] = w . rows[i]. The row `next` is fetched meanwhile.
   void (*dots)(const float* w, const float* next, const float* const* rows, Index count,
                Index width, float* out);
-  void (*blend)(const Blend&, float* out);
+  void (*blend)(const Blend&, float* out);         // of rows that are in the cache
+  void (*gather_blend)(const Blend&, float* out);  // of rows that are scattered over memory
   // A step of SGD on one row, whose gradient is the blend. `m` may be null. The rows that start
   // `next` floats further on are fetched meanwhile.
   void (*descend)(const Blend&, Descent, float* w, float* m, Index next);
