@@ -14,7 +14,7 @@ from torch import Tensor
 
 from lit_shift.wta import seeded
 from lit_shift.wta.exact import exact_topk
-from lit_shift.wta.index import Index
+from lit_shift.wta.index import SearchIndex
 from lit_shift.wta.settings import MOST_SECTIONS, Settings
 
 HASH_COUNTS = (32, 64, 128, 192, 256, 384, 512, 1024)
@@ -32,7 +32,7 @@ class Calibration(NamedTuple):
     cost: float  # the estimated work, as a share of the dense layer's
 
 
-def recall_of(index: Index, x: Tensor, best: Tensor, count: int) -> float:
+def recall_of(index: SearchIndex, x: Tensor, best: Tensor, count: int) -> float:
     """The share of `best`, [rows, k], that is among its sample's `count` active classes."""
     size, found = max(PAIRS // count, 1), []
     for rows, wanted in zip(x.split(size), best.split(size), strict=True):
@@ -89,12 +89,12 @@ def calibrate(
         {min(max(round(2 ** (i / 4)), k), classes) for i in range(4 * classes.bit_length() + 1)}
     )
 
-    found: list[tuple[float, Settings, Index]] = []
+    found: list[tuple[float, Settings, SearchIndex]] = []
     for hashes in (h for h in HASH_COUNTS if h * base.sections <= MOST_SECTIONS):
         settings = dataclasses.replace(base, num_hashes=hashes, num_active=0)
         if found and _cost(settings, classes, width) >= found[0][0]:
             break
-        index = Index(settings, weight, bias)
+        index = SearchIndex(settings, weight, bias)
         enough = bisect.bisect_left(counts, goal, key=partial(recall_of, index, *tuning))
         settings = dataclasses.replace(settings, num_active=counts[enough])
         found = sorted(

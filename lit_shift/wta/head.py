@@ -19,7 +19,7 @@ from lit_shift.native import runs_elsewhere
 from lit_shift.wta.active import ActiveLogits
 from lit_shift.wta.calibration import Calibration, calibrate, race
 from lit_shift.wta.exact import exact_loss_terms
-from lit_shift.wta.index import Index, identity
+from lit_shift.wta.index import SearchIndex, TrainingIndex, identity
 from lit_shift.wta.labels import PADDING, Shown, class_indices
 from lit_shift.wta.loss import CrossEntropy
 from lit_shift.wta.restriction import Restriction
@@ -31,7 +31,8 @@ class Runtime:
     """What a head holds beside its weights and settings. A copy or a pickle starts afresh."""
 
     def __init__(self) -> None:
-        self.index: Index | None = None
+        self.index: TrainingIndex | None = None
+        self.search_index: SearchIndex | None = None
         self.shown: Shown | None = None
         self.optimizer: weakref.ref | None = None  # the optimizer that takes factored gradients
         self.watcher: Any = None  # called with each hashed training step's features and logits
@@ -44,7 +45,7 @@ class Runtime:
 
 
 def _forget_index(head: "WTAHashHead", *_: Any) -> None:
-    head.runtime.index = None
+    head.runtime.index = head.runtime.search_index = None
 
 
 class WTAHashHead(nn.Linear):
@@ -396,29 +397,21 @@ class WTAHashHead(nn.Linear):
         bias = self.bias
         return self.weight.detach().flatten(1), None if bias is None else bias.detach()
 
-    def _index(self, for_training: bool) -> Index:
-        weight, bias = self._layer()
-        index = self.runtime.index
-        # An index that has served evaluation may hold swapped-in weights, such as an EMA's.
-        if (
-            not index
-            or index.identity != identity(weight, bias)
-            or (for_training and not index.age)
-        ):
-            index = self.runtime.index = Index(self._settings, weight, bias, for_training)
-        elif not for_training:
-            index.make_current(weight, bias)
-        return index
-
     def _count(self, at_least: int) -> int:
         return self._settings.count(at_least, self.num_classes)
 
-    def _inference_index(self, exact: bool = False) -> Index | None:
+    def _inference_index(self, exact: bool = False) -> SearchIndex | None:
         """None where inference has to be exact."""
         if exact or not self.hashes or self._settings.exact_inference:
             return None
-        index = self._index(for_training=False)
-        return None if index.bias_dominates(self.weight, self.bias) else index
+        layer, index = self._layer(), self.runtime.search_index
+        if index and index.identity == identity(*layer):
+            index.make_current(*layer, self.samples_seen)
+        else:
+            index = self.runtime.search_index = SearchIndex(
+                self._settings, *layer, self.samples_seen
+            )
+        return None if index.bias_dominates(*layer) else index
 
     def _forced(self, shown: Shown, leading: torch.Size) -> Tensor:
         return shown.forced(leading, self.num_classes, self._count(1), self.weight.device)
@@ -426,8 +419,10 @@ class WTAHashHead(nn.Linear):
     def _draw(self, x: Tensor, count: int, forced: Tensor | None) -> tuple[Tensor, Tensor]:
         if not len(x):
             return x.new_empty(0, count, dtype=torch.int64), x.new_empty(0, count).float()
-        index = self._index(for_training=True)
-        index.begin_step(x, *self._layer())
+        layer, index = self._layer(), self.runtime.index
+        if not index or index.identity != identity(*layer):
+            index = self.runtime.index = TrainingIndex(self._settings, *layer)
+        index.begin_step(x, *layer)
         return index.draw(x, count, forced, self.samples_seen)
 
     def _train(self, x: Tensor, forced: Tensor | None) -> ActiveLogits:

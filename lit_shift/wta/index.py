@@ -7,7 +7,7 @@ from lit_shift.functional import wta_hash
 from lit_shift.functional.screened_linear import ByteRows
 from lit_shift.functional.wta_select import Choice
 from lit_shift.wta import seeded
-from lit_shift.wta.sampler import Sampler
+from lit_shift.wta.sampler import Sampler, sections_for_draws
 from lit_shift.wta.scoring import SCORINGS, Lookup
 from lit_shift.wta.settings import Settings
 
@@ -30,37 +30,34 @@ def identity(weight: Tensor, bias: Tensor | None) -> tuple:
 class Index:
     """Its methods take the weight as [classes, width], detached, and the bias likewise."""
 
-    @torch.inference_mode(False)
     def __init__(
-        self, settings: Settings, weight: Tensor, bias: Tensor | None, training: bool = False
+        self, settings: Settings, weight: Tensor, bias: Tensor | None, sections: int
     ) -> None:
-        self.training = training
         self.settings, self.identity = settings, identity(weight, bias)
-        self.classes, width = weight.shape
-        sections, device = settings.num_hashes * settings.sections, weight.device
+        (self.classes, width), device = weight.shape, weight.device
         coordinates = seeded.coordinates(settings.seed, width, sections, settings.window).to(device)
         self.scoring = SCORINGS[settings.scoring](settings, coordinates, weight)
         self.order = multiplier, offset = seeded.class_order(settings.seed, self.classes)
-        counts = torch.arange(PROBES, device=device)
-        self.surveyed = (
-            counts[: min(SURVEYED_ROWS, self.classes)] * multiplier + offset
-        ) % self.classes
-        self.probed = self.surveyed[counts % len(self.surveyed)] * width + counts * 37 % width
-        self.dirty = torch.zeros(self.classes, dtype=torch.bool, device=device)
-        self.sampler: Sampler | None = None
-        if training and settings.num_sampled and isinstance(self.scoring, Lookup):
-            self.sampler = Sampler(self.scoring, self.surveyed, settings.seed)
-        self.rehash(weight, bias)
+        counts = torch.arange(min(SURVEYED_ROWS, self.classes), device=device)
+        self.surveyed = (counts * multiplier + offset) % self.classes
 
-    def rehash(self, weight: Tensor, bias: Tensor | None, only_dirty: bool = False) -> None:
-        self.scoring.rehash(weight, self.dirty if only_dirty else None, self.surveyed)
-        if not (self.training and self.sampler):
-            self.scoring.weigh(bias, self.training)
-        self.dirty.zero_()
-        self.age = 0  # training steps since this rehash
-        self.partial_rehashes: int = self.partial_rehashes + 1 if only_dirty else 0
-        self.reported = False  # whether `dirty` has been kept up since this rehash
-        self.versions = _version(weight), _version(bias)
+
+class SearchIndex(Index):
+    """For inference, which never uses stale codes."""
+
+    @torch.inference_mode(False)
+    def __init__(
+        self, settings: Settings, weight: Tensor, bias: Tensor | None, samples_seen: int = 0
+    ) -> None:
+        super().__init__(settings, weight, bias, settings.num_hashes * settings.sections)
+        counts, width = torch.arange(PROBES, device=weight.device), weight.size(1)
+        self.probed = self.surveyed[counts % len(self.surveyed)] * width + counts * 37 % width
+        self._rehash(weight, bias, samples_seen)
+
+    def _rehash(self, weight: Tensor, bias: Tensor | None, samples_seen: int) -> None:
+        self.scoring.rehash(weight, None, self.surveyed)
+        self.scoring.weigh(bias, training=False)
+        self.versions = _version(weight), _version(bias), samples_seen
         self.probe = self._probe(weight, bias)
         self._bias_dominates: bool | None = None
         self._byte_rows: ByteRows | None = None
@@ -70,16 +67,11 @@ class Index:
         values = weight.take(self.probed)
         return values if bias is None else torch.cat([values, bias.take(self.surveyed)])
 
-    def make_current(self, weight: Tensor, bias: Tensor | None) -> None:
+    def make_current(self, weight: Tensor, bias: Tensor | None, samples_seen: int) -> None:
         """Fused optimizers and writes through `.data` bump no version, hence the probe."""
-        if (
-            self.age
-            or self.partial_rehashes
-            or self.versions != (_version(weight), _version(bias))
-            or not torch.equal(self.probe, self._probe(weight, bias))
-        ):
-            self.training = False
-            self.rehash(weight, bias)
+        same = self.versions == (_version(weight), _version(bias), samples_seen)
+        if not (same and torch.equal(self.probe, self._probe(weight, bias))):
+            self._rehash(weight, bias, samples_seen)
 
     def bias_dominates(self, weight: Tensor, bias: Tensor | None) -> bool:
         """Whether the rows are too alike, beside the biases, for scores to rank the classes.
@@ -106,32 +98,56 @@ class Index:
             )
         return self._byte_rows
 
-    def begin_step(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
-        if self.age >= self.settings.rehash_every:
-            known = self.reported and self.versions[0] == _version(weight)
-            self.rehash(weight, bias, known and self.partial_rehashes + 1 < FULL_EVERY)
-        if self.sampler and not self.age:
-            self.sampler.refresh(x.detach().float(), weight, bias)
-        self.age += 1
-
-    def note_update(self, version_before: int, weight: Tensor) -> None:
-        """The optimizer has changed the rows that it flagged in `dirty`, and no others."""
-        if self.versions[0] == version_before:
-            self.versions, self.reported = (_version(weight), self.versions[1]), True
-            self.age = max(self.age, 1)
-
     def count(self, at_least: int) -> int:
         return self.settings.count(at_least, self.classes)
 
     def select(self, x: Tensor, count: int, barred: Tensor | None = None) -> Tensor:
-        """For inference, [batch, count] classes. Under lookup, those in `barred` come last."""
+        """[batch, count] classes. Under lookup, those in `barred` come last."""
         choice = Choice(self.classes, count, None, (*self.order, 0))
         return self.scoring.select(x.detach().float().contiguous(), choice, barred)
+
+
+class TrainingIndex(Index):
+    """Lets its codes grow stale for `rehash_every` steps. Inference does not disturb it."""
+
+    @torch.inference_mode(False)
+    def __init__(self, settings: Settings, weight: Tensor, bias: Tensor | None) -> None:
+        sections = settings.num_hashes * settings.sections
+        if settings.num_sampled:
+            sections = sections_for_draws(sections, weight.size(1), settings.window)
+        super().__init__(settings, weight, bias, sections)
+        self.dirty = torch.zeros(self.classes, dtype=torch.bool, device=weight.device)
+        self.sampler: Sampler | None = None
+        if settings.num_sampled and isinstance(self.scoring, Lookup):
+            self.sampler = Sampler(self.scoring, self.surveyed, settings.seed)
+        self.age = settings.rehash_every  # steps since the last rehash
+        self.partial_rehashes = 0  # since the last full one
+        self.version: int | None = None  # the weight's, while `dirty` flags all changed rows
+        self.reported = False  # whether an optimizer has flagged rows since the last rehash
+
+    def begin_step(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+        if self.age >= self.settings.rehash_every:
+            known = self.reported and self.version == _version(weight)
+            partial = known and self.partial_rehashes + 1 < FULL_EVERY
+            self.scoring.rehash(weight, self.dirty if partial else None, self.surveyed)
+            if self.sampler:
+                self.sampler.refresh(x.detach().float(), weight, bias)
+            else:
+                self.scoring.weigh(bias, training=True)
+            self.dirty.zero_()
+            self.partial_rehashes = self.partial_rehashes + 1 if partial else 0
+            self.age, self.version, self.reported = 0, _version(weight), False
+        self.age += 1
+
+    def note_update(self, version_before: int, weight: Tensor) -> None:
+        """The optimizer has changed the rows that it flagged in `dirty`, and no others."""
+        if self.version == version_before:
+            self.version, self.reported = _version(weight), True
 
     def draw(
         self, x: Tensor, count: int, forced: Tensor | None, samples_seen: int
     ) -> tuple[Tensor, Tensor]:
-        """For training, [batch, count] classes and their log weights. Ties rotate."""
+        """[batch, count] classes and their log weights. Ties rotate."""
         (multiplier, offset), turn = self.order, count % self.classes
         order = multiplier, (offset + turn * samples_seen) % self.classes, turn
         choice, x = Choice(self.classes, count, forced, order), x.detach().float().contiguous()

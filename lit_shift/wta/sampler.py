@@ -25,6 +25,12 @@ PER_LOGIT = OCTAVE / math.log(2)
 UNIFORM = 0.25
 # The running mean forgets over about so many rows, and the gain is fitted on at most so many.
 MEMORY, FITTED_ROWS = 64, 32
+FEWEST_SECTIONS = 32
+
+
+def sections_for_draws(sections: int, width: int, window: int) -> int:
+    """Once every feature lies in two windows, more add little to a draw, so it skips up to half."""
+    return min(sections, max(sections // 2, 2 * width // window, FEWEST_SECTIONS))
 
 
 class Sampler:
@@ -66,6 +72,7 @@ class Sampler:
         sums = F.embedding_bag(winners, x.T.contiguous(), mode="sum")
         estimates = ((sums - chance) * spreads[classes, None]).nan_to_num_(0, 0, 0)
         logits = ((weight[classes].float() - lookup.centre) @ x.T).nan_to_num_(0, 0, 0)
+        estimates -= estimates.mean(0)  # what all classes share does not matter
         fit = (estimates * logits).sum() / estimates.square().sum()
         return fit.nan_to_num_(0, 0, 0).clamp_(min=0)
 

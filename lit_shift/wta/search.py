@@ -11,7 +11,7 @@ from lit_shift import native
 from lit_shift.functional.screened_linear import screened_linear
 from lit_shift.functional.sparse_linear import sparse_linear
 from lit_shift.wta.exact import exact_topk
-from lit_shift.wta.index import Index
+from lit_shift.wta.index import SearchIndex
 from lit_shift.wta.restriction import Restriction
 
 # Rows are screened in 8 bits where there are this many active classes for each one wanted.
@@ -28,7 +28,7 @@ class Search(NamedTuple):
 
     weight: Tensor  # [classes, width]
     bias: Tensor | None
-    index: Callable[[], Index | None]  # gives None where the search has to be exact
+    index: Callable[[], SearchIndex | None]  # gives None where the search has to be exact
 
     def among_all(self, x: Tensor, k: int) -> tuple[Tensor, Tensor]:
         if (index := self.index()) is None:

@@ -168,3 +168,17 @@ def test_uncertain_labels_train_as_a_dense_layer_does_but_not_without_sampling()
     dense = perplexity()
     assert perplexity(num_active=32) < 1.03 * dense
     assert perplexity(num_active=32, num_sampled=0) > 1.3 * dense
+
+
+def test_inference_within_a_step_does_not_change_the_training():
+    first, x, y = uncertain(rehash_every=2)
+    second = copy.deepcopy(first)
+    for head in (first, second):
+        optimizer = HashedAdamW(head, 0.1)
+        for _ in range(4):
+            head.loss(x, y).backward()
+            if head is second:
+                head.topk(x, 3)
+            optimizer.step()
+            optimizer.zero_grad()
+    assert_near(first.weight, second.weight, 1e-6)
