@@ -18,7 +18,9 @@ struct Matrix {
   }
 
   void check_below(Index limit, const char* name) const {
-    for (Index i = 0; kOnHost && i < rows * columns; ++i)
+    Index signs = 0;  // a loop without an exit is vectorised
+    for (Index i = 0; kOnHost && i < rows * columns; ++i) signs |= data[i] | Index(std::uint64_t(limit - 1) - data[i]);
+    for (Index i = 0; signs < 0 && i < rows * columns; ++i)
       STD_TORCH_CHECK(0 <= data[i] && data[i] < limit, name, " ", data[i], " is not in [0, ", limit,
                       ")");
   }

@@ -100,43 +100,65 @@ LIT_SHIFT_INLINE void add_levels(const std::uint8_t* codes, const std::uint8_t* 
   }
 }
 
-// Offers a block's classes to the samples' lists, by Quantiser::score of their sums.
+// Bit i is set where lane i's class belongs in the list. Under sampling every lucky class does, which
+// spares working out its key.
+template <bool kSampling>
+LIT_SHIFT_INLINE unsigned belonging(const Shortlist& list, Mask scores, Words hashes) {
+  if constexpr (!kSampling) return reaching(scores, list.least_score);
+  const Mask logarithm = logarithm_of(hashes * list.hash);
+  const std::int32_t unlucky = Sampling::kNoiseOfZero - list.lucky;
+  const std::int32_t least_lead = std::max<Index>(Index(list.least_key) - Sampling::kNoiseOfZero, kNoScore);
+#if LIT_SHIFT_LANES == 16
+  __mmask16 fails = _mm512_cmpge_epi32_mask(__m512i(logarithm), _mm512_set1_epi32(unlucky));
+  fails = _mm512_mask_cmplt_epi32_mask(fails, __m512i(scores - logarithm), _mm512_set1_epi32(least_lead));
+  return 0xffff ^ _mm512_mask_cmplt_epi32_mask(fails, __m512i(scores), _mm512_set1_epi32(list.least_score));
+#else
+  return reaching((logarithm >= unlucky) & (scores - logarithm < least_lead) & (scores < list.least_score), 0);
+#endif
+}
+
+// Turns a block's sums into scores, by Quantiser::score, and offers them to the samples' lists.
+// Whether a sample has anything to append is a coin toss, so the first loop only notes that.
 template <bool kSampling>
 LIT_SHIFT_INLINE void offer_block(const Scan& job, Index block, BlockSums sums) {
   constexpr int kVectors = 4;
   for (Index first = 0; first < CodeLayout::kBlock; first += kVectors * kLanes) {
-    const Index n = block * CodeLayout::kBlock + first;
+    const Index n = block * CodeLayout::kBlock + first, left = job.layout.rows - n;
+    if (left <= 0) return;
+    const std::uint64_t present = ~0ull >> (64 - std::min<Index>(left, 64));
     Vec gains[kVectors], priors[kVectors];
     Words hashes[kVectors];
-    unsigned present[kVectors];
     LIT_SHIFT_UNROLL for (int v = 0; v < kVectors; ++v) {
       const Index at = n + v * kLanes;
-      const Partial lanes(job.layout.rows - at);
+      const Partial lanes(left - v * kLanes);
       gains[v] = lanes.load(job.terms.gain + at), priors[v] = lanes.load(job.terms.prior + at);
-      hashes[v] = odd_hashes(counting_from(at)), present[v] = first_lanes(job.layout.rows - at);
+      hashes[v] = odd_hashes(counting_from(at));
     }
+    std::uint64_t bits[kScanSamples];
+    unsigned appending = 0;
     for (Index s = 0; s < job.samples; ++s) {
-      const Quantiser& q = job.quantisers[s];
-      Shortlist& list = job.lists[s];
-      Mask scores[kVectors];
-      unsigned bits[kVectors], any = 0;
+      const Quantiser q = job.quantisers[s];
+      const Shortlist list = job.lists[s];
+      std::uint64_t own = 0;
       LIT_SHIFT_UNROLL for (int v = 0; v < kVectors; ++v) {
-        const Mask lead = load_scores(sums[s] + first + v * kLanes) - q.chance;
-        const Vec evidence = __builtin_convertvector(lead, Vec) * gains[v];
+        std::int32_t* at = sums[s] + first + v * kLanes;
+        const Vec evidence = __builtin_convertvector(load_scores(at) - q.chance, Vec) * gains[v];
         // The scale that is 1 is left out, and so the prior's term out of this loop.
-        scores[v] = kSampling ? term(evidence * q.gain_scale) + term(priors[v])
-                              : term(evidence) + term(priors[v] * q.prior_scale);
-        bits[v] = reaching(scores[v], list.least_score);
-        if (kSampling) bits[v] |= reaching(keys_of(scores[v], hashes[v] * list.hash, list.lucky), list.least_key);
-        any |= bits[v];
+        const Mask scores = kSampling ? term(evidence * q.gain_scale) + term(priors[v])
+                                      : term(evidence) + term(priors[v] * q.prior_scale);
+        store_scores(at, scores);
+        own |= std::uint64_t(belonging<kSampling>(list, scores, hashes[v])) << v * kLanes;
       }
-      if (!any) continue;
-      std::int32_t *to_classes = list.classes, *to_scores = list.scores;
-      Index size = list.size;
+      bits[s] = own & present, appending |= (own != 0) << s;
+    }
+    for (; appending; appending &= appending - 1) {
+      const int s = __builtin_ctz(appending);
+      Shortlist list = job.lists[s];
       LIT_SHIFT_UNROLL for (int v = 0; v < kVectors; ++v) {
-        size = append(to_classes, to_scores, size, bits[v] & present[v], counting_from(n + v * kLanes), scores[v]);
+        list.size = append(list.classes, list.scores, list.size, bits[s] >> v * kLanes & first_lanes(kLanes),
+                           counting_from(n + v * kLanes), load_scores(sums[s] + first + v * kLanes));
       }
-      list.size = size;
+      job.lists[s].size = list.size;
     }
   }
 }

@@ -53,10 +53,14 @@ LIT_SHIFT_INLINE Words odd_hashes(Mask classes) {
   return (x ^ x >> 16) | 1;
 }
 
-// Sampling::key of Sampling::noise.
+// Sampling::kNoiseOfZero less Sampling::noise.
+LIT_SHIFT_INLINE Mask logarithm_of(Words product) {
+  return Mask(__builtin_convertvector(Mask(product >> 1), Vec)) >> 7;
+}
+
+// Sampling::key.
 LIT_SHIFT_INLINE Mask keys_of(Mask scores, Words product, std::int32_t lucky) {
-  const Mask logarithm = Mask(__builtin_convertvector(Mask(product >> 1), Vec)) >> 7;
-  const Mask noise = Sampling::kNoiseOfZero - logarithm;
+  const Mask noise = Sampling::kNoiseOfZero - logarithm_of(product);
   return (noise > lucky ? Mask{} + Sampling::kLuckyScore : scores) + noise;
 }
 

@@ -30,7 +30,8 @@ struct Group {
 // and of one for each pair. With `grad`, pairs whose gradient is zero are left out, and the others
 // carry it as a factor.
 template <class Body>
-void by_class(const Pairs& s, const float* x, const float* grad, Index floats, Body body) {
+void by_class(const Pairs& s, const float* x, const float* grad, Index floats, Body body,
+              Index threads = thread_count()) {
   const auto counts = [&](Index p) { return !grad || grad[p] != 0; };
   // `labels` has the classes with pairs, and `starts` where each one's begin. `ends` follows the sort.
   std::vector<Index> labels, starts{0};
@@ -55,7 +56,7 @@ void by_class(const Pairs& s, const float* x, const float* grad, Index floats, B
 
   // A row from memory costs about as much as kRowCost pairs from the cache.
   constexpr Index kRowCost = 4;
-  const Index groups = labels.size(), workers = worker_count(groups);
+  const Index groups = labels.size(), workers = std::min(groups, threads);
   const Index cost = starts.back() + kRowCost * groups;
   std::vector<Index> edges(workers + 1, groups);
   for (Index g = 0, w = 0; g < groups && w < workers; ++g)

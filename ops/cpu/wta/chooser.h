@@ -28,7 +28,7 @@ class Chooser {
     for (Index i = 0; i < samples; ++i) {
       lists[i] = {workspace_.at(2 * i * pitch_), workspace_.at((2 * i + 1) * pitch_), 0, kNoScore, kNoScore,
                   sampling_.count ? sampling_.sample_hash(first + i) : 0, sampling_.lucky};
-      limits_[i] = 3 * choice_.count + 64;
+      limits_[i] = 4 * choice_.count + 64;
     }
   }
 

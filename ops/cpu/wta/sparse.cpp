@@ -10,12 +10,20 @@ namespace lit_shift::cpu {
 void sparse_linear(const Pairs& s, const float* x, const float* weight, const float* bias,
                    float* out) {
   const auto dots = micro().wta.dots;
-  by_class(s, x, nullptr, 0, [&](const Group& g, float* sums) {
-    dots(weight + g.label * s.width, weight + g.next * s.width, g.samples.rows, g.samples.count,
-         s.width, sums);
-    for (Index i = 0; i < g.samples.count; ++i)
-      out[g.pairs[i].sample * s.count + g.pairs[i].place] = sums[i] + (bias ? bias[g.label] : 0);
-  });
+  const auto of_samples = [&](Index first, Index last, Index threads) {
+    const Pairs own{last - first, s.count, s.classes, s.width, s.active + first * s.count};
+    by_class(own, x + first * s.width, nullptr, 0, [&](const Group& g, float* sums) {
+      dots(weight + g.label * s.width, weight + g.next * s.width, g.samples.rows, g.samples.count,
+           s.width, sums);
+      for (Index i = 0; i < g.samples.count; ++i)
+        out[(first + g.pairs[i].sample) * s.count + g.pairs[i].place] = sums[i] + (bias ? bias[g.label] : 0);
+    }, threads);
+  };
+  // Where each thread would still use a row several times, it is cheaper to share out the samples:
+  // a share fits the cache better, and all of the sorting is done in parallel.
+  constexpr Index kReuse = 4;
+  if (s.size() < kReuse * s.classes * thread_count()) return of_samples(0, s.batch, thread_count());
+  parallel(s.batch, [&](Index, Index begin, Index end) { of_samples(begin, end, 1); });
 }
 
 void sparse_input_grad(const Pairs& s, const float* grad, const float* weight, float* dx) {
