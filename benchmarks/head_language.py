@@ -5,6 +5,7 @@ python -m benchmarks.head_language CALIBRATION.txt OTHER.txt
 Each FAISS index is searched just hard enough to agree with the dense layer as often as the head.
 """
 
+import bisect
 import itertools
 import time
 from collections.abc import Callable
@@ -20,7 +21,7 @@ from benchmarks import harness
 from lit_shift import WTAHashHead
 
 NAME, CONTEXT, TOKENS, QUERIES = "distilbert/distilgpt2", 256, 4096, 32
-EFFORTS = [round(2 ** (i / 2)) for i in range(6, 29)]
+EFFORTS = range(1, 513)
 
 
 def hidden_states(model: Any, path: Path) -> Tensor:
@@ -44,7 +45,7 @@ def faiss_peer(
         faiss.ParameterSpace().set_index_parameter(index, knob, effort)
         return float((index.search(x.numpy(), 1)[1][:, 0] == best.numpy()).mean())
 
-    effort = next((e for e in EFFORTS if agreement(e) >= goal), EFFORTS[-1])
+    effort = EFFORTS[bisect.bisect_left(EFFORTS, goal, hi=len(EFFORTS) - 1, key=agreement)]
     facts = {"agreement": agreement(effort), knob: effort, "build_s": round(built, 2)}
     return lambda row: index.search(row.numpy(), 1), facts
 
@@ -67,14 +68,19 @@ def main() -> None:
     print(calibration)
     x = hidden_states(model, args.other)
     best, began = head.topk(x, 1, exact=True)[1][:, 0], time.perf_counter()
-    head.topk(x[:1], 1)
+    for row in x[:QUERIES].split(1):  # these make the codes, and then the rows in 8 bits
+        head.topk(row, 1)
     built = round(time.perf_counter() - began, 2)
-    goal = (head.topk(x, 1)[1][:, 0] == best).double().mean().item()
-    exact = {"agreement": 1.0}
+    goal = (
+        (torch.cat([head.topk(row, 1)[1][0] for row in x.split(1)]) == best).double().mean().item()
+    )
+    exact, halves = {"agreement": 1.0}, (layer.weight - layer.weight.mean(0)).bfloat16()
+    rounded = {"agreement": ((x.bfloat16() @ halves.T).argmax(1) == best).double().mean().item()}
     peers = {
         "dense": (lambda row: layer(row).topk(1), exact),
         "hashed": (lambda row: head.topk(row, 1), {"agreement": goal, "build_s": built}),
         **{f"FAISS {k}": faiss_peer(k, layer.weight, x, best, goal) for k in args.faiss},
+        "dense, bfloat16": (lambda row: (row.bfloat16() @ halves.T).topk(1), rounded),
         "dense, NumPy": (lambda row: (layer.weight.numpy() @ row[0].numpy()).argmax(), exact),
     }
 

@@ -10,8 +10,8 @@ CPU_SCHEMAS = (
     "current_level() -> int",
     "select_level(int level) -> ()",
     "has_bfloat16() -> bool",
-    """screened_linear(Tensor x, Tensor weight, Tensor? bias, Tensor bytes, Tensor steps,
-        Tensor active, int k, Tensor(a!) out) -> ()""",
+    """screened_topk(Tensor x, Tensor weight, Tensor? bias, Tensor bytes, Tensor steps,
+        Tensor active, Tensor(a!) values, Tensor(b!) classes) -> ()""",
     """network(Tensor x, Tensor[] program, bool bfloat16, Tensor? weight, Tensor? bias,
         Tensor(a!) buffer, Tensor(b!) out) -> int""",
 )

@@ -368,8 +368,10 @@ class WTAHashHead(nn.Linear):
             restriction = Restriction(allow, exclude, features, self.num_classes)
             values, classes = search.restricted(x, k, restriction)
             classes = classes.masked_fill(values.isneginf(), -1)
+        if values.dtype != (dtype := self._result_type()):
+            values = values.to(dtype)
         shape = (*features.shape[:-1], k)
-        return values.to(self._result_type()).view(shape), classes.view(shape)
+        return (values, classes) if x is features else (values.view(shape), classes.view(shape))
 
     def _check(self, x: Tensor) -> None:
         weight = self.weight
@@ -386,10 +388,11 @@ class WTAHashHead(nn.Linear):
 
     def _rows(self, features: Tensor) -> Tensor:
         self._check(features)
-        return features.reshape(-1, features.size(-1))
+        return features if features.dim() == 2 else features.reshape(-1, features.size(-1))
 
     def _result_type(self) -> torch.dtype:
-        device, dtype = self.weight.device.type, self.weight.dtype
+        weight = self.weight
+        device, dtype = weight.device.type, weight.dtype
         casts = torch.is_autocast_enabled(device) and dtype != torch.float64
         return torch.get_autocast_dtype(device) if casts else dtype
 

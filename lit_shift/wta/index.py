@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from lit_shift.functional import wta_hash
-from lit_shift.functional.screened_linear import ByteRows
+from lit_shift.functional.screened_topk import ByteRows
 from lit_shift.functional.wta_select import Choice
 from lit_shift.wta import seeded
 from lit_shift.wta.sampler import Sampler, sections_for_draws

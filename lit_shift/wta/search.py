@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lit_shift import native
-from lit_shift.functional.screened_linear import screened_linear
+from lit_shift.functional.screened_topk import screened_topk
 from lit_shift.functional.sparse_linear import sparse_linear
 from lit_shift.wta.exact import exact_topk
 from lit_shift.wta.index import SearchIndex
@@ -41,18 +41,14 @@ class Search(NamedTuple):
             and self._can_screen(x)
             and (rounded := index.byte_rows(self.weight, active.numel()))
         ):
-            logits = screened_linear(x.contiguous(), self.weight, self.bias, rounded, active, k)
-        else:
-            logits = sparse_linear(x, self.weight, self.bias, active)
-        return _best(logits, active, k)
+            return screened_topk(x.contiguous(), self.weight, self.bias, rounded, active, k)
+        return _best(sparse_linear(x, self.weight, self.bias, active), active, k)
 
     def _can_screen(self, x: Tensor) -> bool:
-        tensors = [t for t in (x, self.weight, self.bias) if t is not None]
-        if torch.is_grad_enabled() and any(t.requires_grad for t in tensors):
+        layer = (self.weight,) if self.bias is None else (self.weight, self.bias)
+        if torch.is_grad_enabled() and any(t.requires_grad for t in (x, *layer)):
             return False
-        plain = x.dtype == torch.float32 and all(
-            t.dtype == torch.float32 and t.is_contiguous() for t in tensors[1:]
-        )
+        plain = all(t.dtype == x.dtype == torch.float32 and t.is_contiguous() for t in layer)
         return plain and native.serves(x) and not native.on_gpu(x)
 
     def restricted(self, x: Tensor, k: int, restriction: Restriction) -> tuple[Tensor, Tensor]:

@@ -30,6 +30,6 @@ void by_type(const Tensor&, Body body) {
 STABLE_TORCH_LIBRARY_IMPL(lit_shift_kernels, CPU, m) {
   lit_shift::bind_shift(m);
   lit_shift::bind_wta(m);
-  m.impl("screened_linear", TORCH_BOX(&lit_shift::screened_linear));
+  m.impl("screened_topk", TORCH_BOX(&lit_shift::screened_topk));
   m.impl("network", TORCH_BOX(&lit_shift::cpu::network));
 }

@@ -433,6 +433,6 @@ def test_screening_rows_in_eight_bits_changes_no_answer(odd):
         found = [
             torch.cat(part) for part in zip(*(head.topk(r, 5) for r in x.split(2)), strict=True)
         ]
-    assert 0 < log.names.count("lit_shift_kernels::screened_linear") < 20
+    assert 0 < log.names.count("lit_shift_kernels::screened_topk") < 20
     torch.testing.assert_close(found[0], expected[0], equal_nan=True, atol=1e-3, rtol=1e-5)
     assert torch.equal(found[1].sort().values, expected[1].sort().values)

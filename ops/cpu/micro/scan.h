@@ -80,13 +80,16 @@ template <int kSamples>
 LIT_SHIFT_INLINE void add_levels(const std::uint8_t* codes, const std::uint8_t* tables, Index lane,
                                  Index begin, Index end, BlockSums sums) {
   Shorts both[kSamples] = {}, odd[kSamples] = {};
-  for (Index c = begin; c < end; ++c) {
-    __builtin_prefetch(codes + (c + 32) * 64);
+  const std::uint8_t* table = tables + table_offset(0, 2 * begin);
+  // `begin` is even, and the steps to the next code's tables alternate.
+  constexpr Index kShort = table_offset(0, 2), kLong = table_offset(0, 4) - kShort;
+  for (Index c = begin, step = kShort; c < end; ++c, table += step, step ^= kShort ^ kLong) {
+    __builtin_prefetch(codes + (c + 48) * 64);
     const Bytes code = *reinterpret_cast<const Bytes*>(codes + c * 64 + 4 * lane);
     const Bytes low = code & 15, high = Bytes(Shorts(code) >> 4) & 15;
     LIT_SHIFT_UNROLL for (int s = 0; s < kSamples; ++s) {
-      const std::uint8_t* table = tables + table_offset(s, 2 * c);
-      const Shorts found = Shorts(look_up(table, low) + look_up(table + 16, high));
+      const std::uint8_t* own = table + table_offset(s, 0);
+      const Shorts found = Shorts(look_up(own, low) + look_up(own + 16, high));
       both[s] += found, odd[s] += found >> 8;
     }
   }

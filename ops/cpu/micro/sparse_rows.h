@@ -142,18 +142,18 @@ LIT_SHIFT_INLINE Vec load_bytes(const std::int8_t* p) {
 #endif
 }
 
-// Four rows at a time, while those two turns ahead are fetched.
+// Four rows at a time, while those three turns ahead are fetched.
 void byte_dots(const float* x, const std::int8_t* rows, const Index* classes, Index count,
                Index width, float* out) {
   const Index whole = width / kLanes * kLanes;
   const auto row = [&](Index i) LIT_SHIFT_LAMBDA { return rows + classes[std::min(i, count - 1)] * width; };
   for (Index first = 0; first < count; first += 4) {
     const std::int8_t *own[4], *ahead[4];
-    LIT_SHIFT_UNROLL for (int r = 0; r < 4; ++r) own[r] = row(first + r), ahead[r] = row(first + r + 8);
+    LIT_SHIFT_UNROLL for (int r = 0; r < 4; ++r) own[r] = row(first + r), ahead[r] = row(first + r + 12);
     Vec acc[4] = {};
     for (Index i = 0; i < whole; i += kLanes) {
       LIT_SHIFT_UNROLL for (int r = 0; r < 4; ++r) {
-        if (i % 64 == 0) __builtin_prefetch(ahead[r] + i);
+        if (i % 64 == 0) __builtin_prefetch(ahead[r] + i, 0, 2);
         acc[r] += Whole().load(x + i) * load_bytes(own[r] + i);
       }
     }

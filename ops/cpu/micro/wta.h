@@ -34,7 +34,7 @@ struct Shortlist {
 
 // Where a sample's 16 levels for a section lie. Those of four sections share a cache line.
 constexpr Index table_offset(Index sample, Index section) {
-  return (section / 4 * kScanSamples + sample) * 64 + section % 4 * 16;
+  return ((section >> 2) * kScanSamples + sample) * 64 + (section & 3) * 16;
 }
 
 using BlockSums = std::int32_t (*)[CodeLayout::kBlock];  // for each sample

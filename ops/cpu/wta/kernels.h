@@ -37,8 +37,8 @@ struct ByteRows {
   const std::int8_t* bytes;  // [classes, width]
   const float* steps;        // [classes]
 };
-// As sparse_linear, but a logit that is certainly not among its sample's `k` highest may be -inf.
-void screened_linear(const Pairs&, const float* x, const float* weight, const float* bias, ByteRows,
-                     Index k, float* out);
+// The `k` highest of sparse_linear's logits and their classes, as [batch, k]. NaN is the highest.
+void screened_topk(const Pairs&, const float* x, const float* weight, const float* bias, ByteRows,
+                   Index k, float* values, Index* classes);
 
 }  // namespace lit_shift::cpu

@@ -1,7 +1,8 @@
-"""`sparse_linear` for a top-k on the CPU, which rules most classes out from rows of 8 bits."""
+"""The highest of `sparse_linear`'s logits on the CPU, with most classes ruled out in 8 bits."""
 
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -17,9 +18,9 @@ class ByteRows(NamedTuple):
 
     @staticmethod
     def of(weight: Tensor, centre: Tensor) -> "ByteRows":
-        rounded = ByteRows(
-            weight.new_empty(weight.shape, dtype=torch.int8), weight.new_empty(len(weight))
-        )
+        # NumPy asks for huge pages, without which each scattered row costs a miss in the TLB.
+        levels = torch.from_numpy(np.empty(weight.shape, np.int8))
+        rounded = ByteRows(levels, weight.new_empty(len(weight)))
         size = max(PIECE // 8 // weight.size(1), 1)
         for rows, levels, steps in zip(*(t.split(size) for t in (weight, *rounded)), strict=True):
             rows = rows - centre
@@ -28,13 +29,14 @@ class ByteRows(NamedTuple):
         return rounded
 
 
-def screened_linear(
+def screened_topk(
     x: Tensor, weight: Tensor, bias: Tensor | None, rounded: ByteRows, active: Tensor, k: int
-) -> Tensor:
-    """The active classes' logits, with -inf for most that are not among a sample's `k` highest.
+) -> tuple[Tensor, Tensor]:
+    """The `k` highest logits among the active classes, and those classes.
 
     All is float32 and contiguous. There are no gradients.
     """
-    out = x.new_empty(active.shape)
-    native.kernels(x).screened_linear(x, weight, bias, *rounded, active, k, out)
-    return out
+    shape = x.size(0), k
+    values, classes = x.new_empty(shape), active.new_empty(shape)
+    native.kernels(x).screened_topk(x, weight, bias, *rounded, active, values, classes)
+    return values, classes
