@@ -12,6 +12,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from lightning.pytorch import Callback, LightningModule
 from lightning.pytorch.strategies import DDPStrategy
+from lightning.pytorch.utilities.model_helpers import is_overridden
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import Tensor, nn
 from torchmetrics import MeanMetric
@@ -135,10 +136,16 @@ class Classifier(LightningModule):
         return self.hparams["head"] is not None and self.hparams["optimizer"] in ("sgd", "adamw")
 
     def _exchanges_factors(self) -> bool:
-        """The optimizer averages the heads' gradients, unless a scaler or clipping reads them."""
-        trainer = self.trainer
+        """Our optimizer averages the heads' gradients, unless something may read them before."""
+        trainer: Any = self.trainer
+        hooked = any(
+            is_overridden(hook, owner)
+            for hook in ("on_after_backward", "on_before_optimizer_step")
+            for owner in (self, *trainer.callbacks)
+        )
         return (
             self._uses_hashed_optimizer()
+            and not (hooked or is_overridden("configure_optimizers", self, Classifier))
             and isinstance(trainer.strategy, DDPStrategy)
             and getattr(trainer.precision_plugin, "scaler", None) is None
             and trainer.gradient_clip_algorithm != "value"

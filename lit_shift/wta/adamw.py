@@ -73,15 +73,25 @@ class HashedAdamW(HashedOptimizer):
         _rule(defaults)
         super().__init__(model, defaults, params, max_grad_norm, process_group)
 
+    def state_dict(self) -> dict[str, Any]:
+        """`last_steps_at` shows whether AdamW, which keeps unknown keys, has taken steps since."""
+        saved = super().state_dict()
+        for key, state in saved["state"].items():
+            if "last_steps" in state:
+                saved["state"][key] = {**state, "last_steps_at": float(state["step"])}
+        return saved
+
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         super().load_state_dict(state_dict)
-        # torch has cast all state but `step` to its parameter's type, which may not hold a count.
         for saved, group in zip(state_dict["param_groups"], self.param_groups, strict=True):
             for key, parameter in zip(saved["params"], group["params"], strict=True):
-                last_steps = state_dict["state"].get(key, {}).get("last_steps")
-                if last_steps is not None:
-                    own = last_steps.to(parameter.device, torch.float32, copy=True)
-                    self.state[parameter]["last_steps"] = own
+                state = self.state.get(parameter, {})
+                if state.pop("last_steps", None) is not None and (
+                    state.pop("last_steps_at", None) == float(state["step"])
+                ):
+                    # torch has cast it to the parameter's type, which may not hold a count.
+                    counts = state_dict["state"][key]["last_steps"]
+                    state["last_steps"] = counts.to(parameter.device, torch.float32, copy=True)
 
     def _state(self, parameter: Tensor, step_on_device: bool) -> dict[str, Tensor]:
         state = self.state[parameter]

@@ -22,9 +22,10 @@ from lit_shift.wta.exact import exact_loss_terms
 from lit_shift.wta.index import SearchIndex, TrainingIndex, identity
 from lit_shift.wta.labels import PADDING, Shown, class_indices
 from lit_shift.wta.loss import CrossEntropy
+from lit_shift.wta.replay import WITHOUT_GRAPH, Replay, is_recomputing
 from lit_shift.wta.restriction import Restriction
 from lit_shift.wta.search import Search
-from lit_shift.wta.settings import changed, resolve, whole
+from lit_shift.wta.settings import resolve, whole, with_changes
 
 
 class Runtime:
@@ -33,6 +34,7 @@ class Runtime:
     def __init__(self) -> None:
         self.index: TrainingIndex | None = None
         self.search_index: SearchIndex | None = None
+        self.replay = Replay()
         self.shown: Shown | None = None
         self.optimizer: weakref.ref | None = None  # the optimizer that takes factored gradients
         self.watcher: Any = None  # called with each hashed training step's features and logits
@@ -107,7 +109,9 @@ class WTAHashHead(nn.Linear):
         given = {"num_hashes": num_hashes, "sections": sections, "window": window}
         given |= {"num_active": num_active, "rehash_every": rehash_every, "seed": seed}
         given |= {"num_sampled": num_sampled, "exact_inference": exact_inference}
-        self._given = changed(*shape, {}, {**given, "scoring": scoring, "exact_eval": exact_eval})
+        self._given = with_changes(
+            *shape, {}, {**given, "scoring": scoring, "exact_eval": exact_eval}
+        )
         self._settings = resolve(*shape, self._given)
         super().__init__(*shape, bias, device, dtype)
         self.runtime = Runtime()
@@ -152,7 +156,7 @@ class WTAHashHead(nn.Linear):
 
     def configure(self, **settings: Any) -> None:
         """Changes these settings, and keeps the others."""
-        given = changed(self.in_features, self.num_classes, self._given, settings)
+        given = with_changes(self.in_features, self.num_classes, self._given, settings)
         self._settings, self._given = resolve(self.in_features, self.num_classes, given), given
         self.rehash()
 
@@ -248,7 +252,7 @@ class WTAHashHead(nn.Linear):
         elif index := self._inference_index():
             active = index.select(x, self._count(1))
             logits = sparse_linear(x, self.weight, self.bias, active)
-            log_weights = torch.zeros_like(logits)
+            log_weights = torch.zeros_like(logits, dtype=torch.float32)
         else:
             return F.linear(features, self.weight.flatten(1), self.bias)
         guard = shown is not None and not shown.soft
@@ -284,10 +288,10 @@ class WTAHashHead(nn.Linear):
         active = self._active(x, forced)
         return ActiveLogits(*(tensor.view(*leading, tensor.size(1)) for tensor in active))
 
-    def _active(self, x: Tensor, forced: Tensor | None) -> ActiveLogits:
+    def _active(self, x: Tensor, forced: Tensor | None, any_draw: bool = False) -> ActiveLogits:
         self.runtime.called = True
         if self.training and self.hashes:
-            return self._train(x, forced)
+            return self._train(x, forced, any_draw)
         self._explain_dense()
         logits = F.linear(x, self.weight.flatten(1), self.bias)
         classes = torch.arange(self.num_classes, device=x.device).expand_as(logits)
@@ -327,10 +331,11 @@ class WTAHashHead(nn.Linear):
         if rule.is_soft(target):
             probabilities = rule.probabilities(target, mix_target)
             forced = self._forced(Shown([probabilities], PADDING), x.shape[:1]) if hashed else None
-            loss = rule.soft(self._active(x, forced), probabilities)
+            loss = rule.soft(self._active(x, forced, any_draw=True), probabilities)
         elif hashed:
             labels = rule.labels(target, mix_target, ignore_index)
-            terms = rule.terms(self._active(x, labels), labels, bool(self._settings.num_sampled))
+            active = self._train(x, labels, any_draw=True)
+            terms = rule.terms(active, labels, bool(self._settings.num_sampled))
             loss = rule.reduce(*terms, labels)
         else:
             self._explain_dense()
@@ -428,14 +433,27 @@ class WTAHashHead(nn.Linear):
         index.begin_step(x, *layer)
         return index.draw(x, count, forced, self.samples_seen)
 
-    def _train(self, x: Tensor, forced: Tensor | None) -> ActiveLogits:
-        runtime, count = self.runtime, self._count(1 if forced is None else forced.size(1) + 1)
-        classes, log_weights = self._draw(x, count, forced)
-        self.samples_seen += len(x)
+    def _train(self, x: Tensor, forced: Tensor | None, any_draw: bool = False) -> ActiveLogits:
+        """With `any_draw`, the caller's result means the same whichever classes are active."""
+        runtime, settings, again = self.runtime, self._settings, is_recomputing()
+        # However many labels there are, they leave room for draws.
+        free = max(min(settings.num_sampled or 0, self._count(1) // 2), 1)
+        count = self._count(free + (0 if forced is None else forced.size(1)))
+        draw = runtime.replay.recall(x, count) if again else None
+        if again and not (draw or any_draw):
+            raise RuntimeError(
+                "activation checkpointing has called the hashed head again, but not with the "
+                f"features of one of its last {WITHOUT_GRAPH} calls. Pass use_reentrant=False and "
+                "keep preserve_rng_state, or leave the head outside the checkpoint."
+            )
+        classes, log_weights = draw or self._draw(x, count, forced)
         optimizer = runtime.optimizer and runtime.optimizer()
         factored = optimizer.refusal if optimizer else None
         logits = sparse_linear(x, self.weight, self.bias, classes, factored)
-        if runtime.watcher and len(x):
+        if not draw:
+            self.samples_seen += len(x)
+            runtime.replay.remember(x, logits, classes, log_weights)
+        if runtime.watcher and len(x) and not again:
             runtime.watcher(self, x.detach(), ActiveLogits(logits.detach(), classes, log_weights))
         return ActiveLogits(logits, classes, log_weights)
 

@@ -74,16 +74,16 @@ class CrossEntropy:
         return target.reshape(-1, self.classes)
 
     def terms(
-        self, active: ActiveLogits, labels: Tensor, sampled: bool
+        self, active: ActiveLogits, labels: Tensor, has_draws: bool
     ) -> tuple[Tensor, Tensor | None]:
-        """Estimates `exact_loss_terms`. Unless `sampled`, the mean is over the active classes."""
+        """Estimates `exact_loss_terms`. Without draws, the mean is over the active classes."""
         log_shares = _log_shares(active)
         of_labels = -log_shares.gather(1, torch.searchsorted(active.classes, labels))
         if not self.smoothing:
             return of_labels, None
         nll = active.log_weights - log_shares
         weights = nll.new_ones(()) if self.weight is None else self.weight[active.classes]
-        if not sampled:
+        if not has_draws:
             return of_labels, (nll * weights).mean(1)
         total = nll.new_ones(()) if self.weight is None else self.weight.mean()
         return of_labels, weighted_sum(nll, weights / self.classes, total, active.log_weights)

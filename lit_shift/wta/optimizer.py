@@ -1,5 +1,6 @@
 """What the optimizers share that update only the rows of a head that a batch chose."""
 
+import importlib
 import math
 import weakref
 from collections import Counter
@@ -129,3 +130,10 @@ def _clip(grads: dict[Tensor, Tensor | Factors], limit: float) -> None:
     scale = (limit / (norm + 1e-6)).clamp(max=1)
     for grad in (*dense, *(factors.grad for factors in factored.values())):
         grad.mul_(scale.to(grad.device))
+
+
+def __getattr__(name: str) -> Any:
+    """Pickles of earlier releases look for HashedSGD here."""
+    if name == "HashedSGD":
+        return importlib.import_module("lit_shift.wta.sgd").HashedSGD
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -28,10 +28,10 @@ class Search(NamedTuple):
 
     weight: Tensor  # [classes, width]
     bias: Tensor | None
-    index: Callable[[], SearchIndex | None]  # gives None where the search has to be exact
+    find_index: Callable[[], SearchIndex | None]  # gives None where the search has to be exact
 
     def among_all(self, x: Tensor, k: int) -> tuple[Tensor, Tensor]:
-        if (index := self.index()) is None:
+        if (index := self.find_index()) is None:
             return exact_topk(x, self.weight, self.bias, k)
         active = index.select(x, index.count(k))
         # Screening pays where few of many rows are wanted, and the samples share none.
@@ -62,7 +62,7 @@ class Search(NamedTuple):
                 logits = F.linear(x, weight[rows[0]], None if bias is None else bias[rows[0]])
             else:
                 logits = sparse_linear(x, weight, bias, rows)
-        elif (index := self.index()) and (
+        elif (index := self.find_index()) and (
             plan := restriction.for_hashing(can_mask=index.settings.scoring == "lookup")
         ):
             # However many of its own barred classes a sample activates, enough others remain.

@@ -70,19 +70,19 @@ def _default_sampled(scoring: str, active: int | None) -> int | None:
     return active and (max(active // 2, 1) if scoring == "lookup" else 0)
 
 
-def changed(width: int, classes: int, given: dict[str, Any], changes: dict[str, Any]) -> dict:
+def with_changes(width: int, classes: int, given: dict[str, Any], changes: dict[str, Any]) -> dict:
     """The given settings after these changes.
 
     A `num_sampled` that was chosen earlier, or came with a copy of a head's `settings`, must not
     stand in the way of a new `num_active` or `scoring`. If it does not fit them, it is dropped.
     """
     merged = {**given, **changes}
-    copied = all(changes.get(name) is not None for name in _SIZED)
+    is_copy = all(changes.get(name) is not None for name in _SIZED)
     sampled = merged.get("num_sampled")
-    if isinstance(sampled, int) and (copied or "num_sampled" not in changes):
+    if isinstance(sampled, int) and (is_copy or "num_sampled" not in changes):
         rest = resolve(width, classes, {**merged, "num_sampled": None})
         most = _most_sampled(rest.scoring, rest.num_active, classes)
-        if sampled > most or (copied and sampled == rest.num_sampled):
+        if sampled > most or (is_copy and sampled == rest.num_sampled):
             merged["num_sampled"] = None
     return merged
 

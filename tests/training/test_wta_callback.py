@@ -1,7 +1,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.loggers import TensorBoardLogger
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch import nn
@@ -161,3 +161,22 @@ def test_classifier_takes_hashed_adamw_and_logs_an_exact_loss_for_hashed_validat
     torch.testing.assert_close(
         trainer.callback_metrics["val/loss"], F.cross_entropy(module.eval()(x), y)
     )
+
+
+def test_under_ddp_the_heads_gradient_is_left_to_whatever_may_read_it():
+    class OwnOptimizer(Classifier):
+        def configure_optimizers(self):
+            return torch.optim.AdamW(self.parameters())
+
+    class Reader(Callback):
+        def on_before_optimizer_step(self, *_):
+            pass
+
+    def withheld(kind, *callbacks):
+        module = kind("addressnet_20", 500, TINY, head={"num_active": 4}, optimizer="adamw")
+        module.trainer = Trainer(strategy="ddp", callbacks=list(callbacks), logger=False, **QUIET)
+        module.setup("fit")
+        return hasattr(module, "_ddp_params_and_buffers_to_ignore")
+
+    assert withheld(Classifier)
+    assert not withheld(OwnOptimizer) and not withheld(Classifier, Reader())

@@ -33,7 +33,7 @@ def test_with_every_row_touched_it_is_adamw_and_they_load_each_others_state(back
     theirs = copy.deepcopy(ours)
     hashed = HashedAdamW(ours, **RULE, max_grad_norm=clip)
     plain = torch.optim.AdamW(theirs.parameters(), **RULE)
-    for steps in (range(3), range(3, 6)):
+    for steps in (range(3), range(3, 6), range(6, 8)):
         with using_backend(backend):
             train(ours, hashed, steps)
             train(theirs, plain, steps, clip)

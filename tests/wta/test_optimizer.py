@@ -1,4 +1,5 @@
 import copy
+import pickle
 
 import pytest
 import torch
@@ -170,3 +171,7 @@ def test_two_processes_match_one(tmp_path):
         for key in state:
             assert torch.equal(state[key], second[case][key]), (case, key)
             assert_near(state[key], alone[case][key])
+
+
+def test_pickles_find_the_optimizer_where_the_first_release_had_it():
+    assert pickle.loads(b"clit_shift.wta.optimizer\nHashedSGD\n.") is HashedSGD

@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from lit_shift import HashedAdamW, WTAHashHead, targets
 from tests.support import DEVICE, HALF, assert_near, using_backend
@@ -135,7 +136,7 @@ def test_without_sampling_the_softmax_covers_the_active_classes(settings):
 def test_active_logits_take_any_number_of_labels_and_are_exact_in_eval_mode(leading):
     head, x = uncertain(num_active=6)[0], torch.randn(*leading, 32)
     labels = F.pad(torch.randint(CLASSES, (*leading, 8)), (0, 1), value=-100)
-    for target, count in ((None, 6), (labels[..., 0], 6), (labels[..., :0], 6), (labels, 10)):
+    for target, count in ((None, 6), (labels[..., 0], 6), (labels[..., :0], 6), (labels, 12)):
         active = head.active_logits(x, target)
         assert all(tensor.shape == (*leading, count) for tensor in active)
     certain = active.classes.masked_fill(active.log_weights > 0, -1)
@@ -182,3 +183,33 @@ def test_inference_within_a_step_does_not_change_the_training():
             optimizer.step()
             optimizer.zero_grad()
     assert_near(first.weight, second.weight, 1e-6)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("way", ["loss", "cross_entropy"])
+def test_activation_checkpointing_keeps_the_draws(reentrant, way):
+    first, _, y = uncertain(rehash_every=2)
+    second, x = copy.deepcopy(first), torch.randn(3, 4, 32, requires_grad=True)
+    for head, run in ((first, lambda f, *a, **_: f(*a)), (second, checkpoint)):
+        with targets(head, y):
+            if way == "loss":
+                losses = [run(head.loss, part, y, use_reentrant=reentrant) for part in x]
+            else:
+                losses = [F.cross_entropy(run(head, p, use_reentrant=reentrant), y) for p in x]
+            sum(losses).backward()
+    assert first.samples_seen == second.samples_seen == 12
+    assert_near(first.weight.grad, second.weight.grad, 1e-6)
+
+
+def test_a_recomputation_on_other_features_is_an_error():
+    head, x, y = uncertain()
+    with targets(head, y), pytest.raises(RuntimeError, match="keep preserve_rng_state"):
+        checkpoint(
+            lambda x: head(F.dropout(x)), x, use_reentrant=False, preserve_rng_state=False
+        ).sum().backward()
+
+
+def test_hashed_logits_in_eval_mode_have_finite_gradients_in_float16():
+    head, x, _ = uncertain(exact_eval=False)
+    head.half().eval()(x.half()).mean().backward()
+    assert head.weight.grad.isfinite().all()

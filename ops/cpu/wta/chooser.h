@@ -72,7 +72,7 @@ class Chooser {
     const Index count = choice_.count;
     Index* active = choice_.active + sample * count;
     for (Index n = 0, a = 0; a < count; ++n)
-      active[a] = list.classes[n], list.scores[a] = list.scores[n], keys_[a] = taken_[n], a += taken_[n] != kLeft;
+      active[a] = list.classes[n], list.scores[a] = list.scores[n], taken_[a] = taken_[n], a += taken_[n] != kLeft;
     if (!sampling_.count) return;
     const Sampling sampling = sampling_;
     float* probabilities = sampling.probabilities + sample * count;
@@ -80,7 +80,7 @@ class Chooser {
     for (Index a = 0; a < count; ++a) probabilities[a] = sampling.probability(list.scores[a], next_key);
     for (Index a = 0; a < count; ++a) {
       const float drawn = probabilities[a];
-      probabilities[a] = keys_[a] == kCertain ? 1 : drawn;
+      probabilities[a] = taken_[a] == kCertain ? 1 : drawn;
     }
   }
 

@@ -1,0 +1,56 @@
+"""Gives activation checkpointing the classes that the first forward pass had.
+
+A recomputed pass that drew anew would hand each class the gradient of another.
+"""
+
+import weakref
+from collections import deque
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+# Reentrant checkpointing builds no graph at first, so this many draws are kept without one.
+WITHOUT_GRAPH = 16
+
+
+def is_recomputing() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def _fingerprint(x: Tensor) -> Tensor:
+    return x.detach()[:, :: max(x.size(1) // 16, 1)].sum(1, dtype=torch.float32)
+
+
+@dataclass(eq=False)
+class _Draw:
+    fingerprint: Tensor
+    classes: Tensor
+    log_weights: Tensor
+
+
+class Replay:
+    """A draw lives as long as the graph of its logits, which holds its classes anyway."""
+
+    def __init__(self) -> None:
+        self.draws: weakref.WeakValueDictionary[int, _Draw] = weakref.WeakValueDictionary()
+        self.without_graph: deque[_Draw] = deque(maxlen=WITHOUT_GRAPH)
+        self.count = 0
+
+    def remember(self, x: Tensor, logits: Tensor, classes: Tensor, log_weights: Tensor) -> None:
+        draw = self.draws[self.count] = _Draw(_fingerprint(x), classes, log_weights)
+        self.count += 1
+        if logits.grad_fn is None:
+            self.without_graph.append(draw)
+        else:
+            logits.grad_fn.metadata["draw"] = draw  # type: ignore[index]
+
+    def recall(self, x: Tensor, count: int) -> tuple[Tensor, Tensor] | None:
+        """The classes and log weights of the latest pass whose features were these, to rounding."""
+        own = _fingerprint(x).nan_to_num_(0, 0, 0)
+        for draw in reversed(list(self.draws.values())):
+            if draw.classes.shape == (len(x), count):
+                distance = (draw.fingerprint.nan_to_num(0, 0, 0) - own).norm()
+                if distance <= 1e-3 * own.norm():
+                    return draw.classes, draw.log_weights
+        return None
