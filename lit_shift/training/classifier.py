@@ -12,16 +12,16 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from lightning.pytorch import Callback, LightningModule
 from lightning.pytorch.strategies import DDPStrategy
+from lightning.pytorch.utilities.data import extract_batch_size
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import Tensor, nn
-from torchmetrics import MeanMetric
-from torchmetrics.classification import MulticlassAccuracy
 
 from lit_shift._errors import InputError
 from lit_shift.training import checkpoints
-from lit_shift.training.sample_grid import log_samples
+from lit_shift.training.sample_grid import SampleGrid
 from lit_shift.training.schedules import Schedule, ScheduledRate
+from lit_shift.training.scores import Scores, classes_of
 from lit_shift.training.throughput import Throughput
 from lit_shift.training.wta_callback import HeadMonitor
 from lit_shift.wta import HashedAdamW, HashedSGD, swap_head, targets
@@ -31,21 +31,10 @@ from lit_shift.wta.head import ConvHead, heads_in
 from lit_shift.wta.optimizer import HashedOptimizer, sparse_heads
 
 
-class _Scores(nn.Module):
-    """One split's metrics. Each weighs samples equally, whatever the batches and devices."""
-
-    def __init__(self, num_classes: int) -> None:
-        super().__init__()
-        self.loss = MeanMetric(nan_strategy="disable")
-        self.top1, self.top5 = (
-            MulticlassAccuracy(num_classes, min(k, num_classes), "micro", validate_args=False)
-            for k in (1, 5)
-        )
-
-    def update(self, losses: Tensor, logits: Tensor, labels: Tensor) -> None:
-        self.loss.update(losses)
-        self.top1.update(logits, labels)
-        self.top5.update(logits, labels)
+def _cross_entropy(logits: Tensor, labels: Tensor, smoothing: float = 0.0) -> Tensor:
+    """In at least float32, whatever the precision."""
+    logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+    return F.cross_entropy(logits, labels, reduction="none", label_smoothing=smoothing).mean()
 
 
 class Classifier(LightningModule):
@@ -117,11 +106,9 @@ class Classifier(LightningModule):
             raise InputError(f"timm cannot create {name}: {error}") from error
         if head is not None:
             swap_head(model, **settings["head"])
-        self.model = model
-        self.scores = nn.ModuleDict(
-            {f"{split}_": _Scores(model.num_classes) for split in ("train", "val", "test")}
-        )
-        self.data_description = checkpoints.describe_data(None)
+        self.model, self._scheduled_lr = model, lr
+        self.scores = nn.ModuleDict({f"{split}_": Scores() for split in ("train", "val", "test")})
+        self.data_description, self.sample_grid = checkpoints.describe_data(None), SampleGrid()
 
     def forward(self, images: Tensor) -> Tensor:
         return self.model(images)
@@ -176,57 +163,81 @@ class Classifier(LightningModule):
         """Dropout follows from the epoch, so a resumed run draws what an unbroken one does."""
         if seed := os.environ.get("PL_GLOBAL_SEED"):
             torch.manual_seed(hash((int(seed), self.current_epoch, self.global_rank)) % 2**32)
+        self._follow_lr()
 
-    def training_step(self, batch: tuple[Tensor, Tensor], batch_idx: int) -> Tensor:
+    def _follow_lr(self) -> None:
+        """The learning-rate finder changes `hparams.lr` after the scheduler has been made."""
+        if self.hparams["lr"] != self._scheduled_lr:
+            for config in self.trainer.lr_scheduler_configs:
+                if isinstance(config.scheduler, ScheduledRate):
+                    config.scheduler.rebase(self.hparams["lr"])
+                    self._scheduled_lr = self.hparams["lr"]
+
+    def training_step(self, batch: Any, batch_idx: int) -> Tensor:
         self.log("lr", self.trainer.optimizers[0].param_groups[0]["lr"])
-        smoothing = self.hparams["label_smoothing"]
-        if any(head.hashes for head in heads_in(self).values()):
-            loss = self._hashed_step(batch, smoothing)
-        else:
-            loss = self._score("train", self(batch[0]), batch, smoothing)
+        loss = self.compute_loss(batch)
+        self._log_loss("train", loss, extract_batch_size(batch))
         self.log("train/batch_loss", loss, prog_bar=True)
         return loss
 
-    def _hashed_step(self, batch: tuple[Tensor, Tensor], smoothing: float) -> Tensor:
+    def compute_loss(self, batch: Any) -> Tensor:
+        """The training loss, which a subclass may override. Validation keeps plain cross-entropy.
+
+        Args:
+            batch: Images, and their class indices or probabilities [batch, num_classes].
+
+        Returns:
+            The mean over the batch.
+        """
+        images, labels = batch[0], batch[1]
+        smoothing = self.hparams["label_smoothing"]
+        if any(head.hashes for head in heads_in(self).values()):
+            return self._hashed_loss(images, labels, smoothing)
+        logits = self(images)
+        if self._trainer is not None and self.trainer.training:
+            self._log_accuracy("train", logits, labels)
+        return _cross_entropy(logits, labels, smoothing)
+
+    def _hashed_loss(self, images: Tensor, labels: Tensor, smoothing: float) -> Tensor:
         """Accuracy is not logged: among a few active classes it would be inflated."""
-        images, labels = batch
         head, *others = heads_in(self).values()
-        options: dict[str, Any] = {"reduction": "none", "label_smoothing": smoothing}
         x = None if others or isinstance(head, ConvHead) else features_for(head, self.model, images)
         if x is not None and x.dim() == 2:
-            losses = head.loss(x, labels, **options)
-        else:  # the model averages or pools its heads' logits
-            with targets(self, labels):
-                losses = F.cross_entropy(self(images), labels, **options)
-        scores: Any = self.scores["train_"]
-        scores.loss.update(losses.detach())
-        self.log("train/loss", scores.loss, on_step=False, on_epoch=True)
-        return losses.mean()
+            return head.loss(x, labels, reduction="none", label_smoothing=smoothing).mean()
+        with targets(self, labels):  # the model averages or pools its heads' logits
+            return _cross_entropy(self(images), labels, smoothing)
 
     def validation_step(self, batch: tuple[Tensor, Tensor], batch_idx: int) -> None:
-        logits = self(batch[0])
-        self._score("val", logits, batch)
-        if batch_idx == 0 and self.trainer.is_global_zero and not self.trainer.sanity_checking:
-            log_samples(self.loggers, self.global_step, batch, logits, self.data_description)
+        logits = self._evaluate("val", batch[0], batch[1])
+        if self.trainer.is_global_zero and not self.trainer.sanity_checking:
+            batches = self.trainer.num_val_batches[0]
+            self.sample_grid.collect(batch_idx, batches, batch[0], classes_of(batch[1]), logits)
+
+    def on_validation_epoch_end(self) -> None:
+        self.sample_grid.log(self.loggers, self.global_step, self.data_description)
 
     def test_step(self, batch: tuple[Tensor, Tensor], batch_idx: int) -> None:
-        self._score("test", self(batch[0]), batch)
+        self._evaluate("test", batch[0], batch[1])
 
-    def _score(
-        self, split: str, logits: Tensor, batch: tuple[Tensor, Tensor], smoothing: float = 0.0
-    ) -> Tensor:
-        inputs, labels = batch[0], batch[1]
-        exact = logits
-        if not self.training and not all(h.evaluates_exactly for h in heads_in(self).values()):
+    def _evaluate(self, split: str, images: Tensor, labels: Tensor) -> Tensor:
+        exact = logits = self(images)
+        if not all(head.evaluates_exactly for head in heads_in(self).values()):
             with targets(self, labels):  # hashed logits rank, but give no loss
-                exact = self(inputs)
-        losses = F.cross_entropy(exact, labels, reduction="none", label_smoothing=smoothing)
+                exact = self(images)
+        self._log_loss(split, _cross_entropy(exact, labels), len(labels))
+        self._log_accuracy(split, logits, labels)
+        return logits
+
+    def _log_loss(self, split: str, loss: Tensor, samples: int) -> None:
         scores: Any = self.scores[f"{split}_"]
-        scores.update(losses.detach(), logits.detach(), labels)
-        for name, metric in scores.named_children():
-            key = f"{split}/{name}"
+        scores.update_loss(loss, samples)
+        self.log(f"{split}/loss", scores.loss, on_step=False, on_epoch=True)
+
+    def _log_accuracy(self, split: str, logits: Tensor, labels: Tensor) -> None:
+        scores: Any = self.scores[f"{split}_"]
+        scores.update_accuracy(logits, labels)
+        for key, metric in ((f"{split}/top1", scores.top1), (f"{split}/top5", scores.top5)):
             self.log(key, metric, on_step=False, on_epoch=True, prog_bar=key == "val/top1")
-        return losses.mean()
 
     def configure_callbacks(self) -> list[Callback]:
         callbacks = checkpoints.best_and_last(self.trainer)
@@ -266,6 +277,19 @@ class Classifier(LightningModule):
             )
         return math.ceil(span)
 
+    def _can_fuse(self) -> bool:
+        """Lightning cannot clip a fused optimizer's gradients under mixed precision.
+
+        Fused SGD also leaves its momentum uninitialised if a scaler skips the first step, and some
+        torch releases get it wrong in 16 bits on the CPU.
+        """
+        return (
+            self.device.type in ("cpu", "cuda")
+            and not self.trainer.gradient_clip_val
+            and getattr(self.trainer.precision_plugin, "scaler", None) is None
+            and all(p.dtype == torch.float32 for p in self.parameters())
+        )
+
     def _optimizer(self) -> torch.optim.Optimizer:
         settings = {key: self.hparams[key] for key in ("lr", "momentum", "weight_decay")}
         if self._uses_hashed_optimizer():
@@ -276,13 +300,11 @@ class Classifier(LightningModule):
             dense = timm.optim.create_optimizer_v2(self.model, "adamw", **settings)
             return HashedAdamW(self, params=dense.param_groups, process_group=group)
         if self.hparams["optimizer"] == "sgd":
-            # Lightning cannot clip a fused optimizer's gradients under mixed precision.
-            fused = self.device.type in ("cpu", "cuda") and not self.trainer.gradient_clip_val
-            return torch.optim.SGD(self.parameters(), **settings, fused=fused or None)
+            return torch.optim.SGD(self.parameters(), **settings, fused=self._can_fuse() or None)
         return timm.optim.create_optimizer_v2(self.model, self.hparams["optimizer"], **settings)
 
     def configure_optimizers(self) -> OptimizerLRScheduler:
-        optimizer = self._optimizer()
+        optimizer, self._scheduled_lr = self._optimizer(), self.hparams["lr"]
         scheduler = ScheduledRate(optimizer, self.schedule, self._schedule_span())
         return {
             "optimizer": optimizer,

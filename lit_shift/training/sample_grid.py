@@ -1,5 +1,6 @@
 """A picture of some validation images with their predicted classes."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -28,31 +29,47 @@ def _tile(image: Tensor, predicted: str, true: str) -> Tensor:
     return pil_to_tensor(tile)
 
 
-def log_samples(
-    loggers: Sequence[object],
-    step: int,
-    batch: tuple[Tensor, Tensor],
-    logits: Tensor,
-    data: dict[str, Any],
-) -> None:
-    """A right prediction is green. A wrong one is red, with the true class below it."""
-    boards = [logger for logger in loggers if isinstance(logger, TensorBoardLogger)]
-    if not boards or batch[0].dim() != 4 or batch[0].size(1) not in (1, 3):
-        return
-    images, labels, best = (
-        t[:: max(len(t) // COUNT, 1)][:COUNT].cpu() for t in (*batch, logits.argmax(1))
-    )
+def _tiles(images: Tensor, labels: Tensor, best: Tensor, *, data: dict[str, Any]) -> list[Tensor]:
     if data["mean"] is None:
         images = (images.float() - images.min()) / (images.max() - images.min())
     else:
         mean, std = (torch.tensor(data[key]).view(-1, 1, 1) for key in ("mean", "std"))
         images = images.float() * std + mean
     names = dict(enumerate(data["classes"] or []))
-    tiles = [
+    return [
         _tile(image, *(names.get(label, str(label)) for label in pair))
         for image, *pair in zip(
             images.nan_to_num().clamp(0, 1), best.tolist(), labels.tolist(), strict=True
         )
     ]
-    for board in boards:
-        board.experiment.add_image("val/samples", make_grid(tiles, 8, pad_value=255), step)
+
+
+class SampleGrid:
+    """Takes its images from all over the validation set, which is often sorted by class."""
+
+    def __init__(self) -> None:
+        self.samples: list[tuple[Tensor, Tensor, Tensor]] = []
+
+    def collect(
+        self, number: int, batches: float, images: Tensor, labels: Tensor, logits: Tensor
+    ) -> None:
+        """Takes the share of batch `number`. Of a loader without a length, it takes the first."""
+        if number == 0:
+            self.samples = []
+        batches = 1 if math.isinf(batches) else int(batches)
+        share = min((number + 1) * COUNT // batches, COUNT) - number * COUNT // batches
+        if share > 0 and images.dim() == 4 and images.size(1) in (1, 3):
+            places = torch.linspace(
+                0, len(images) - 1, min(share, len(images)), dtype=torch.float64
+            )
+            own = places.long().tolist()
+            self.samples.append((images[own].cpu(), labels[own].cpu(), logits[own].argmax(1).cpu()))
+
+    def log(self, loggers: Sequence[object], step: int, data: dict[str, Any]) -> None:
+        """A right prediction is green. A wrong one is red, with the true class below it."""
+        samples, self.samples = self.samples, []
+        boards = [logger for logger in loggers if isinstance(logger, TensorBoardLogger)]
+        if boards and samples:
+            tiles = [tile for batch in samples for tile in _tiles(*batch, data=data)]
+            for board in boards:
+                board.experiment.add_image("val/samples", make_grid(tiles, 8, pad_value=255), step)

@@ -79,6 +79,14 @@ class ScheduledRate(LRScheduler):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.last_epoch = state_dict["step"]
+        self._apply()
+
+    def rebase(self, lr: float) -> None:
+        """Makes `lr` every group's base rate, from this step on."""
+        self.base_lrs = [lr] * len(self.base_lrs)
+        self._apply()
+
+    def _apply(self) -> None:
         self._last_lr = self.get_lr()
         groups = zip(self.optimizer.param_groups, self.settings, self._last_lr, strict=True)
         for group, settings, lr in groups:

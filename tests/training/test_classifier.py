@@ -5,14 +5,17 @@ import pytest
 import torch
 import torch.nn.functional as F
 from lightning.pytorch import Trainer
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import LearningRateFinder, ModelCheckpoint
 from lightning.pytorch.cli import LightningCLI
+from lightning.pytorch.plugins import MixedPrecision
+from lightning.pytorch.tuner import Tuner
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch.utils.data import DataLoader, TensorDataset
 
 from lit_shift._errors import InputError
 from lit_shift.data import CIFAR100DataModule
 from lit_shift.training import Classifier
+from lit_shift.training.sample_grid import SampleGrid
 from tests.samples import CLASSES, TINY
 
 
@@ -138,3 +141,78 @@ def test_it_trains_under_a_stock_lightning_cli(cifar_folders, tmp_path):
     cli = LightningCLI(Classifier, CIFAR100DataModule, args={"subcommand": "fit", "fit": config})
     loaded = Classifier.load_from_checkpoint(last(cli.trainer), weights_only=True)
     assert torch.equal(loaded.model.stem.conv.weight, cli.model.model.stem.conv.weight)
+
+
+def loader(labels):
+    return DataLoader(TensorDataset(torch.randn(len(labels), 3, 8, 8), labels), 4)
+
+
+BARE = {"logger": False, "enable_checkpointing": False, "num_sanity_val_steps": 0}
+
+
+def test_a_subclass_gives_its_own_loss(trainer):
+    class Doubled(Classifier):
+        def compute_loss(self, batch):
+            return 2 * super().compute_loss(batch)
+
+    data, logged = loader(torch.arange(6) % 3), []
+    for kind in (Classifier, Doubled):
+        torch.manual_seed(0)
+        module, run = kind(num_classes=3, model_kwargs=TINY, lr=0), trainer(max_epochs=1, **BARE)
+        losses = [module.compute_loss(batch).item() for batch in data]
+        run.fit(module, data, data)
+        assert run.callback_metrics["train/loss"] == pytest.approx(
+            np.average(losses, weights=[4, 2])
+        )
+        logged.append(run.callback_metrics)
+    assert logged[1]["train/loss"] == pytest.approx(2 * logged[0]["train/loss"])
+    assert logged[1]["val/loss"] == logged[0]["val/loss"]
+
+
+@pytest.mark.parametrize("head", [None, {"num_active": 20}])
+def test_soft_labels_train_and_count_as_their_likeliest_class(trainer, head):
+    module, run = tiny(num_classes=50, head=head), trainer(max_epochs=1, **BARE)
+    data = loader(0.8 * F.one_hot(torch.arange(4), 50) + 0.2 / 50)
+    run.fit(module, data, data)
+    logits = module.eval()(data.dataset.tensors[0])
+    assert run.callback_metrics["val/top1"] == (logits.argmax(1) == torch.arange(4)).float().mean()
+    torch.testing.assert_close(
+        run.callback_metrics["val/loss"], F.cross_entropy(logits, data.dataset.tensors[1])
+    )
+
+
+@pytest.mark.parametrize("precision", ["64-true", "bf16-true", "16-true", "bf16-mixed", "scaler"])
+def test_every_precision_trains(trainer, precision):
+    options = {"precision": precision}
+    if precision == "scaler":  # whose first steps overflow, and are skipped
+        scaler = torch.amp.GradScaler("cpu", init_scale=2.0**24, backoff_factor=2**-6)
+        options = {"plugins": MixedPrecision("16-mixed", "cpu", scaler)}
+    module, data = tiny(lr=0.05), loader(torch.arange(4) % 3)
+    before = module.compute_loss(next(iter(data)))
+    run = trainer(max_epochs=8, **options, **BARE)
+    run.fit(module, data)
+    assert run.callback_metrics["train/loss"] < 0.85 * before
+    assert run.callback_metrics["train/top1"].dtype.itemsize >= 4
+
+
+@pytest.mark.parametrize("within_fit", [False, True])
+def test_the_rate_that_the_finder_suggests_is_used(trainer, within_fit):
+    module, data = tiny(lr=0.123, schedule="cosine"), loader(torch.arange(32) % 3)
+    finder = LearningRateFinder(1e-4, 1e-1, 16, early_stop_threshold=None)
+    run = trainer(max_epochs=2, callbacks=[finder] * within_fit, **BARE)
+    if not within_fit:
+        Tuner(run).lr_find(module, data, min_lr=1e-4, max_lr=0.1, num_training=16)
+    run.fit(module, data)
+    assert module.hparams.lr != 0.123 and run.global_step == 16
+    assert run.callback_metrics["lr"] == pytest.approx(
+        module.hparams.lr * (1 + np.cos(np.pi * 15 / 16)) / 2
+    )
+
+
+@pytest.mark.parametrize("batches", [1, 5, 40])
+def test_the_sample_grid_spans_the_classes(batches):
+    grid, labels = SampleGrid(), torch.arange(200) // 10
+    for number, own in enumerate(labels.chunk(batches)):
+        grid.collect(number, batches, torch.zeros(len(own), 3, 2, 2), own, F.one_hot(own, 20))
+    shown = torch.cat([own for _, own, _ in grid.samples])
+    assert len(shown) == 16 and len(shown.unique()) >= 15
