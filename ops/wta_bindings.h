@@ -19,7 +19,8 @@ struct Matrix {
 
   void check_below(Index limit, const char* name) const {
     Index signs = 0;  // a loop without an exit is vectorised
-    for (Index i = 0; kOnHost && i < rows * columns; ++i) signs |= data[i] | Index(std::uint64_t(limit - 1) - data[i]);
+    for (Index i = 0; kOnHost && i < rows * columns; ++i)
+      signs |= data[i] | Index(std::uint64_t(limit - 1) - data[i]);
     for (Index i = 0; signs < 0 && i < rows * columns; ++i)
       STD_TORCH_CHECK(0 <= data[i] && data[i] < limit, name, " ", data[i], " is not in [0, ", limit,
                       ")");
@@ -115,8 +116,9 @@ void wta_lookup(Tensor x, Tensor coordinates, Tensor codes, Tensor terms, Index 
   STD_TORCH_CHECK(sampled == 0 || (0 < sampled && sampled + choice.forced_count <= choice.count),
                   "cannot draw ", sampled, " of ", choice.count, " classes, with ",
                   choice.forced_count, " forced");
-  STD_TORCH_CHECK(sampled == 0 || (seed && probabilities && 0 <= lucky && lucky <= 31 * Sampling::kOctave),
-                  "sampling needs a seed, probabilities, and lucky from 0 to 31 octaves");
+  STD_TORCH_CHECK(
+      sampled == 0 || (seed && probabilities && 0 <= lucky && lucky <= 31 * Sampling::kOctave),
+      "sampling needs a seed, probabilities, and lucky from 0 to 31 octaves");
   const Sampling sampling{sampled, std::int32_t(lucky), checked<Index>(seed, "seed", {}),
                           checked<float>(probabilities, "probabilities", {choice.batch, choice.count})};
   const Windows windows = windows_of(coordinates, Matrix<float>(x, "x").columns, 16);

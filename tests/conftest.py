@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
@@ -14,6 +16,8 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+# Each full collection walks the millions of objects that torch, timm and transformers import.
+gc.set_threshold(100_000)
 
 if KERNELS == "emulated":
     from tests.cuda import emulation

@@ -110,13 +110,16 @@ LIT_SHIFT_INLINE unsigned belonging(const Shortlist& list, Mask scores, Words ha
   if constexpr (!kSampling) return reaching(scores, list.least_score);
   const Mask logarithm = logarithm_of(hashes * list.hash);
   const std::int32_t unlucky = Sampling::kNoiseOfZero - list.lucky;
-  const std::int32_t least_lead = std::max<Index>(Index(list.least_key) - Sampling::kNoiseOfZero, kNoScore);
+  const std::int32_t least_lead =
+      std::max<Index>(Index(list.least_key) - Sampling::kNoiseOfZero, kNoScore);
 #if LIT_SHIFT_LANES == 16
   __mmask16 fails = _mm512_cmpge_epi32_mask(__m512i(logarithm), _mm512_set1_epi32(unlucky));
   fails = _mm512_mask_cmplt_epi32_mask(fails, __m512i(scores - logarithm), _mm512_set1_epi32(least_lead));
-  return 0xffff ^ _mm512_mask_cmplt_epi32_mask(fails, __m512i(scores), _mm512_set1_epi32(list.least_score));
+  return 0xffff ^
+         _mm512_mask_cmplt_epi32_mask(fails, __m512i(scores), _mm512_set1_epi32(list.least_score));
 #else
-  return reaching((logarithm >= unlucky) & (scores - logarithm < least_lead) & (scores < list.least_score), 0);
+  return reaching(
+      (logarithm >= unlucky) & (scores - logarithm < least_lead) & (scores < list.least_score), 0);
 #endif
 }
 
@@ -158,8 +161,9 @@ LIT_SHIFT_INLINE void offer_block(const Scan& job, Index block, BlockSums sums) 
       const int s = __builtin_ctz(appending);
       Shortlist list = job.lists[s];
       LIT_SHIFT_UNROLL for (int v = 0; v < kVectors; ++v) {
-        list.size = append(list.classes, list.scores, list.size, bits[s] >> v * kLanes & first_lanes(kLanes),
-                           counting_from(n + v * kLanes), load_scores(sums[s] + first + v * kLanes));
+        list.size = append(
+            list.classes, list.scores, list.size, bits[s] >> v * kLanes & first_lanes(kLanes),
+            counting_from(n + v * kLanes), load_scores(sums[s] + first + v * kLanes));
       }
       job.lists[s].size = list.size;
     }

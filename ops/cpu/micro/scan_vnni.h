@@ -20,7 +20,8 @@ LIT_SHIFT_VNNI inline void spread_winners(__m512i first, __m512i second, __m512i
                              _mm512_mask_blend_epi16(0xaaaaaaaa, _mm512_srli_epi32(first, 16), second)};
   LIT_SHIFT_UNROLL for (int t = 0; t < 4; ++t) {
     const __m512i shifts = _mm512_set1_epi64(0x3430242014100400 + t % 2 * 0x0808080808080808);
-    out[t] = __m512i((Words(_mm512_multishift_epi64_epi8(shifts, halves[t / 2])) & 0x0f0f0f0f) | 0x30201000);
+    out[t] = __m512i((Words(_mm512_multishift_epi64_epi8(shifts, halves[t / 2])) & 0x0f0f0f0f) |
+                     0x30201000);
   }
 }
 
@@ -35,7 +36,8 @@ LIT_SHIFT_VNNI void add_levels_vnni(const Scan& job, const std::uint8_t* codes, 
       // Past the last code, any winner will do: its levels are zero.
       const Index c = 2 * (begin + p), next = std::min(c + 1, per_row - 1);
       __builtin_prefetch(codes + (c + 64) * 64), __builtin_prefetch(codes + (c + 65) * 64);
-      spread_winners(_mm512_loadu_si512(codes + c * 64), _mm512_loadu_si512(codes + next * 64), winners[p]);
+      spread_winners(_mm512_loadu_si512(codes + c * 64), _mm512_loadu_si512(codes + next * 64),
+                     winners[p]);
     }
     for (Index first = 0; first < job.samples; first += 4) {
       __m512i acc[4][4];
@@ -47,11 +49,14 @@ LIT_SHIFT_VNNI void add_levels_vnni(const Scan& job, const std::uint8_t* codes, 
           const __m512i table = _mm512_load_si512(job.tables + table_offset(first + s, 4 * (begin + p)));
           LIT_SHIFT_UNROLL for (int t = 0; t < 4; ++t) {
             // With the intrinsic, g++ 12 copies every accumulator twice.
-            asm("vpdpbusd %2, %1, %0" : "+v"(acc[s][t]) : "v"(_mm512_permutexvar_epi8(winners[p][t], table)), "v"(ones));
+            asm("vpdpbusd %2, %1, %0"
+                : "+v"(acc[s][t])
+                : "v"(_mm512_permutexvar_epi8(winners[p][t], table)), "v"(ones));
           }
         }
       }
-      LIT_SHIFT_UNROLL for (int n = 0; n < 16; ++n) _mm512_store_si512(sums[first + n / 4] + n % 4 * 16, acc[n / 4][n % 4]);
+      LIT_SHIFT_UNROLL for (int n = 0; n < 16; ++n)
+          _mm512_store_si512(sums[first + n / 4] + n % 4 * 16, acc[n / 4][n % 4]);
     }
   }
 }

@@ -35,8 +35,10 @@ LIT_SHIFT_INLINE Index append(std::int32_t* to_classes, std::int32_t* to_scores,
                               unsigned bits, Mask classes, Mask scores) {
 #if LIT_SHIFT_LANES == 16
   // Compressing straight into memory is very slow on Zen 4.
-  store_scores(to_classes + size, Mask(_mm512_mask_compress_epi32(__m512i(classes), bits, __m512i(classes))));
-  store_scores(to_scores + size, Mask(_mm512_mask_compress_epi32(__m512i(scores), bits, __m512i(scores))));
+  store_scores(to_classes + size,
+               Mask(_mm512_mask_compress_epi32(__m512i(classes), bits, __m512i(classes))));
+  store_scores(to_scores + size,
+               Mask(_mm512_mask_compress_epi32(__m512i(scores), bits, __m512i(scores))));
   return size + __builtin_popcount(bits);
 #else
   for (; bits; bits &= bits - 1, ++size)
@@ -79,7 +81,8 @@ LIT_SHIFT_INLINE Index count_reaching(const std::int32_t* values, Index size, st
 std::int32_t bound_of_best(std::int32_t* values, Index size, Index wanted, Index slack) {
   if (wanted == 0) return INT32_MAX;
   if (size <= wanted) return kNoScore + 1;
-  LIT_SHIFT_UNROLL for (int v = 0; v < 4; ++v) store_scores(values + size + v * kLanes, Mask{} + kNoScore);
+  LIT_SHIFT_UNROLL for (int v = 0; v < 4; ++v)
+      store_scores(values + size + v * kLanes, Mask{} + kNoScore);
   // Less 1, kNoScore wraps round to the highest value; plus `wrap`, a lucky key to a low one.
   const unsigned wrap = (1u << 31) - Sampling::kLuckyScore;
   Mask lows = Mask{} + INT32_MAX, highs = Mask{} + INT32_MIN;
@@ -91,7 +94,8 @@ std::int32_t bound_of_best(std::int32_t* values, Index size, Index wanted, Index
   std::int32_t least = INT32_MAX, most = INT32_MIN;
   for (int i = 0; i < kLanes; ++i) least = std::min(least, +lows[i]), most = std::max(most, +highs[i]);
   Index low = Index(least) + 1, high = Index(most) - wrap;
-  if (count_reaching(values, size, Sampling::kLuckyScore) >= wanted) low = Sampling::kLuckyScore, high = kForcedScore;
+  if (count_reaching(values, size, Sampling::kLuckyScore) >= wanted)
+    low = Sampling::kLuckyScore, high = kForcedScore;
   while (low < high) {
     const Index middle = low + (high - low + 1) / 2, count = count_reaching(values, size, middle);
     if (wanted <= count && count <= wanted + slack) return middle;
@@ -107,11 +111,14 @@ void sampling_keys(const Shortlist& list, std::int32_t* keys) {
   }
 }
 
-LIT_SHIFT_INLINE unsigned first_lanes(Index count) { return (1u << std::clamp<Index>(count, 0, kLanes)) - 1; }
+LIT_SHIFT_INLINE unsigned first_lanes(Index count) {
+  return (1u << std::clamp<Index>(count, 0, kLanes)) - 1;
+}
 
 void narrow(Shortlist& list, Index best_scores, Index best_keys, std::int32_t* keys) {
   const Index size = list.size;
-  list.least_score = std::max(list.least_score, bound_of_best(list.scores, size, best_scores, best_scores / 8));
+  list.least_score =
+      std::max(list.least_score, bound_of_best(list.scores, size, best_scores, best_scores / 8));
   if (best_keys) {
     sampling_keys(list, keys);
     list.least_key = std::max(list.least_key, bound_of_best(keys, size, best_keys, best_keys / 8));
@@ -122,7 +129,8 @@ void narrow(Shortlist& list, Index best_scores, Index best_keys, std::int32_t* k
     const Mask scores = load_scores(l.scores + i);
     unsigned bits = reaching(scores, l.least_score);
     if (best_keys) bits |= reaching(load_scores(keys + i), l.least_key);
-    kept = append(l.classes, l.scores, kept, bits & first_lanes(size - i), load_scores(l.classes + i), scores);
+    kept = append(l.classes, l.scores, kept, bits & first_lanes(size - i),
+                  load_scores(l.classes + i), scores);
   }
   list.size = kept;
 }

@@ -53,7 +53,8 @@ template <int kVectors, class Lanes>
 LIT_SHIFT_INLINE void blend_part(const Blend& job, Index first, Index last, Index i, Lanes lanes,
                                  Index ahead, float* out) {
   Vec acc[kVectors];
-  LIT_SHIFT_UNROLL for (int v = 0; v < kVectors; ++v) acc[v] = first ? lanes.load(out + i + v * kLanes) : Vec{};
+  LIT_SHIFT_UNROLL for (int v = 0; v < kVectors; ++v) acc[v] =
+      first ? lanes.load(out + i + v * kLanes) : Vec{};
   for (Index r = first; r < last; ++r) {
     if (r + ahead < job.count) fetch<kVectors>(job.rows[r + ahead] + i);
     add_rows(job, r, r + 1, i, lanes, acc);
@@ -69,9 +70,12 @@ void gather_blend(const Blend& job, float* out) {
   for (Index first = 0; first < job.count; first += rows) {
     const Index last = std::min(first + rows, job.count);
     Index i = 0;
-    for (; i + kWide * kLanes <= wide; i += kWide * kLanes) blend_part<kWide>(job, first, last, i, Whole(), rows, out);
-    for (; i + 4 * kLanes <= job.width; i += 4 * kLanes) blend_part<4>(job, first, last, i, Whole(), rows, out);
-    for (; i < job.width; i += kLanes) blend_part<1>(job, first, last, i, Partial(job.width - i), rows, out);
+    for (; i + kWide * kLanes <= wide; i += kWide * kLanes)
+      blend_part<kWide>(job, first, last, i, Whole(), rows, out);
+    for (; i + 4 * kLanes <= job.width; i += 4 * kLanes)
+      blend_part<4>(job, first, last, i, Whole(), rows, out);
+    for (; i < job.width; i += kLanes)
+      blend_part<1>(job, first, last, i, Partial(job.width - i), rows, out);
   }
 }
 
@@ -146,7 +150,8 @@ LIT_SHIFT_INLINE Vec load_bytes(const std::int8_t* p) {
 void byte_dots(const float* x, const std::int8_t* rows, const Index* classes, Index count,
                Index width, float* out) {
   const Index whole = width / kLanes * kLanes;
-  const auto row = [&](Index i) LIT_SHIFT_LAMBDA { return rows + classes[std::min(i, count - 1)] * width; };
+  const auto row = [&](Index i)
+                       LIT_SHIFT_LAMBDA { return rows + classes[std::min(i, count - 1)] * width; };
   for (Index first = 0; first < count; first += 4) {
     const std::int8_t *own[4], *ahead[4];
     LIT_SHIFT_UNROLL for (int r = 0; r < 4; ++r) own[r] = row(first + r), ahead[r] = row(first + r + 12);

@@ -40,7 +40,8 @@ void by_class(const Pairs& s, const float* x, const float* grad, Index floats, B
   if (sorted) {
     for (Index p = 0; p < s.size(); ++p) {
       if (!counts(p)) continue;
-      if (labels.empty() || labels.back() != s.active[p]) labels.push_back(s.active[p]), starts.push_back(starts.back());
+      if (labels.empty() || labels.back() != s.active[p])
+        labels.push_back(s.active[p]), starts.push_back(starts.back());
       ++starts.back();
     }
   } else {
@@ -84,8 +85,12 @@ void by_class(const Pairs& s, const float* x, const float* grad, Index floats, B
     for (Index g = begin; g < end; ++g) {
       const Pair* own = pairs.at(starts[g]);
       const Index size = starts[g + 1] - starts[g];
-      for (Index i = 0; i < size; ++i) *rows.at(i) = x + own[i].sample * s.width, *factors.at(i) = grad ? own[i].grad : 0;
-      body(Group{labels[g], labels[std::min(g + 1, end - 1)], own, {rows.at(), factors.at(), size, s.width}},
+      for (Index i = 0; i < size; ++i)
+        *rows.at(i) = x + own[i].sample * s.width, *factors.at(i) = grad ? own[i].grad : 0;
+      body(Group{labels[g],
+                 labels[std::min(g + 1, end - 1)],
+                 own,
+                 {rows.at(), factors.at(), size, s.width}},
            workspace.at());
     }
   });

@@ -17,7 +17,8 @@ class Chooser {
         sampling_(sampling),
         certain_(choice.count - sampling.count),
         best_keys_(sampling.count ? choice.count + 1 : 0),
-        pitch_((choice.classes + 64) / 1024 * 1024 + 1024 + 208),  // spreads the lists over the cache's sets
+        pitch_((choice.classes + 64) / 1024 * 1024 + 1024 +
+               208),  // spreads the lists over the cache's sets
         workspace_((2 * capacity + 2) * pitch_),
         keys_(workspace_.at(2 * capacity * pitch_)),
         taken_(keys_ + pitch_) {}
@@ -26,8 +27,13 @@ class Chooser {
   void start(Index first, Index samples) {
     first_ = first, samples_ = samples;
     for (Index i = 0; i < samples; ++i) {
-      lists[i] = {workspace_.at(2 * i * pitch_), workspace_.at((2 * i + 1) * pitch_), 0, kNoScore, kNoScore,
-                  sampling_.count ? sampling_.sample_hash(first + i) : 0, sampling_.lucky};
+      lists[i] = {workspace_.at(2 * i * pitch_),
+                  workspace_.at((2 * i + 1) * pitch_),
+                  0,
+                  kNoScore,
+                  kNoScore,
+                  sampling_.count ? sampling_.sample_hash(first + i) : 0,
+                  sampling_.lucky};
       limits_[i] = 4 * choice_.count + 64;
     }
   }
@@ -56,7 +62,8 @@ class Chooser {
     const Index sample = first_ + i;
     narrow(i);
     Shortlist& list = lists[i];
-    for (Index f = 0; f < choice_.forced_count; ++f) force(list, choice_.forced[sample * choice_.forced_count + f]);
+    for (Index f = 0; f < choice_.forced_count; ++f)
+      force(list, choice_.forced[sample * choice_.forced_count + f]);
     const Index size = list.size;
     std::fill_n(taken_, size, kLeft);
     take_best(sample, list, list.scores, certain_, kCertain);
@@ -72,7 +79,8 @@ class Chooser {
     const Index count = choice_.count;
     Index* active = choice_.active + sample * count;
     for (Index n = 0, a = 0; a < count; ++n)
-      active[a] = list.classes[n], list.scores[a] = list.scores[n], taken_[a] = taken_[n], a += taken_[n] != kLeft;
+      active[a] = list.classes[n], list.scores[a] = list.scores[n], taken_[a] = taken_[n],
+      a += taken_[n] != kLeft;
     if (!sampling_.count) return;
     const Sampling sampling = sampling_;
     float* probabilities = sampling.probabilities + sample * count;
@@ -115,11 +123,13 @@ class Chooser {
   }
 
   // Marks the `wanted` highest values. Of those that tie for the last places, the lowest ranks win.
-  void take_best(Index sample, const Shortlist& list, std::int32_t* values, Index wanted, std::int32_t mark) {
+  void take_best(Index sample, const Shortlist& list, std::int32_t* values, Index wanted,
+                 std::int32_t mark) {
     const Index size = list.size;
     const std::int32_t bound = micro().wta.bound_of_best(values, size, wanted, 0);
     std::int32_t reaching = 0;
-    for (Index n = 0; n < size; ++n) reaching += values[n] >= bound, taken_[n] |= values[n] >= bound ? mark : kLeft;
+    for (Index n = 0; n < size; ++n)
+      reaching += values[n] >= bound, taken_[n] |= values[n] >= bound ? mark : kLeft;
     if (reaching == wanted) return;
     ties_.clear();
     for (Index n = 0; n < size; ++n)

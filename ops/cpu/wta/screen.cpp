@@ -26,9 +26,11 @@ void screened_topk(const Pairs& s, const float* x, const float* weight, const fl
     for (Index b = begin / s.count; b * s.count < end; ++b) {
       const Index first = std::max(begin, b * s.count), last = std::min(end, (b + 1) * s.count);
       for (Index p = first; p < last; ++p) __builtin_prefetch(rows.steps + s.active[p], 0, 2);
-      micro().wta.byte_dots(x + b * s.width, rows.bytes, s.active + first, last - first, s.width, &upper[first]);
+      micro().wta.byte_dots(x + b * s.width, rows.bytes, s.active + first, last - first, s.width,
+                            &upper[first]);
       for (Index p = first; p < last; ++p) {
-        const float step = rows.steps[s.active[p]], logit = upper[p] * step + (bias ? bias[s.active[p]] : 0);
+        const float step = rows.steps[s.active[p]],
+                    logit = upper[p] * step + (bias ? bias[s.active[p]] : 0);
         const bool bounded = std::isfinite(logit + reach[b] * step);
         lower[p] = bounded ? logit - reach[b] * step : -kInfinity;
         upper[p] = bounded ? logit + reach[b] * step : kInfinity;
@@ -44,10 +46,12 @@ void screened_topk(const Pairs& s, const float* x, const float* weight, const fl
       std::partial_sort(own, own + k, own + s.count, std::greater());
       kept.clear(), best.clear();
       for (Index p = b * s.count; p < (b + 1) * s.count; ++p)
-        if (upper[p] >= own[k - 1]) best.push_back({0, s.active[p]}), kept.push_back(weight + s.active[p] * s.width);
+        if (upper[p] >= own[k - 1])
+          best.push_back({0, s.active[p]}), kept.push_back(weight + s.active[p] * s.width);
       const float* sample = x + b * s.width;
       micro().wta.dots(sample, sample, kept.data(), kept.size(), s.width, &*own);
-      for (std::size_t i = 0; i < best.size(); ++i) best[i].first = own[i] + (bias ? bias[best[i].second] : 0);
+      for (std::size_t i = 0; i < best.size(); ++i)
+        best[i].first = own[i] + (bias ? bias[best[i].second] : 0);
       std::partial_sort(best.begin(), best.begin() + k, best.end(), [](const auto& a, const auto& b) {
         return a.first > b.first || (std::isnan(a.first) && !std::isnan(b.first));
       });

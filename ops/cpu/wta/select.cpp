@@ -70,7 +70,8 @@ void select_by_lookup(const Windows& windows, const CodeLayout& layout, const fl
       tile.score(begin, end, *choosers[worker]);
       choosers[worker]->narrow_all_lists();
     });
-    for (std::size_t worker = 1; worker < choosers.size(); ++worker) choosers[0]->extend(*choosers[worker]);
+    for (std::size_t worker = 1; worker < choosers.size(); ++worker)
+      choosers[0]->extend(*choosers[worker]);
     for (Index i = 0; i < choice.batch; ++i) choosers[0]->choose(i);
     return;
   }
@@ -114,7 +115,8 @@ void select_by_votes(const CodeLayout& layout, const std::int16_t* keys, const T
           if (std::uint32_t(*member) < classes) ++*votes.at(*member);
       chooser.start(sample, 1);
       for (Index first = 0; first < classes; first += kStretch) {
-        micro().wta.offer(votes.at(), first, std::min<Index>(first + kStretch, classes), chooser.lists[0]);
+        micro().wta.offer(votes.at(), first, std::min<Index>(first + kStretch, classes),
+                          chooser.lists[0]);
         chooser.narrow_full_lists();
       }
       chooser.choose(0);

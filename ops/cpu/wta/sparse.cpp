@@ -16,7 +16,8 @@ void sparse_linear(const Pairs& s, const float* x, const float* weight, const fl
       dots(weight + g.label * s.width, weight + g.next * s.width, g.samples.rows, g.samples.count,
            s.width, sums);
       for (Index i = 0; i < g.samples.count; ++i)
-        out[(first + g.pairs[i].sample) * s.count + g.pairs[i].place] = sums[i] + (bias ? bias[g.label] : 0);
+        out[(first + g.pairs[i].sample) * s.count + g.pairs[i].place] =
+            sums[i] + (bias ? bias[g.label] : 0);
     }, threads);
   };
   // Where each thread would still use a row several times, it is cheaper to share out the samples:
