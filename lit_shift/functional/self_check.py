@@ -13,6 +13,7 @@ from lit_shift.functional import wta_hash, wta_sample, wta_select
 from lit_shift.functional.blocks import Settings, blocks_op, blocks_reference
 from lit_shift.functional.moves import FOUR_WAYS, moves_for
 from lit_shift.functional.row_grad import Factors
+from lit_shift.functional.screened_topk import ByteRows, screened_topk
 from lit_shift.functional.shift import shift_op, shift_reference
 from lit_shift.functional.shift_conv import shift_conv_op, shift_conv_reference, strided_size
 from lit_shift.functional.sparse_adamw import Adam, Moments, sparse_adamw
@@ -92,7 +93,17 @@ def kernel_errors(device: torch.device) -> dict[tuple[str, str], float]:
                 errors |= {(op, f"{name}, {kind}"): error for op, error in found.items()}
         for family in () if tf32 else (_selection_errors, _sparse_errors):
             errors |= {(op, name): error for op, error in family(random, dtype).items()}
+    if not native.on_gpu(probe):
+        errors["screened_topk", "float32"] = _screened_topk_error(random)
     return errors
+
+
+def _screened_topk_error(random: Random) -> float:
+    x, weight, bias = random(11, 83), random(40, 83), random(40)
+    active = random(11, 40).argsort()[:, :20].contiguous()
+    values, _ = screened_topk(x, weight, bias, ByteRows.of(weight, weight.mean(0)), active, 3)
+    expected = sparse_linear_reference(x, weight, bias, active).topk(3).values
+    return _distance(values, expected).item()
 
 
 def faults(device: torch.device) -> list[str]:
