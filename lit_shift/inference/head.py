@@ -1,7 +1,6 @@
 """Divides a model's head between the kernels and a copy of its own modules."""
 
 import copy
-import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,6 +9,7 @@ from timm.layers import ClassifierHead
 from torch import Tensor, nn
 
 from lit_shift.inference.folding import Block, Conv
+from lit_shift.inference.forking import ForkGuard
 from lit_shift.models.fusion import is_stock
 from lit_shift.wta import WTAHashHead
 
@@ -40,7 +40,7 @@ class Head:
     def __init__(self, head: Any, stem: Conv, blocks: Sequence[Block]) -> None:
         self.channels = self.width = blocks[-1].width if blocks else len(stem.weight)
         self.reduction = 2 ** sum(c.stride - 1 for c in (stem, *(b.second for b in blocks)))
-        self.averages, self.lock = _averages(head), threading.Lock()
+        self.averages, self.guard = _averages(head), ForkGuard()
         rest = copy.deepcopy(head.fc if self.averages else head)
         rest = rest.float().eval().requires_grad_(False)
         self.classifier: tuple[Tensor | None, Tensor | None] = (None, None)
@@ -59,5 +59,5 @@ class Head:
         if self.rest is None:
             return out
         # A hashed head keeps an index, so calls take turns.
-        with self.lock, torch.autocast(out.device.type, enabled=False):
+        with self.guard.lock, torch.autocast(out.device.type, enabled=False):
             return self.rest(out)

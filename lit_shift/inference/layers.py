@@ -1,7 +1,6 @@
 """A network as its own layers, for a device without kernels."""
 
 import copy
-import threading
 from typing import Any
 
 import torch
@@ -16,9 +15,8 @@ class LayerNetwork(Runner):
         own = copy.deepcopy(model).float().eval().requires_grad_(False)
         own.set_grad_checkpointing(False)
         self.own = [own]  # a list hides it from .to() and the state dict
-        self.lock = threading.Lock()
 
     def run(self, x: Tensor) -> Tensor:
         # A hashed head keeps an index, so calls take turns.
-        with self.lock, torch.no_grad(), torch.autocast(self.device.type, enabled=False):
+        with self.guard.lock, torch.no_grad(), torch.autocast(self.device.type, enabled=False):
             return self.own[0](x.float())

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from lit_shift._errors import InputError
+from lit_shift.inference.forking import ForkGuard
 from lit_shift.native import runs_elsewhere
 
 _NOT_SAVED = "an optimized model is made at start-up; save or copy the model that it was made of"
@@ -18,10 +19,16 @@ class Runner(nn.Module):
         super().__init__()
         self.dtype, self.training = dtype, False
         self.device, self.in_chans = model.stem.conv.weight.device, model.stem.conv.in_channels
+        self.guard = ForkGuard()
 
     def forward(self, x: Tensor) -> Tensor:
         if runs_elsewhere(x):
             raise InputError("trace or export the model itself, not its optimized form")
+        if self.guard.inherited and self.device.type != "cpu":
+            raise RuntimeError(
+                f"this model was optimized on {self.device}, which a forked process cannot use; "
+                "start the process with 'spawn', and optimize the model there"
+            )
         shape = x.shape
         if len(shape) != 4 or shape[1] != self.in_chans or not (shape[2] and shape[3]):
             raise InputError(
