@@ -15,7 +15,7 @@ import torch
 from filelock import FileLock
 
 from lit_shift._bundled import bundled
-from lit_shift.native import toolkit
+from lit_shift.native import checksum, toolkit
 
 # The target version restricts the sources to the stable ABI of torch 2.10.
 FLAGS = (
@@ -60,13 +60,13 @@ class Library:
         return cache_root() / f"{self.name}-{key}.so"
 
     def load(self) -> Path:
-        """Loads the library, after building it unless some process already has."""
+        """Loads the library, after building it unless the cache has a sound one."""
         path = self.path()
-        if not path.exists():
+        if not checksum.matches(path):
             path.parent.mkdir(parents=True, exist_ok=True)
             # The operating system releases this lock when its holder dies.
-            with FileLock(path.with_suffix(".lock")):
-                if not path.exists():
+            with _naming_damage(path), FileLock(path.with_suffix(".lock")):
+                if not checksum.matches(path):
                     self._build_and_load(path)
                     return path
         try:
@@ -99,9 +99,22 @@ class Library:
                 build_directory=work,
                 is_python_module=False,
             )
-            with open(built, "rb+") as library:
-                os.fsync(library.fileno())
+            checksum.append(Path(built))
+            # What an earlier build passed on a GPU says nothing of this one.
+            for record in path.parent.glob(f"{path.stem}.*.checked"):
+                record.unlink(missing_ok=True)
             os.replace(built, path)
+
+
+@contextmanager
+def _naming_damage(path: Path) -> Iterator[None]:
+    """Says why a cache that looks warm needed a compiler, or the right to write."""
+    try:
+        yield
+    except OSError as error:
+        if not path.exists():
+            raise
+        raise OSError(f"{path} is damaged, and cannot be built again: {error}") from error
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """The cache and its lock, on a one-line library that builds in a second."""
 
+import ctypes
 import os
 import shutil
 import signal
@@ -10,11 +11,16 @@ from dataclasses import replace
 
 import pytest
 
+from lit_shift.native import backend, checksum
 from lit_shift.native.build import Library
-from tests.support import python
+from tests.support import DEVICE, ROOT, python
 
-LOAD = """
-import ctypes, pathlib, sys
+# Empty stand-ins for the two packages spare each child the import of timm and of torch's compiler.
+LOAD = f"""
+import ctypes, pathlib, sys, types
+for name in ("lit_shift", "lit_shift.native"):
+    sys.modules[name] = types.ModuleType(name)
+    sys.modules[name].__path__ = [str(pathlib.Path({str(ROOT)!r}, *name.split(".")))]
 from lit_shift.native.build import Library
 print(ctypes.CDLL(str(Library("tiny", pathlib.Path(sys.argv[1])).load())).answer())
 """
@@ -31,6 +37,12 @@ def library(tmp_path, monkeypatch):
         'extern "C" __attribute__((visibility("default"))) int answer() { return ANSWER; }\n'
     )
     return Library("tiny", root)
+
+
+@pytest.fixture(scope="module")
+def real():
+    """The bytes of a sound library, for tests to damage."""
+    return backend.LOADERS[DEVICE].load().read_bytes()
 
 
 def start(library, env=None):
@@ -105,8 +117,40 @@ def test_the_compilers_message_is_kept_and_nothing_is_published(library):
     assert not library.path().exists()
 
 
-def test_a_damaged_library_is_named(library):
+def test_a_truncated_library_is_built_again_and_loses_its_gpu_checks(library, real):
+    path = library.path()
+    path.parent.mkdir()
+    path.write_bytes(real[:20_000])  # loading this is a SIGBUS
+    path.with_suffix(".gpu.checked").touch()
+    assert ctypes.CDLL(str(library.load())).answer() == 42
+    assert checksum.matches(path)
+    assert not list(path.parent.glob("*.checked"))
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda whole: b"",
+        lambda whole: whole[:-1],
+        lambda whole: whole + b"\0",
+        lambda whole: bytes(len(whole)),
+        lambda whole: whole[:50_000] + bytes([whole[50_000] ^ 1]) + whole[50_001:],
+    ],
+    ids=["empty", "shorter", "longer", "zeroed", "one bit"],
+)
+def test_any_damage_is_found_and_named_where_nothing_can_be_built(
+    library, real, damage, monkeypatch
+):
+    monkeypatch.setenv("CXX", "absent")
+    library.path().parent.mkdir()
+    library.path().write_bytes(damage(real))
+    with pytest.raises(OSError, match=r"tiny-\w+\.so is damaged.*'absent' is not on PATH"):
+        library.load()
+
+
+def test_a_whole_library_that_does_not_load_is_named(library):
     library.path().parent.mkdir()
     library.path().write_text("not a library")
+    checksum.append(library.path())
     with pytest.raises(OSError, match=r"file too short.*Delete .*tiny-\w+\.so"):
         library.load()
