@@ -1,22 +1,45 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+SYSTEM_PACKAGES := PYTHON="$(PYTHON)" sh scripts/system-packages.sh
 
-.PHONY: demo test
+# Without a CUDA toolkit, the tests get one in the environment. This file holds its folder.
+ifeq ($(shell command -v nvcc || command -v "$${CUDA_HOME:-.}/bin/nvcc"),)
+TOOLKIT := $(VENV)/.cuda-home
+WITH_TOOLKIT := CUDA_HOME="$$(cat $(TOOLKIT))"
+endif
+
+.PHONY: demo test test-packages
+.DELETE_ON_ERROR:
+# Neither apt nor pip can run twice at once.
+.NOTPARALLEL:
 
 demo: $(VENV)/.installed-demo
-	$(BIN)/lit-shift fit --config demo/glyphs
+	@$(BIN)/lit-shift fit --config demo/glyphs
 
 # Files run in order, so that the slow ones of tests/cuda do not come last and leave a core idle.
-test: $(VENV)/.installed-dev
+test: $(VENV)/.installed-dev $(TOOLKIT)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+	$(WITH_TOOLKIT) OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
-$(BIN)/python:
-	$(PYTHON) -m venv $(VENV)
+# Not python: an environment whose creation failed has that already.
+$(BIN)/pip:
+	@$(SYSTEM_PACKAGES) venv
+	@$(PYTHON) -m venv $(VENV)
 
-$(VENV)/.installed-%: pyproject.toml setup.py | $(BIN)/python
-	$(BIN)/python -m pip install --editable ".[$*]"
-	touch $@
+$(VENV)/.installed-%: pyproject.toml setup.py | $(BIN)/pip
+	@echo "Installing lit_shift into $(VENV). The first time, this takes a few minutes."
+	@$(BIN)/python -m pip install --editable ".[$*]" --disable-pip-version-check $(PIP_FLAGS)
+	@touch $@
+
+$(VENV)/.installed-demo: PIP_FLAGS := --quiet
+
+# pip compiles FFCV against these packages, so they come first.
+$(VENV)/.installed-dev: | test-packages
+test-packages:
+	@$(SYSTEM_PACKAGES) test
+
+$(VENV)/.cuda-home: $(VENV)/.installed-dev
+	sh scripts/cuda-toolkit.sh $(VENV) > $@
