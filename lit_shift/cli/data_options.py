@@ -5,6 +5,12 @@ from pathlib import Path
 
 
 def add_folder_options(parser: argparse.ArgumentParser, val_fraction: float) -> None:
+    parser.add_argument(
+        "--splits",
+        nargs="*",
+        metavar="FOLDER",
+        help="the training, validation and test folders; none if SOURCE holds the classes",
+    )
     parser.add_argument("--val-labels", type=Path, help="the labels of a flat validation folder")
     parser.add_argument(
         "--val-fraction",

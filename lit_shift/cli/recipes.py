@@ -1,7 +1,11 @@
 """`lit-shift recipes`: lists the shipped recipes, which `--config` takes by name."""
 
 import argparse
+import re
+import warnings
 from pathlib import Path
+
+import yaml
 
 from lit_shift._bundled import bundled
 from lit_shift._errors import InputError
@@ -20,8 +24,63 @@ def run(args: list[str]) -> None:
         print(f"{name:{max(map(len, recipes))}}  {summary}")
 
 
+def _check_keys(path: Path, node: yaml.Node, seen: set[int]) -> None:
+    """YAML takes the last of two equal keys, and reads a forgotten value as null."""
+    if not isinstance(node, yaml.MappingNode) or id(node) in seen:
+        return
+    seen.add(id(node))
+    lines: dict[str, int] = {}
+    for key, value in node.value:
+        name, line = str(key.value), key.start_mark.line + 1
+        if name in lines and name != "<<":
+            raise InputError(
+                f"{path} sets {name} on line {lines[name]} and on line {line}; keep one"
+            )
+        lines[name] = line
+        if value.tag.endswith(":null") and not value.value:
+            warnings.warn(f"{path}, line {line}: {name} has no value, so it is null", stacklevel=1)
+        _check_keys(path, value, seen)
+
+
+def _fault(line: str) -> str | None:
+    """What an editor or a web page has put into a line that YAML cannot take."""
+    code = line.partition("#")[0]
+    if "\t" in code[: len(code) - len(code.lstrip())] and code.strip():
+        return "it is indented with a tab; use spaces"
+    if re.match(r"\s*([\w.]+:)?[^\S \t]", code):
+        return "it has a no-break space or the like; use plain spaces"
+    return "it is a Markdown fence; remove it" if code.startswith("```") else None
+
+
+def check_recipe(path: Path) -> None:
+    """Names the line that the parser would misread, or refuse without a cause."""
+    try:
+        text = path.read_text("utf-8-sig")
+    except OSError as error:
+        raise InputError(f"cannot read the recipe {path}: {error.strerror}") from error
+    except UnicodeDecodeError as error:
+        raise InputError(f"the recipe {path} is not UTF-8 text; save it as UTF-8") from error
+    faults = [(n, f) for n, line in enumerate(text.split("\n"), 1) if (f := _fault(line))]
+    try:
+        document = yaml.compose(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader))
+    except yaml.YAMLError as error:
+        cause = "line {}: {}".format(*faults[0]) if faults else " ".join(str(error).split())
+        raise InputError(f"the recipe {path} is not valid YAML: {cause}") from error
+    for number, fault in faults:
+        if "no-break" in fault:
+            raise InputError(f"the recipe {path} would be misread: line {number}: {fault}")
+    if document is None:
+        warnings.warn(f"the recipe {path} is empty", stacklevel=1)
+    elif not isinstance(document, yaml.MappingNode):
+        raise InputError(f"the recipe {path} has no lines of the form `key: value`")
+    else:
+        _check_keys(path, document, set())
+
+
 def _resolve(config: str) -> str:
     if Path(config).exists() and not Path(config).is_dir():
+        if Path(config).is_file():  # a pipe can be read only once
+            check_recipe(Path(config))
         return config
     recipes = shipped()
     if path := recipes.get(config.removeprefix("recipes/").removesuffix(".yaml")):

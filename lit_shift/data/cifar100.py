@@ -68,11 +68,14 @@ class CIFAR100DataModule(RecipeDataModule):
             "cifar-100-binary.tar.gz, packed or unpacked"
         )
 
+    def class_folder(self) -> Path | None:
+        return None if self.archive else self.root / "train"
+
     def inspect(self) -> dict[str, Any]:
         if self.archive:
             classes = read_archive(self.archive, "test").classes
         else:
-            classes = folders.class_names(self.root / "train")
+            classes = folders.class_names(self.root / "train", self.root / "test")
         return {"classes": classes, "splits": ["train", "val"], "image_size": 32}
 
     def load(self, split: str) -> Split:

@@ -54,8 +54,15 @@ class FfcvLoader:
     batch_sampler = None  # Lightning expects one of any loader that has a sampler
 
     def __init__(
-        self, path: Path, transform: Transform, sampler: EpochSampler, batch_size: int, workers: int
+        self,
+        path: Path,
+        transform: Transform,
+        sampler: EpochSampler,
+        batch_size: int,
+        workers: int,
+        lease: object = None,
     ) -> None:
+        self.lease = lease  # keeps a cached file from being removed
         self.transform, self.sampler, self.batch_size = transform, sampler, batch_size
         self.workers = min(max(workers, 1), numba.config.NUMBA_NUM_THREADS)  # type: ignore[attr-defined]
         self.path, self.pins = path, torch.cuda.is_available()

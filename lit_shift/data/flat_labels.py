@@ -1,64 +1,139 @@
-"""The labels of a flat validation folder, in the forms in which ImageNet's are handed round."""
+"""The labels of a flat validation folder: a table, or a list in the order of the files."""
 
+import re
+import warnings
 from pathlib import Path
 
 from scipy.io import loadmat
 
 from lit_shift._errors import InputError
 from lit_shift.data import folders
+from lit_shift.data.label_table import Table, find_table, folded, read_rows
+from lit_shift.data.label_values import Classes, Entry, number
+
+LABEL_HEADING = re.compile(
+    r"(true|gt)?(label|class|category|target|species|synset|wnid|y)(e?s)?(name|id|idx|index)?"
+    r"|predictionstring|groundtruth"
+)
 
 
-def _devkit_names(label_file: Path) -> dict[str, str]:
+def _text(source: Path) -> str:
+    try:
+        return source.read_text("utf-8-sig")
+    except OSError as error:
+        raise InputError(f"cannot read the labels {source}: {error.strerror}") from error
+    except UnicodeDecodeError as error:
+        raise InputError(f"{source} is not UTF-8 text; save it as CSV UTF-8") from error
+
+
+def _is_label_heading(cell: str) -> bool:
+    return bool(LABEL_HEADING.fullmatch(re.sub(r"[\W_]", "", folded(cell))))
+
+
+def _label_columns(source: Path, table: Table, classes: Classes) -> list[int]:
+    """Those that a heading marks, or else any. Names go before numbers."""
+    width = max(len(row.cells) for _, row in table.rows)
+    columns = [column for column in range(width) if column != table.file_column]
+    headed = [c for c in columns if any(_is_label_heading(row.cell(c)) for row in table.above)]
+    values = {c: {row.cell(c) for _, row in table.rows} - {""} for c in headed or columns}
+    if named := [c for c in values if any(classes.named(v) is not None for v in values[c])]:
+        return named
+    filled = [column for column in values if values[column]]
+    numeric = [c for c in filled if all(number(value) is not None for value in values[c])]
+    for row in [] if headed else table.above[-1:]:
+        for heading in (row.cell(column) for column in numeric):
+            if heading and number(heading) is None:
+                raise InputError(
+                    f"{source}: the numbers under {heading} could be classes or something else; "
+                    "head the column of classes `label`"
+                )
+    return numeric or filled[:1] or list(values)[:1]
+
+
+def _from_table(source: Path, table: Table, classes: Classes) -> dict[Path, int]:
+    given: dict[Path, tuple[int, str]] = {}
+    for column in _label_columns(source, table, classes):
+        entries = [Entry(file, row.line, row.cell(column)) for file, row in table.rows]
+        for entry, label in zip(entries, classes.labels(source, entries), strict=True):
+            place = f"{classes.names[label]} (line {entry.line}, column {column + 1})"
+            first, first_place = given.setdefault(entry.file, (label, place))
+            if first != label:
+                raise InputError(
+                    f"{source} gives {entry.file.name} both {first_place} and {place}; keep one"
+                )
+    return {file: label for file, (label, _) in given.items()}
+
+
+def _devkit_names(source: Path) -> dict[str, str]:
     """The devkit does not number the classes in sorted order. Its meta.mat translates."""
-    meta = label_file.with_name("meta.mat")
+    meta = source.with_name("meta.mat")
     if not meta.is_file():
         raise InputError(
-            f"{label_file} has the devkit's class numbers, so it needs {meta} beside it"
+            f"{source} has numbers alone. As the devkit's, it needs {meta} beside it; as the "
+            "classes' own, it needs each file's name before its number"
         )
-    synsets = loadmat(meta, squeeze_me=True)["synsets"]
-    return {str(s["ILSVRC2012_ID"]): str(s["WNID"]) for s in synsets}
-
-
-def _rows(label_file: Path, files: list[Path]) -> list[tuple[str, str]]:
-    """Each line as (a file's stem, its class's name or number)."""
     try:
-        lines = [
-            s for line in label_file.read_text("utf-8-sig").splitlines() if (s := line.strip())
-        ]
-    except (OSError, UnicodeDecodeError) as error:
-        raise InputError(f"cannot read the labels {label_file}: {error}") from error
-    if lines[:1] == ["ImageId,PredictionString"]:  # Kaggle's: the class, and then its boxes
-        return [
-            (stem, "".join(rest.split()[:1]))
-            for stem, _, rest in (s.partition(",") for s in lines[1:])
-        ]
-    if all(len(line.split()) == 2 for line in lines):
-        return [(Path(name).stem, label) for name, label in map(str.split, lines)]
+        synsets = loadmat(meta, squeeze_me=True)["synsets"]
+        return {str(s["ILSVRC2012_ID"]): str(s["WNID"]) for s in synsets}
+    except Exception as error:  # a damaged file can make the reader raise anything
+        raise InputError(f"{meta} is not the ImageNet devkit's list of synsets: {error}") from error
+
+
+def _lines(text: str, classes: Classes) -> list[tuple[int, str]]:
+    """Each line's number and its one value, without a spreadsheet's quotes and empty cells."""
+    lines = []
+    for line, value in enumerate(map(str.strip, text.split("\n")), 1):
+        if classes.named(value) is None:
+            value = "\t".join(c for row in read_rows(value.strip(",; "), "\t") for c in row.cells)
+        if value.strip():
+            lines.append((line, value.strip()))
+    return lines
+
+
+def _counting_order(file: Path) -> str:
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(20), str(file))
+
+
+def _from_list(source: Path, text: str, files: list[Path], classes: Classes) -> dict[Path, int]:
+    lines = _lines(text, classes)
+    known = (classes.named(v) is not None or v.isdecimal() for _, v in lines)
+    start = next((index for index, is_label in enumerate(known) if is_label), 0)
+    if len(lines) - start == len(files):  # what is above is a title or a header
+        lines = lines[start:]
     if len(lines) != len(files):
-        raise InputError(f"{label_file} has {len(lines)} labels for {len(files)} images")
-    if all(map(str.isdecimal, lines)):
-        names = _devkit_names(label_file)
-        lines = [names.get(line, f"number {line} of the devkit") for line in lines]
-    return [(file.stem, line) for file, line in zip(files, lines, strict=True)]
+        raise InputError(
+            f"{source} has no row with both an image's name, such as {files[0].name}, and a "
+            f"class; and as one class a line it has {len(lines)} labels for {len(files)} images"
+        )
+    are_names = all(classes.named(value) is not None for _, value in lines)
+    if not are_names and all(value.isdecimal() for _, value in lines):
+        names = _devkit_names(source)
+        lines = [(line, names.get(v, f"number {v} of the devkit")) for line, v in lines]
+    for file, other in zip(files, sorted(files, key=_counting_order), strict=True):
+        if file != other and file.parent == other.parent:
+            warnings.warn(
+                f"{source} names no files, so it is read in sorted order, in which {file.name} "
+                f"comes before {other.name}",
+                stacklevel=1,
+            )
+            break
+    entries = [Entry(file, *line) for file, line in zip(files, lines, strict=True)]
+    return dict(zip(files, classes.labels(source, entries), strict=True))
 
 
-def labelled_flat_files(
-    folder: Path, label_file: Path, classes: list[str]
-) -> list[tuple[Path, int]]:
+def labelled_flat_files(folder: Path, source: Path, classes: Classes) -> list[tuple[Path, int]]:
     files = list(folders.image_files(folder))
     if not files:
         raise InputError(f"{folder} has no images")
-    given = dict(_rows(label_file, files))
-    labels = {name: label for label, name in enumerate(classes)}
-    if not all(folders.class_name(name) in labels for name in given.values()):
-        labels |= {str(label): label for label in range(len(classes))}
-    found = []
-    for file in files:
-        if file.stem not in given:
-            raise InputError(f"{label_file} has no label for {file}")
-        if (name := folders.class_name(given[file.stem])) not in labels:
-            raise InputError(
-                f"{label_file} gives {file.name} the class {name}, which training lacks"
-            )
-        found.append((file, labels[name]))
-    return found
+    text = _text(source)
+    if table := find_table(source, text, folder, files):
+        given = _from_table(source, table, classes)
+    else:
+        given = _from_list(source, text, files, classes)
+    if missing := [file for file in files if file not in given]:
+        message = f"{source} has no label for {folders.some(missing)}"
+        if table and table.others and not any(map(_is_label_heading, table.others[-1].cells)):
+            row = table.others[-1]
+            message += f"; {row.cell(table.file_column)!r} on line {row.line} is no image's name"
+        raise InputError(message)
+    return [(file, given[file]) for file in files]

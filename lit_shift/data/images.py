@@ -1,40 +1,88 @@
 """Image files as a viewer shows them: upright 8-bit RGB, with white behind what is clear."""
 
+import importlib
 import os
+import re
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, ImageOps
 from torch import Tensor
 
 from lit_shift._errors import InputError
+from lit_shift.data.deep_pixels import DARKEST, to_8_bits
+from lit_shift.data.folders import HEIF_EXTENSIONS
+from lit_shift.data.pixel_limit import raised_limit
 from lit_shift.data.reading import chunks
+
+UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+
+
+@cache
+def _reads_heif() -> bool:
+    try:
+        plugin = importlib.import_module("pillow_heif")
+    except ImportError:
+        return False
+    plugin.register_heif_opener()
+    return True
 
 
 @contextmanager
 def _opened(path: Path) -> Iterator[Image.Image]:
+    needs_plugin = not _reads_heif() and str(path).lower().endswith(HEIF_EXTENSIONS)
     try:
-        with Image.open(path) as image:
+        with raised_limit as limit, Image.open(path) as image:
+            if limit and image.width * image.height > limit:
+                raise Image.DecompressionBombError
             yield image
-    except InputError:
+    except (InputError, MemoryError):
         raise
-    except (OSError, SyntaxError, ValueError, EOFError, Image.DecompressionBombError) as error:
-        raise InputError(f"cannot read the image {path}: {error}") from error
+    except Exception as error:  # a damaged file can make a decoder raise anything
+        cause = str(error)
+        if isinstance(error, Image.DecompressionBombError):
+            cause = f"it has more than {limit:,} pixels"
+        elif isinstance(error, Image.UnidentifiedImageError) and needs_plugin:
+            cause = "HEIC needs the extra `heic`: pip install pillow-heif"
+        raise InputError(f"cannot read the image {path}: {cause}") from error
+
+
+def _turn(image: Image.Image) -> Image.Transpose | None:
+    """Reads the one tag. `exif_transpose` also writes the others back, and fails on odd ones."""
+    try:
+        return UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    except Exception:  # the pixels do not depend on it
+        return None
 
 
 def _shown(image: Image.Image) -> Image.Image:
-    ImageOps.exif_transpose(image, in_place=True)
-    if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip
-        image = Image.fromarray((np.asarray(image) >> 8).clip(0, 255).astype(np.uint8))
-    elif image.mode == "F":  # floats, from 0 to 1
-        image = image.point(lambda value: value * 255)
+    is_16_bit = re.search(r";16[BLN]", str(getattr(image, "tile", ""))[:200])
+    image.load()  # which turns a TIFF upright
+    turn = _turn(image)
+    if image.mode.startswith(("I", "F")):
+        image = to_8_bits(image)
+    elif is_16_bit and np.asarray(image.convert("RGB")).max() < DARKEST * 256:
+        raise ValueError(
+            "it is either black, or colour of 12 bits or fewer stored in 16, of which Pillow keeps "
+            "only the upper 8; save it with 8 bits"
+        )
     elif image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert("RGB")
+    image = image.convert("RGB")
+    return image if turn is None else image.transpose(turn)
 
 
 def _tensor(image: Image.Image) -> Tensor:

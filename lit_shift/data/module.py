@@ -3,7 +3,7 @@
 import hashlib
 import os
 from collections.abc import Iterable
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
@@ -11,15 +11,23 @@ from lightning.pytorch import LightningDataModule
 from lightning.pytorch.utilities import rank_zero_info
 
 from lit_shift._errors import InputError
-from lit_shift.data import ffcv_import, prepared
+from lit_shift.data import ffcv_import, folders, prepared
 from lit_shift.data.reading import cores
 from lit_shift.data.samples import Samples
 from lit_shift.data.sampling import EpochSampler
 from lit_shift.data.torch_loader import torch_loader
 from lit_shift.data.transforms import Transform
-from lit_shift.native.build import cache_root
 
 LoaderName = Literal["auto", "ffcv", "torch"]
+
+
+class _Stamp(tuple):
+    """A file's path, size and time of change."""
+
+    @classmethod
+    def of(cls, path: Path) -> "_Stamp":
+        stat = path.stat() if path.exists() else None
+        return cls((os.path.abspath(path), stat and (stat.st_size, stat.st_mtime_ns)))
 
 
 class RecipeDataModule(LightningDataModule):
@@ -46,6 +54,7 @@ class RecipeDataModule(LightningDataModule):
         self.is_prepared = root is not None and (self.root / prepared.RECORD).exists()
         self.batch_size, self.num_workers, self.loader = batch_size, num_workers, loader
         self._splits: dict[str, Samples] = {}
+        self._lease: object = None
 
     def inspect(self) -> dict[str, Any]:
         """From the user's files: `classes`, `splits`, and what else `transform` needs."""
@@ -60,6 +69,14 @@ class RecipeDataModule(LightningDataModule):
     def sources(self) -> Iterable[Any]:
         """The files, as paths, and the settings on which the prepared data depend."""
         raise NotImplementedError
+
+    def label_files(self) -> list[Path]:
+        """Files whose change outdates prepared data, though `sources` gives only their labels."""
+        return []
+
+    def class_folder(self) -> Path | None:
+        """The folder whose subfolders name the classes, if there is one."""
+        return None
 
     @cached_property
     def facts(self) -> dict[str, Any]:
@@ -77,6 +94,18 @@ class RecipeDataModule(LightningDataModule):
     @property
     def classes(self) -> list[str]:
         return self.facts["classes"]
+
+    def keep_numbering(self, stored: list[str]) -> bool:
+        """Takes a checkpoint's classes if they add only folders that were left out, and says so."""
+        if self.is_prepared or not (folder := self.class_folder()):
+            return False
+        present = {*folders.folder_names(folder), *folders.SYSTEM_FOLDERS}
+        if not {*self.classes} < {*stored} <= present:
+            return False
+        self.facts["classes"] = list(stored)
+        self._splits.clear()
+        vars(self).pop("ffcv_folder", None)
+        return True
 
     def description(self) -> dict[str, Any]:
         """What a checkpoint keeps, to make the same input from a file."""
@@ -124,20 +153,32 @@ class RecipeDataModule(LightningDataModule):
             )
             rank_zero_info(f"lit_shift: loading with the torch loader{why}")
             return None
-        folder = self.root
-        if not self.is_prepared:
-            self.prepare(folder := cache_root() / "data" / f"{self.kind}-{self.fingerprint()}")
+        folder = self.root if self.is_prepared else self._cached_copy()
         rank_zero_info(f"lit_shift: loading with FFCV from {folder}")
         return folder
 
-    def fingerprint(self) -> str:
+    def _cached_copy(self) -> Path:
+        from lit_shift.data import cache  # needs POSIX locks, which the torch loader does not
+
+        sources = self._stamped_sources()
+        stamps = [s for s in (*sources, *map(_Stamp.of, self.label_files())) if type(s) is _Stamp]
+        folder = cache.copy_path(self.kind, self.root, stamps, self._digest(sources))
+        self._lease = cache.Lease(folder)
+        cache.remove_outdated(folder)
+        self.prepare(folder)
+        return folder
+
+    def _stamped_sources(self) -> list[Any]:
+        return [_Stamp.of(s) if isinstance(s, Path) else s for s in self.sources()]
+
+    def _digest(self, sources: list[Any]) -> str:
         digest = hashlib.sha256(repr((prepared.FORMAT, self.jpeg_quality)).encode())
-        for source in self.sources():
-            if isinstance(source, Path):
-                stat = source.stat() if source.exists() else None
-                source = os.path.abspath(source), stat and (stat.st_size, stat.st_mtime_ns)
+        for source in sources:
             digest.update(repr(source).encode())
         return digest.hexdigest()[:20]
+
+    def fingerprint(self) -> str:
+        return self._digest(self._stamped_sources())
 
     def _workers(self, processes: int) -> int:
         most = max(cores() // processes, 1)
@@ -165,7 +206,7 @@ class RecipeDataModule(LightningDataModule):
             from lit_shift.data.ffcv_loader import FfcvLoader
 
             record = prepared.read_record(folder / prepared.RECORD)
-            make: Any = FfcvLoader
+            make: Any = partial(FfcvLoader, lease=self._lease)
             source, size = (
                 prepared.checked_file(folder, record, split),
                 record["splits"][split]["samples"],

@@ -115,6 +115,7 @@ class Classifier(LightningModule):
 
     def setup(self, stage: str) -> None:
         if datamodule := getattr(self.trainer, "datamodule", None):
+            self._keep_numbering(self.data_description["classes"])
             self._adopt(checkpoints.describe_data(datamodule), replace=stage == "fit")
         if stage == "fit" and self._exchanges_factors():
             withhold_from_ddp(self, sparse_heads(self))
@@ -138,6 +139,12 @@ class Classifier(LightningModule):
             and trainer.gradient_clip_algorithm != "value"
         )
 
+    def _keep_numbering(self, stored: list[str] | None) -> None:
+        """Weights may count a folder without images as a class, which the data now leaves out."""
+        keep = getattr(getattr(self._trainer, "datamodule", None), "keep_numbering", None)
+        if stored and keep and keep(stored):
+            self.data_description = {**self.data_description, "classes": stored}
+
     def _adopt(self, data: dict[str, Any], replace: bool) -> None:
         """Records the data that the weights belong to, and refuses labels that mean otherwise."""
         known, classes = self.data_description["classes"], data["classes"]
@@ -156,6 +163,7 @@ class Classifier(LightningModule):
         checkpoints.stamp(checkpoint, self.data_description)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        self._keep_numbering(checkpoints.stamped_data(checkpoint)["classes"])
         self._adopt(checkpoints.stamped_data(checkpoint), replace=False)
         checkpoints.with_module_keys(checkpoint)
 

@@ -6,7 +6,7 @@ import torch
 import yaml
 
 from lit_shift.cli.main import main
-from lit_shift.cli.recipes import shipped
+from lit_shift.cli.recipes import shipped, with_recipe_paths
 from lit_shift.training import Classifier
 from tests.samples import write_features, write_photos
 
@@ -75,3 +75,28 @@ def test_feature_recipes_learn(name, tmp_path, capsys):
     main(["fit", "--config", f"imagenet10k/{name}", *data, *head, "--data.batch_size=64"])
     assert "Held-out accuracy: 100.00% top-1" in capsys.readouterr().out
     assert torch.load(LAST)["state_dict"]["fc.weight"].shape == (40, 32)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("model:\n  lr: 1\n".encode("utf-16"), "not UTF-8 text; save it as UTF-8"),
+        (b"model:\n\tlr: 1\n", "line 2: it is indented with a tab"),
+        ("model:\n  lr:\xa01\n".encode(), "line 2: it has a no-break space"),
+        ("model:\n\xa0\xa0lr: 1\n".encode(), "line 2: it has a no-break space"),
+        (b"```yaml\nmodel:\n  lr: 1\n```\n", "line 1: it is a Markdown fence"),
+        (b"My recipe\n\nmodel:\n  lr: 1\n", "not valid YAML: .*line 3"),
+        (b"model:\n  lr: 1\nmodel:\n  name: a\n", "sets model on line 1 and on line 3"),
+        (b"model;lr;1\n", "no lines of the form `key: value`"),
+    ],
+)
+def test_a_recipe_that_an_editor_has_spoilt_names_the_cause(tmp_path, content, message):
+    (tmp_path / "mine.yaml").write_bytes(content)
+    with pytest.raises(SystemExit, match=f"^lit-shift: error: .*mine.yaml.*{message}"):
+        main(["fit", "--config", "mine.yaml"])
+
+
+def test_a_forgotten_value_is_named(tmp_path):
+    (tmp_path / "mine.yaml").write_text("model:\n  head: null\ntrainer:\n  max_epochs:\n")
+    with pytest.warns(UserWarning, match="line 4: max_epochs has no value"):
+        with_recipe_paths(["--config", "mine.yaml"])

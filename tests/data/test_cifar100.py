@@ -115,7 +115,10 @@ def test_a_class_missing_from_the_test_split_keeps_the_labels(cifar_folders):
     [
         (lambda test: os.truncate(test / "bear/003.png", 200), r"cannot read the image .*003\.png"),
         (lambda test: Image.new("RGB", (64, 32)).save(test / "bear/x.png"), r"x\.png is 64×32"),
-        (lambda test: (test / "dog").mkdir(), "dog is a class that the training split does not"),
+        (
+            lambda test: (test / "bear").rename(test / "dog"),
+            "dog is a class that the training split does not",
+        ),
         (lambda test: [p.unlink() for p in test.rglob("*.png")], "has no images"),
         (lambda test: shutil.rmtree(test), "has no test/"),
         (lambda test: shutil.rmtree(test.parent), "does not exist"),

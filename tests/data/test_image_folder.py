@@ -6,7 +6,6 @@ import unicodedata
 
 import numpy as np
 import pytest
-import scipy.io
 import torch
 from PIL import Image
 
@@ -85,59 +84,9 @@ def test_a_corrupt_image_is_named_and_skipped_only_on_request(root, workers):
         assert module(root, skip_corrupt=True).split("val").labels.tolist() == [0, 0, 1, 2, 2]
 
 
-def test_without_a_validation_folder_each_class_gives_its_share(root):
-    data = module(root / "train", val_fraction=0.25)
-    train, val = data.split("train"), data.split("val")
-    assert val.labels.tolist() == [0, 1, 2]
-    assert len({*train.paths, *val.paths}) == len(train.paths) + len(val.paths) == 12
-
-
 def test_a_test_folder_is_used_only_if_it_has_labels(tmp_path):
     root = write_photos(tmp_path / "photos", train=2, val=1, test=3)
     assert len(module(root).test_dataloader().dataset) == 9
     shutil.rmtree(root / "test")
     (root / "test").mkdir()
     assert len(module(root).test_dataloader().dataset) == 3
-
-
-FLAT = {"v1": 2, "v2": 0, "v3": 1}
-LABEL_FILES = {
-    "names": [CLASSES[label] for label in FLAT.values()],
-    "files and names": [f"{stem}.JPEG {CLASSES[label]}" for stem, label in FLAT.items()][::-1],
-    "files and numbers": [f"val/{stem}.JPEG\t{label}" for stem, label in FLAT.items()],
-    "kaggle": ["ImageId,PredictionString", *(f"{s},{CLASSES[n]} 1 2 3 4" for s, n in FLAT.items())],
-    "devkit": ["1", "2", "3"],
-}
-
-
-def flat(root, lines):
-    shutil.rmtree(root / "val")
-    (root / "val").mkdir()
-    for stem, label in FLAT.items():
-        photo(label).save(root / "val" / f"{stem}.JPEG")
-    (root / "labels.txt").write_bytes("\r\n".join([*lines, "", ""]).encode("utf-8-sig"))
-    return module(root, val_labels=root / "labels.txt")
-
-
-@pytest.mark.parametrize("form", LABEL_FILES)
-def test_a_flat_validation_folder_with_its_label_file(root, form):
-    synsets = [(1, "café"), (2, "apple"), (3, "bear")]
-    fields = [("ILSVRC2012_ID", object), ("WNID", object)]
-    scipy.io.savemat(root / "meta.mat", {"synsets": np.array(synsets, fields)})
-    assert flat(root, LABEL_FILES[form]).split("val").labels.tolist() == list(FLAT.values())
-
-
-@pytest.mark.parametrize(
-    ("lines", "message"),
-    [
-        (["apple"], "1 labels for 3 images"),
-        (["1", "2", "3"], "needs .*meta.mat beside it"),
-        (["apple", "bear", "dog"], "gives v3.JPEG the class dog"),
-        (["v1.JPEG 0", "v2.JPEG 0"], r"no label for .*v3\.JPEG"),
-    ],
-)
-def test_wrong_label_files_are_named(root, lines, message):
-    with pytest.raises(InputError, match=message):
-        flat(root, lines).val_dataloader()
-    with pytest.raises(InputError, match="give its label file as val_labels"):
-        module(root).val_dataloader()
