@@ -24,11 +24,18 @@ def run(args: list[str]) -> None:
         print(f"{name:{max(map(len, recipes))}}  {summary}")
 
 
-def _check_keys(path: Path, node: yaml.Node, seen: set[int]) -> None:
+def _check_number(path: Path, node: yaml.ScalarNode) -> None:
+    """YAML reads 010 as 8, and [32,000] as two numbers."""
+    if node.tag.endswith(":int") and re.fullmatch(r"000|0+[1-7][0-7]+", node.value):
+        raise InputError(
+            f"{path}, line {node.start_mark.line + 1}: YAML reads {node.value} as "
+            f"{int(node.value, 8)}; write numbers without leading zeros or thousands separators, "
+            "and names in quotes"
+        )
+
+
+def _check_keys(path: Path, node: yaml.MappingNode) -> None:
     """YAML takes the last of two equal keys, and reads a forgotten value as null."""
-    if not isinstance(node, yaml.MappingNode) or id(node) in seen:
-        return
-    seen.add(id(node))
     lines: dict[str, int] = {}
     for key, value in node.value:
         name, line = str(key.value), key.start_mark.line + 1
@@ -39,7 +46,21 @@ def _check_keys(path: Path, node: yaml.Node, seen: set[int]) -> None:
         lines[name] = line
         if value.tag.endswith(":null") and not value.value:
             warnings.warn(f"{path}, line {line}: {name} has no value, so it is null", stacklevel=1)
-        _check_keys(path, value, seen)
+
+
+def _check(path: Path, node: yaml.Node, seen: set[yaml.Node]) -> None:
+    if node in seen:  # through an alias
+        return
+    seen.add(node)
+    if isinstance(node, yaml.ScalarNode):
+        _check_number(path, node)
+    elif isinstance(node, yaml.MappingNode):
+        _check_keys(path, node)
+        for _, value in node.value:
+            _check(path, value, seen)
+    else:
+        for item in node.value:
+            _check(path, item, seen)
 
 
 def _fault(line: str) -> str | None:
@@ -74,7 +95,7 @@ def check_recipe(path: Path) -> None:
     elif not isinstance(document, yaml.MappingNode):
         raise InputError(f"the recipe {path} has no lines of the form `key: value`")
     else:
-        _check_keys(path, document, set())
+        _check(path, document, set())
 
 
 def _resolve(config: str) -> str:

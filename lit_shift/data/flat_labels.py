@@ -8,7 +8,7 @@ from scipy.io import loadmat
 
 from lit_shift._errors import InputError
 from lit_shift.data import folders
-from lit_shift.data.label_table import Table, find_table, folded, read_rows
+from lit_shift.data.label_table import Table, find_table, folded, read_rows, sniff_separator
 from lit_shift.data.label_values import Classes, Entry, number
 
 LABEL_HEADING = re.compile(
@@ -102,8 +102,9 @@ def _from_list(source: Path, text: str, files: list[Path], classes: Classes) -> 
         lines = lines[start:]
     if len(lines) != len(files):
         raise InputError(
-            f"{source} has no row with both an image's name, such as {files[0].name}, and a "
-            f"class; and as one class a line it has {len(lines)} labels for {len(files)} images"
+            f"{source}, with {sniff_separator(text, len(files))!r} between its cells, has no row "
+            f"with both an image's name, such as {files[0].name}, and a class; and as one class a "
+            f"line it has {len(lines)} labels for {len(files)} images"
         )
     are_names = all(classes.named(value) is not None for _, value in lines)
     if not are_names and all(value.isdecimal() for _, value in lines):

@@ -47,7 +47,7 @@ def read_rows(text: str, separator: str) -> list[Row]:
     return [row for row in rows if any(row.cells)]
 
 
-def _separator(text: str, count: int) -> str:
+def sniff_separator(text: str, count: int) -> str:
     """That of a row of median length among the last `count`, which are below any title."""
     lines = sorted([line for line in text.split("\n") if re.search(r"\w", line)][-count:], key=len)
     sniffer = csv.Sniffer()
@@ -96,7 +96,7 @@ class _Finder:
 def find_table(source: Path, text: str, folder: Path, files: list[Path]) -> Table | None:
     """By the column that names the images best. None if none names any."""
     find, best, table = cache(_Finder(folder, files)), (False, False, 0), None
-    rows = read_rows(text, separator := _separator(text, len(files)))
+    rows = read_rows(text, separator := sniff_separator(text, len(files)))
     if separator == "\t":  # lines of `file class` may mix tabs and spaces
         rows = [Row(n, cells if cells[1:] else cells[0].split(None, 1)) for n, cells in rows]
     rows = [row for row in rows if sum(map(bool, row.cells)) > 1]

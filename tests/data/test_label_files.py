@@ -76,6 +76,7 @@ def test_other_forms(read, tmp_path, text):
     ("text", "message"),
     [
         ("", "0 labels for 3 images"),
+        (TABLE.replace("\n", ",a;b\n"), "with ';' between its cells, has no row"),
         ("ash", "1 labels for 3 images"),
         ("1\n2\n3", "needs .*meta.mat beside it"),
         ("ash\nash\ndog", "line 3, gives v3.JPEG the class dog"),
