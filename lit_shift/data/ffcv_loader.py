@@ -20,7 +20,7 @@ from ffcv.loader.epoch_iterator import EpochIterator
 from torch import Tensor
 
 from lit_shift.data.ffcv_import import keeping_torch_threads
-from lit_shift.data.sampling import EpochSampler
+from lit_shift.data.sampling import EpochSampler, Resumable
 from lit_shift.data.transforms import Crop, Transform
 
 AHEAD = 3
@@ -48,7 +48,7 @@ class _Pipeline(EpochIterator):
         """Its own thread never runs."""
 
 
-class FfcvLoader:
+class FfcvLoader(Resumable):
     """Each batch is new memory, so it is safe to keep."""
 
     batch_sampler = None  # Lightning expects one of any loader that has a sampler
@@ -83,12 +83,15 @@ class FfcvLoader:
         return -(-len(self.sampler) // self.batch_size) - self.sampler.drops_last(self.batch_size)
 
     def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
-        pairs = self.sampler.pairs()
+        return self.counted(self._batches)
+
+    def _batches(self) -> Iterator[tuple[Tensor, Tensor]]:
+        pairs, remaining = self.sampler.pairs(), max(len(self) - self.served, 0)
         pipeline = _Pipeline(self.loader, pairs[:, 0].numpy())
         pool = ThreadPoolExecutor(1, "lit_shift-ffcv", numba.set_num_threads, (self.workers,))
         waiting: collections.deque[Future] = collections.deque()
         try:
-            for number, batch in enumerate(pairs.split(self.batch_size)[: len(self)]):
+            for number, batch in enumerate(pairs.split(self.batch_size)[:remaining]):
                 waiting.append(pool.submit(self._read, pipeline, number, batch))
                 if len(waiting) > AHEAD:
                     yield self._finish(*waiting.popleft().result())

@@ -221,5 +221,6 @@ class RecipeDataModule(LightningDataModule):
         # A resumed trainer starts its first iterator before it tells the sampler the epoch.
         progress: Any = trainer and trainer.fit_loop.epoch_progress.current
         sampler.set_epoch(progress.processed if progress else 0)
+        sampler.repeats = bool(getattr(trainer, "overfit_batches", 0))
         workers = self._workers(trainer.num_devices if trainer else 1)
         return make(source, self.transform(), sampler, self.batch_size // world_size, workers)

@@ -1,5 +1,9 @@
 """The loader that needs no system library."""
 
+import os
+import signal
+import sys
+import threading
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,7 +13,7 @@ from torch.utils.data import DataLoader, Dataset, default_convert
 
 from lit_shift._errors import InputError
 from lit_shift.data.samples import Samples
-from lit_shift.data.sampling import EpochSampler
+from lit_shift.data.sampling import EpochSampler, Resumable
 from lit_shift.data.transforms import Transform
 
 
@@ -37,12 +41,28 @@ class Batches(Dataset):
         return self.transform(stored, draws if self.augment else None), self.samples.labels[indices]
 
 
-class TorchLoader(DataLoader):
+class TorchLoader(DataLoader, Resumable):
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        for batch in super().__iter__():
+        for batch in self.counted(super().__iter__):
             if isinstance(batch, InputError):
                 raise batch
             yield batch
+
+
+def _outlive_sigterm(worker: int) -> None:
+    """A cluster signals all of a job's processes, and the run needs its batches until it has saved.
+
+    The loader's own SIGTERM still ends the worker.
+    """
+
+    def wait() -> None:
+        while signal.sigwaitinfo({signal.SIGTERM}).si_pid != os.getppid():
+            pass
+        os._exit(0)
+
+    if sys.platform == "linux":
+        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+        threading.Thread(target=wait, daemon=True).start()
 
 
 def torch_loader(
@@ -54,6 +74,7 @@ def torch_loader(
         sampler=sampler,
         collate_fn=default_convert,
         num_workers=workers,
+        worker_init_fn=_outlive_sigterm,
         drop_last=sampler.drops_last(batch_size),
         pin_memory=torch.cuda.is_available(),
         generator=torch.Generator(),  # or each epoch would draw from the model's random stream

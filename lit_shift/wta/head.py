@@ -424,6 +424,18 @@ class WTAHashHead(nn.Linear):
     def _forced(self, shown: Shown, leading: torch.Size) -> Tensor:
         return shown.forced(leading, self.num_classes, self._count(1), self.weight.device)
 
+    def _training_state(self) -> dict[str, Any] | None:
+        """The stale codes that the next training step would use, for a checkpoint."""
+        if not (index := self.runtime.index):
+            return None
+        return {"settings": self.settings, "index": index.state_dict(self.weight)}
+
+    def _restore_training_state(self, state: dict[str, Any] | None) -> None:
+        """Under other settings, the next step hashes afresh."""
+        if state and state["settings"] == self.settings:
+            self.runtime.index = index = TrainingIndex(self._settings, *self._layer())
+            index.load_state_dict(state["index"], self.weight)
+
     def _draw(self, x: Tensor, count: int, forced: Tensor | None) -> tuple[Tensor, Tensor]:
         if not len(x):
             return x.new_empty(0, count, dtype=torch.int64), x.new_empty(0, count).float()

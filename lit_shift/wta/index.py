@@ -1,5 +1,7 @@
 """The classes' codes, and when they are made again. All of it follows from weights and settings."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -159,6 +161,40 @@ class TrainingIndex(Index):
             free = count - (0 if forced is None else forced.size(1))
             return self.sampler.draw(x, choice, min(self.settings.num_sampled, free), samples_seen)
         return self.scoring.select(x, choice, None), x.new_zeros(len(x), count)
+
+    def _changing(self) -> dict[str, Tensor]:
+        """The tensors that depend on earlier steps. Tables follow from the codes."""
+        scoring, tensors = self.scoring, {"dirty": self.dirty, "codes": self.scoring.codes}
+        if isinstance(scoring, Lookup):
+            tensors |= {
+                "centre": scoring.centre,
+                "spreads": scoring.spreads,
+                "terms": scoring.terms,
+            }
+        if self.sampler:
+            tensors |= {"mean": self.sampler.mean, "sampling_terms": self.sampler.terms}
+        return tensors
+
+    def state_dict(self, weight: Tensor) -> dict[str, Any]:
+        """What a run needs to go on between two rehashes, as tensors and plain values."""
+        counts = {name: getattr(self, name) for name in ("age", "partial_rehashes", "reported")}
+        return {
+            "tensors": {name: tensor.cpu() for name, tensor in self._changing().items()},
+            "counts": counts,
+            "rows_in_mean": self.sampler.rows_in_mean if self.sampler else 0,
+            "knows_changes": self.version == _version(weight),
+        }
+
+    def load_state_dict(self, state: dict[str, Any], weight: Tensor) -> None:
+        """Takes that of an index with the same settings."""
+        for name, tensor in self._changing().items():
+            tensor.copy_(state["tensors"][name])
+        if not isinstance(self.scoring, Lookup):
+            wta_hash.fill_tables(self.scoring.tables, self.scoring.codes)
+        if self.sampler:
+            self.sampler.rows_in_mean = state["rows_in_mean"]
+        vars(self).update(state["counts"])
+        self.version = _version(weight) if state["knows_changes"] else None
 
     def staleness(self, weight: Tensor) -> Tensor:
         """The share of the surveyed rows' codes that a rehash would change."""
