@@ -5,8 +5,8 @@ import importlib
 import sys
 
 from lit_shift import __version__
-from lit_shift._errors import InputError
-from lit_shift.native import KernelError
+from lit_shift.cli.failures import cause_of
+from lit_shift.cli.trainer_help import first_screen
 
 # command: (its module in this package, its summary)
 COMMANDS = {
@@ -32,13 +32,12 @@ def main(args: list[str] | None = None) -> None:
     for name, (_, summary) in COMMANDS.items():
         commands.add_parser(name, help=summary)
     module, _ = COMMANDS[parser.parse_args(args[:1]).command]
+    if module == "trainer" and {"-h", "--help"} & set(args):
+        print(first_screen(args[0]))
+        parser.exit()
     try:
         importlib.import_module(f"lit_shift.cli.{module}").run(args)
     except Exception as error:
-        # The parser wraps what a constructor raises.
-        cause: BaseException | None = error
-        while cause and not isinstance(cause, InputError | KernelError):
-            cause = cause.__cause__
-        if cause is None:
+        if (cause := cause_of(error)) is None:
             raise
         sys.exit(f"lit-shift: error: {cause}")

@@ -14,6 +14,7 @@ from lit_shift.data.extractor import Extractor
 from lit_shift.data.images import read_square
 from lit_shift.data.transforms import Crop, Standardise
 from lit_shift.training import checkpoints
+from lit_shift.training.divergence import weights_are_finite
 
 
 def _input_maker(data: dict[str, Any]) -> tuple[int, Any]:
@@ -43,6 +44,8 @@ def run(args: list[str]) -> None:
         raise InputError(f"--top must be at least 1, got {options.top}")
     checkpoint = checkpoints.read(options.checkpoint)
     model = checkpoints.model_of(checkpoint)
+    if not weights_are_finite(model.state_dict()):
+        raise InputError(f"{options.checkpoint} has NaN or infinite weights: its run diverged")
     data = checkpoints.input_of(checkpoint, model)
     classes, (size, to_input) = data["classes"], _input_maker(data)
     paths = [f for p in options.images for f in (folders.image_files(p) if p.is_dir() else [p])]
@@ -51,12 +54,14 @@ def run(args: list[str]) -> None:
     failures = 0
     for path in paths:
         try:
-            image = read_square(path, size)
+            logits = model(to_input(read_square(path, size)[None]))
+            probabilities = logits[0, : len(classes)].softmax(0)
+            if probabilities.isnan().any():
+                raise InputError(f"the model gives NaN or infinite logits for {_plain(str(path))}")
         except InputError as error:
             print(f"lit-shift: error: {error}", file=sys.stderr)
             failures += 1
             continue
-        probabilities = model(to_input(image[None]))[0, : len(classes)].softmax(0)
         values, labels = (t.tolist() for t in probabilities.topk(min(options.top, len(classes))))
         top = {classes[label]: value for label, value in zip(labels, values, strict=True)}
         listed = ", ".join(f"{_plain(name)} {value:.1%}" for name, value in top.items())
@@ -66,4 +71,4 @@ def run(args: list[str]) -> None:
             else f"{_plain(str(path))}: {listed}"
         )
     if failures:
-        sys.exit(f"lit-shift: {failures} of {len(paths)} images could not be read")
+        sys.exit(f"lit-shift: {failures} of {len(paths)} images could not be read or classified")

@@ -1,41 +1,43 @@
 """`lit-shift fit`, `validate` and `test`, on LightningCLI."""
 
-import itertools
+import argparse
 import os
 import sys
 import warnings
 from typing import Any
 
 from jsonargparse import Namespace
-from lightning.fabric.utilities.cloud_io import get_filesystem
 from lightning.pytorch import LightningDataModule, Trainer
 from lightning.pytorch.cli import ArgsType, LightningArgumentParser, LightningCLI
 from lightning.pytorch.loggers import TensorBoardLogger
-from lightning.pytorch.utilities import rank_zero_only
+from lightning.pytorch.utilities import rank_zero_info
 
 from lit_shift import native
 from lit_shift._errors import InputError
+from lit_shift.cli import console, run_folders
 from lit_shift.cli.allocator import keep_freed_memory
 from lit_shift.cli.recipes import with_recipe_paths
+from lit_shift.cli.supervisor import Supervisor
+from lit_shift.cli.trainer_help import USAGE
 from lit_shift.training import Classifier, checkpoints
-
-
-@rank_zero_only
-def _new_run_folder(root: str) -> str:
-    """Creating the folder claims it, so runs that start together do not share one."""
-    for number in itertools.count():
-        folder = os.path.join(root, f"version_{number}")
-        try:
-            get_filesystem(folder).makedirs(folder, exist_ok=False)
-        except FileExistsError:
-            continue
-        except OSError as error:
-            raise InputError(f"cannot create the run folder {folder}: {error}") from error
-        break
-    return folder
+from lit_shift.training.safeguards import check_strategy
 
 
 class ClassifierCLI(LightningCLI):
+    def __init__(self, args: list[str], supervisor: Supervisor) -> None:
+        self.supervisor = supervisor
+        usages = {command: {"usage": USAGE.format(command)} for command in self.subcommands()}
+        super().__init__(
+            Classifier,
+            LightningDataModule,
+            subclass_mode_data=True,
+            args=args,
+            trainer_defaults={"enable_model_summary": False},
+            parser_kwargs={"prog": "lit-shift", **usages},
+            auto_configure_optimizers=False,
+            load_from_checkpoint_support=False,
+        )
+
     @staticmethod
     def subcommands() -> dict[str, set[str]]:
         # Checkpoints always load with weights_only=True, so that is no option.
@@ -47,10 +49,23 @@ class ClassifierCLI(LightningCLI):
         assert isinstance(args, list)
         self.config = parser.parse_args(args)
         command = self.config.subcommand
-        if path := self.config[command].ckpt_path:
-            saved = checkpoints.settings_of(checkpoints.read(str(path)))
+        config = self.config[command]
+        strategy = config.trainer.strategy
+        check_strategy(strategy.class_path if isinstance(strategy, Namespace) else str(strategy))
+        self.job_mark = mark = run_folders.job_mark(config) if command == "fit" else None
+        path = mark and run_folders.before_requeue(config.trainer, mark)
+        if path := path or run_folders.resolve(config, command):
+            checkpoint = checkpoints.read(path)
+            if command == "fit" and "optimizer_states" not in checkpoint:
+                raise InputError(
+                    f"{path} holds weights alone, so it cannot be resumed; to start from them, "
+                    "pass it as checkpoint_path in --model.model_kwargs"
+                )
+            saved = checkpoints.settings_of(checkpoint)
             self._parser(command).set_defaults({f"model.{k}": v for k, v in saved.items()})
             self.config = parser.parse_args(args)
+            sys.argv.append(f"--ckpt_path={path}")  # so that the other processes take the same
+        self.config[command].ckpt_path = path
 
     def before_instantiate_classes(self) -> None:
         """The number of classes, and a softmax layer's width, come from the data unless given."""
@@ -75,11 +90,15 @@ class ClassifierCLI(LightningCLI):
 
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
         given = self._get(self.config_init, "trainer")
-        root = str(given.default_root_dir or "runs")
-        folder = kwargs["default_root_dir"] = _new_run_folder(root) or root
+        root = run_folders.root_of(given)
+        folder = kwargs["default_root_dir"] = run_folders.create(root, self.job_mark) or root
         if given.logger in (None, True):
             kwargs["logger"] = TensorBoardLogger(folder, "", "", default_hp_metric=False)
-        return super().instantiate_trainer(**kwargs)
+        try:
+            self.supervisor.trainer = trainer = super().instantiate_trainer(**kwargs)
+        except (ImportError, ValueError) as error:
+            raise InputError(" ".join(str(error).split())) from error
+        return trainer
 
     def _prepare_subcommand_kwargs(self, subcommand: str) -> dict[str, Any]:
         if subcommand != "fit" and not self._get(self.config, "ckpt_path"):
@@ -88,6 +107,14 @@ class ClassifierCLI(LightningCLI):
         device = self.trainer.strategy.root_device
         native.available(device.type, device.index)
         return {**super()._prepare_subcommand_kwargs(subcommand), "weights_only": True}
+
+    def before_fit(self) -> None:
+        trainer, weights = self.trainer, sum(p.numel() for p in self.model.parameters())
+        where = f"{trainer.world_size} × " * (trainer.world_size > 1)
+        where += trainer.strategy.root_device.type
+        rank_zero_info(
+            f"lit_shift: training {self.model.hparams.name} ({weights:,} weights) on {where}"
+        )
 
     def after_fit(self) -> None:
         trainer = self.trainer
@@ -100,7 +127,10 @@ class ClassifierCLI(LightningCLI):
         if "train/images_per_second" in metrics:
             lines["Training speed"] = f"{metrics['train/images_per_second']:.0f} images/s"
         paths = [getattr(c, "best_model_path", "") for c in trainer.checkpoint_callbacks]
-        lines["Checkpoints"] = "  ".join(filter(None, paths))
+        # Of a spawned process's checkpoints, Lightning reports only the best.
+        paths.append(run_folders.newest([(trainer.default_root_dir, run_folders.LAST)]))
+        found = (run_folders.shown(path) for path in paths if path)
+        lines["Checkpoints"] = "  ".join(dict.fromkeys(found))
         if isinstance(trainer.logger, TensorBoardLogger):
             lines["TensorBoard log"] = os.path.normpath(trainer.logger.log_dir)
         for name, value in lines.items():
@@ -108,22 +138,22 @@ class ClassifierCLI(LightningCLI):
                 print(f"{name + ':':19}{value}")
 
 
+def _with_ckpt_path_last(options: list[str]) -> list[str]:
+    """A saved config names a `ckpt_path` too, if only as null, and would override the flag."""
+    parser = argparse.ArgumentParser("lit-shift", add_help=False)
+    parser.add_argument("--ckpt_path")
+    path = parser.parse_known_args(options)[0].ckpt_path
+    return options if path is None else [*options, f"--ckpt_path={path}"]
+
+
 def run(args: list[str]) -> None:
     keep_freed_memory()
-    # The data modules choose their own.
-    warnings.filterwarnings("ignore", message=".*does not have many workers.*")
     # Lightning starts the other DDP processes from sys.argv.
     sys.argv[1:] = args
-    warnings.filterwarnings("ignore", message="LightningCLI's args parameter")
-    # As a parser default, this class would pass its own defaults on to the one that replaces it.
     command, *options = with_recipe_paths(args)
-    args = [command, "--data=lit_shift.data.CIFAR100DataModule", *options]
-    ClassifierCLI(
-        Classifier,
-        LightningDataModule,
-        subclass_mode_data=True,
-        args=args,
-        parser_kwargs={"prog": "lit-shift"},
-        auto_configure_optimizers=False,
-        load_from_checkpoint_support=False,
-    )
+    options = ["--help" if option == "--help_all" else option for option in options]
+    # As a parser default, this class would pass its own defaults on to the one that replaces it.
+    args = [command, "--data=lit_shift.data.CIFAR100DataModule", *_with_ckpt_path_last(options)]
+    supervisor = Supervisor()
+    with console.quiet(), supervisor.watching():
+        ClassifierCLI(args, supervisor)

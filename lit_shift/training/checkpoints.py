@@ -8,12 +8,14 @@ from typing import Any
 import timm
 import timm.data
 import torch
+from fsspec import AbstractFileSystem
 from lightning.fabric.utilities.cloud_io import get_filesystem
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 from torch.nn.modules.utils import consume_prefix_in_state_dict_if_present
 
 from lit_shift._errors import InputError
+from lit_shift.training.checkpoint_io import check_crc
 
 KEY = "lit_shift"
 FORMAT = 1
@@ -69,6 +71,7 @@ def stamped_data(checkpoint: dict[str, Any]) -> dict[str, Any]:
 def read(path: str) -> dict[str, Any]:
     try:
         with get_filesystem(path).open(path) as file:
+            check_crc(file, path)
             checkpoint = torch.load(file, map_location="cpu", weights_only=True)
     except (OSError, RuntimeError, EOFError, LookupError, pickle.UnpicklingError) as error:
         cause = error.strerror if isinstance(error, OSError) else None
@@ -108,12 +111,19 @@ def input_of(checkpoint: dict[str, Any], model: Any) -> dict[str, Any]:
     return defaults | {key: value for key, value in data.items() if value}
 
 
+def _is_default(callback: Callback) -> bool:
+    """Its file system is left out: a forked or spawned process has an object of its own."""
+    own, default = (
+        {key: value for key, value in vars(c).items() if not isinstance(value, AbstractFileSystem)}
+        for c in (callback, ModelCheckpoint())
+    )
+    return own == default
+
+
 def best_and_last(trainer: Trainer) -> list[Callback]:
     """Replacements for Lightning's default checkpointing. A user's own choice stands."""
     current = trainer.checkpoint_callbacks
-    if [type(c) for c in current] != [ModelCheckpoint] or vars(current[0]) != vars(
-        ModelCheckpoint()
-    ):
+    if [type(c) for c in current] != [ModelCheckpoint] or not _is_default(current[0]):
         return []
     # Two callbacks, because `save_last` writes only in the epochs that bring a new best.
     return [

@@ -19,6 +19,8 @@ from torch import Tensor, nn
 
 from lit_shift._errors import InputError
 from lit_shift.training import checkpoints
+from lit_shift.training.checkpoint_io import check_local_file
+from lit_shift.training.safeguards import safeguards
 from lit_shift.training.sample_grid import SampleGrid
 from lit_shift.training.schedules import Schedule, ScheduledRate
 from lit_shift.training.scores import Scores, classes_of
@@ -109,6 +111,12 @@ class Classifier(LightningModule):
         self.model, self._scheduled_lr = model, lr
         self.scores = nn.ModuleDict({f"{split}_": Scores() for split in ("train", "val", "test")})
         self.data_description, self.sample_grid = checkpoints.describe_data(None), SampleGrid()
+
+    @classmethod
+    def load_from_checkpoint(cls, checkpoint_path: Any, *args: Any, **kwargs: Any) -> Any:
+        """Lightning's, which takes the same arguments. A damaged file is refused."""
+        check_local_file(checkpoint_path)
+        return super().load_from_checkpoint(checkpoint_path, *args, **kwargs)
 
     def forward(self, images: Tensor) -> Tensor:
         return self.model(images)
@@ -248,7 +256,7 @@ class Classifier(LightningModule):
             self.log(key, metric, on_step=False, on_epoch=True, prog_bar=key == "val/top1")
 
     def configure_callbacks(self) -> list[Callback]:
-        callbacks = checkpoints.best_and_last(self.trainer)
+        callbacks = safeguards(self.trainer) + checkpoints.best_and_last(self.trainer)
         present = self.trainer.callbacks  # type: ignore[attr-defined]
         if not any(isinstance(c, Throughput) for c in present):
             callbacks.append(Throughput())

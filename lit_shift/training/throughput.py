@@ -22,6 +22,8 @@ class Throughput(Callback):
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._restart_clock()
 
+    on_train_start = on_train_epoch_start  # a run may resume inside an epoch
+
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._restart_clock()
 

@@ -49,6 +49,7 @@ def test_two_processes(fit, cifar_folders, loader, head):
     options += ["--trainer.devices=2", "--trainer.callbacks=probes.Dump", "--trainer.max_epochs=2"]
     result = python("-m", "lit_shift", *fit, *options, "--trainer.gradient_clip_val=1")
     assert result.returncode == 0, result.stderr
+    assert all(line.startswith("lit_shift: ") for line in result.stderr.splitlines()), result.stderr
     assert ("with FFCV" in result.stderr) == (loader == "ffcv")
     assert [p.name for p in Path("runs").iterdir()] == ["version_0"]
     (weights, first, rates, loss), (replica, second, *_) = (

@@ -27,7 +27,7 @@ def test_it_agrees_with_the_checkpoint_in_timm(fit, cifar_folders, capsys, head)
     torch.testing.assert_close(found, model(images).softmax(1))
 
 
-def test_a_bad_file_is_named_and_the_others_are_still_read(fit, cifar_folders, capsys):
+def test_a_bad_file_or_output_is_named_and_the_others_are_still_read(fit, cifar_folders, capsys):
     main(fit)
     shutil.copy(cifar_folders / "test/apple/000.png", "two\nlines.png")
     capsys.readouterr()
@@ -36,3 +36,13 @@ def test_a_bad_file_is_named_and_the_others_are_still_read(fit, cifar_folders, c
     printed = capsys.readouterr()
     assert "absent.png" in printed.err
     assert printed.out.count("\n") == 1 and printed.out.count("%") == 3
+
+    checkpoint = torch.load(LAST)
+    for value, message in [(1e30, "1 of 1 images"), (torch.nan, "its run diverged")]:
+        for name, weights in checkpoint["state_dict"].items():
+            if name.endswith("weight"):
+                weights.fill_(value)
+        torch.save(checkpoint, "diverged.ckpt")
+        with pytest.raises(SystemExit, match=message):
+            main(["predict", "diverged.ckpt", "two\nlines.png", "--json"])
+        assert not capsys.readouterr().out

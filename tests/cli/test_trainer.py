@@ -73,6 +73,8 @@ def test_a_users_recipe_as_windows_saves_it(fit):
         (["--data.root", "absent"], "data root absent does not exist"),
         (["--data.batch_size", "0"], "batch_size must be at least 1"),
         (["--model.name", "nothing"], "timm has no model 'nothing'"),
+        (["--trainer.strategy", "deepspeed_stage_2"], "deepspeed_stage_2 shards the model"),
+        (["--trainer.strategy", "dp"], "invalid strategy name"),
         (["--ckpt_path", "absent.ckpt"], r"checkpoint absent\.ckpt: No such file"),
         (["--ckpt_path", "objects.ckpt"], "more than tensors and plain values"),
         (["--ckpt_path", "weights.ckpt"], "not written by lit_shift's Classifier"),

@@ -1,0 +1,45 @@
+"""Turns the failures that are no bug into one line."""
+
+import errno
+import re
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from lit_shift._errors import InputError
+from lit_shift.native import KernelError
+
+_CANNOT_WRITE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
+
+
+def _is_failed_write(error: BaseException | None) -> bool:
+    return isinstance(error, OSError) and error.errno in _CANNOT_WRITE
+
+
+def cause_of(error: BaseException | None) -> str | None:
+    """None where only a traceback can explain. The parser wraps what a constructor raises."""
+    while error:
+        if isinstance(error, InputError | KernelError):
+            return str(error)
+        if isinstance(error, OSError) and _is_failed_write(error):
+            return f"cannot write {error.filename or 'to the disk'}: {error.strerror}"
+        error = error.__cause__
+    return None
+
+
+def cause_in_traceback(text: str) -> str | None:
+    """The same for a spawned process, whose exception arrives as text."""
+    numbers = "|".join(map(str, _CANNOT_WRITE))
+    found = re.search(rf"\n(?:lit_shift[\w.]*Error:|OSError: \[Errno (?:{numbers})\]) (.*)$", text)
+    return found[1] if found else None
+
+
+@contextmanager
+def quiet_writer_threads() -> Iterator[None]:
+    """TensorBoard's thread prints a failed write, which its next call raises again."""
+    before = threading.excepthook
+    threading.excepthook = lambda args: None if _is_failed_write(args.exc_value) else before(args)
+    try:
+        yield
+    finally:
+        threading.excepthook = before

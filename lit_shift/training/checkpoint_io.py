@@ -1,0 +1,85 @@
+"""Checkpoint files that are replaced in one step, and checked before they are loaded."""
+
+import os
+import uuid
+import zipfile
+import zlib
+from pathlib import Path
+from typing import IO, Any
+
+import torch
+from fsspec.implementations.local import LocalFileSystem
+from lightning.fabric.utilities.cloud_io import get_filesystem
+from lightning.pytorch.plugins import TorchCheckpointIO
+
+from lit_shift._errors import InputError
+from lit_shift.training.divergence import DivergenceError, weights_are_finite
+
+
+def check_crc(file: IO[bytes], name: object) -> None:
+    """`torch.load` ignores the checksums that `torch.save` writes. The file is left rewound."""
+    try:
+        if file.read(2) != b"PK":  # torch's older format has none
+            return
+        with zipfile.ZipFile(file) as archive:
+            # They are all zero after `torch.serialization.set_crc32_options(False)`.
+            damaged = any(entry.CRC for entry in archive.infolist()) and archive.testzip()
+        if damaged:
+            raise zipfile.BadZipFile(f"bad CRC for {damaged}")
+    except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ValueError) as error:
+        raise InputError(f"cannot read the checkpoint {name}: it is damaged ({error})") from error
+    finally:
+        file.seek(0)
+
+
+def check_local_file(path: object) -> None:
+    """Checks the CRCs if `path` names a file here, and leaves anything else to its loader."""
+    if isinstance(path, str | Path) and os.path.isfile(path):
+        with open(path, "rb") as file:
+            check_crc(file, path)
+
+
+def _replace(path: Path, checkpoint: dict[str, Any]) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".draft-{uuid.uuid4().hex}")
+    try:
+        with draft.open("xb") as file:
+            torch.save(checkpoint, file)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+class AtomicCheckpointIO(TorchCheckpointIO):
+    """Writes beside the target, and renames.
+
+    Lightning writes in the temporary folder. From another file system its move is a copy over the
+    previous checkpoint.
+    """
+
+    def save_checkpoint(
+        self, checkpoint: dict[str, Any], path: str | Path, storage_options: Any = None
+    ) -> None:
+        # Callbacks, and so `DivergenceCheck`, are not told when the weights are saved alone.
+        if "callbacks" not in checkpoint and not weights_are_finite(
+            checkpoint.get("state_dict", {})
+        ):
+            raise DivergenceError("the weights are", checkpoint["global_step"] - 1)
+        if storage_options is not None or not isinstance(get_filesystem(path), LocalFileSystem):
+            return super().save_checkpoint(checkpoint, path, storage_options)
+        try:
+            _replace(Path(str(path).removeprefix("file://")).expanduser(), checkpoint)
+        except (OSError, RuntimeError) as error:
+            # After a failed write, torch fails again as it closes the archive.
+            cause: BaseException | None = error
+            while cause and not isinstance(cause, OSError):
+                cause = cause.__context__
+            if not isinstance(cause, OSError):
+                raise
+            raise OSError(cause.errno, cause.strerror, str(path)) from error
+
+    def load_checkpoint(self, path: str | Path, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        check_local_file(path)
+        return super().load_checkpoint(path, *args, **kwargs)

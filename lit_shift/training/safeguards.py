@@ -1,0 +1,59 @@
+"""What every run of a Classifier gets, so that it fails early and loudly, and can be resumed."""
+
+import timm.optim
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.plugins import TorchCheckpointIO
+from lightning.pytorch.utilities.model_helpers import is_overridden
+
+from lit_shift._errors import InputError
+from lit_shift.training.checkpoint_io import AtomicCheckpointIO
+from lit_shift.training.divergence import DivergenceCheck
+from lit_shift.training.resuming import ExactResume
+from lit_shift.training.signals import DeferredSignals
+
+
+def check_strategy(name: str) -> None:
+    """Takes a strategy's registered name, or that of its class."""
+    if any(word in name.lower() for word in ("fsdp", "deepspeed", "modelparallel")):
+        raise InputError(
+            f"the strategy {name} shards the model, and Classifier could not load its "
+            "checkpoints; use ddp"
+        )
+
+
+def check_optimizer(name: str, module: LightningModule, device_type: str) -> None:
+    info = timm.optim.get_optimizer_info(name)
+    if info.second_order and not is_overridden("backward", module):
+        raise InputError(
+            f"the optimizer {name} needs second derivatives, which Classifier does not compute; "
+            "use another, such as adamw"
+        )
+    package = str(info.opt_class).partition(".")[0]
+    if package in ("apex", "bitsandbytes") and device_type != "cuda":
+        raise InputError(
+            f"the optimizer {name} needs CUDA, and this run is on {device_type}; use another, "
+            "such as adamw"
+        )
+    try:
+        timm.optim.get_optimizer_class(name)
+    except ImportError as error:
+        raise InputError(f"cannot use the optimizer {name}: {error}") from error
+
+
+class Safeguards(Callback):
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        strategy = trainer.strategy
+        if type(strategy.checkpoint_io) is TorchCheckpointIO:  # a user's own plugin stands
+            strategy.checkpoint_io = AtomicCheckpointIO()
+        if stage == "fit" and (name := pl_module.hparams.get("optimizer")):
+            check_optimizer(name, pl_module, strategy.root_device.type)
+
+
+def safeguards(trainer: Trainer) -> list[Callback]:
+    """The callbacks that the trainer lacks. It refuses a strategy before that is set up."""
+    if trainer.state.fn == "fit":
+        for kind in type(trainer.strategy).__mro__:
+            check_strategy(kind.__name__)
+    present = trainer.callbacks  # type: ignore[attr-defined]
+    kinds = (Safeguards, DivergenceCheck, ExactResume, DeferredSignals)
+    return [kind() for kind in kinds if not any(isinstance(c, kind) for c in present)]
