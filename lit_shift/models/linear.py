@@ -2,20 +2,49 @@
 
 from typing import Any
 
+import torch
+from timm.layers import get_device_dtype
 from timm.models import build_model_with_cfg, generate_default_cfgs, register_model
 from torch import Tensor, nn
 
 
 class SoftmaxLayer(nn.Module):
-    """Maps [batch, in_features] to logits."""
+    """Maps [batch, in_features] to logits. To timm it is a head whose features are its input."""
 
     def __init__(self, in_features: int = 4096, num_classes: int = 10_184, **factory: Any) -> None:
         super().__init__()
-        self.num_features, self.num_classes = in_features, num_classes
-        self.fc = nn.Linear(in_features, num_classes, **factory)
+        self.num_features = self.head_hidden_size = in_features
+        self.num_classes = num_classes
+        self.fc = self._new_classifier(**factory)
 
+    def _new_classifier(self, **factory: Any) -> nn.Module:
+        if self.num_classes == 0:
+            return nn.Identity()
+        return nn.Linear(self.num_features, self.num_classes, **factory)
+
+    @torch.jit.ignore
+    def group_matcher(self, coarse: bool = False) -> dict[str, Any]:
+        return {}
+
+    @torch.jit.ignore
+    def set_grad_checkpointing(self, enable: bool = True) -> None:
+        """There are no activations to compute again."""
+
+    @torch.jit.ignore
     def get_classifier(self) -> nn.Module:
         return self.fc
+
+    def reset_classifier(self, num_classes: int, global_pool: str | None = None) -> None:
+        if global_pool:
+            raise ValueError(f"softmax_layer has no pooling, got global_pool={global_pool!r}")
+        self.num_classes = num_classes
+        self.fc = self._new_classifier(**get_device_dtype(self)).train(self.training)
+
+    def forward_features(self, x: Tensor) -> Tensor:
+        return x
+
+    def forward_head(self, x: Tensor, pre_logits: bool = False) -> Tensor:
+        return x if pre_logits else self.fc(x)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.fc(x)
@@ -28,6 +57,8 @@ default_cfgs = generate_default_cfgs(
 
 @register_model
 def softmax_layer(pretrained: bool = False, **kwargs: Any) -> SoftmaxLayer:
+    if kwargs.get("features_only"):
+        raise ValueError("softmax_layer is a classifier alone, so features_only must be False")
     return build_model_with_cfg(
         SoftmaxLayer, "softmax_layer", pretrained, kwargs_filter=("in_chans",), **kwargs
     )

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from timm.layers import ClassifierHead, calculate_drop_path_rates
+from timm.layers import ClassifierHead, calculate_drop_path_rates, get_device_dtype
 from timm.models import build_model_with_cfg
 from timm.models._features import feature_take_indices
 from torch import Tensor, nn
@@ -77,9 +77,16 @@ class StagedNet(nn.Module):
             level = {"num_chs": width, "reduction": reduction, "module": f"stages.{index}"}
             self.feature_info.append(level)
 
-        self.num_features = self.head_hidden_size = width
         self.head = ClassifierHead(width, num_classes, global_pool, drop_rate, **factory)
+        self.num_features, self.head_hidden_size = width, self.head.num_features
+        self.init_weights(needs_reset=False)
+
+    def init_weights(self, needs_reset: bool = True) -> None:
+        """He initialisation. `needs_reset` first resets every layer, as `to_empty` requires."""
         for module in self.modules():
+            reset = getattr(module, "reset_parameters", None)
+            if needs_reset and reset:
+                reset()
             if isinstance(module, nn.Conv2d):
                 nn.init.kaiming_normal_(module.weight, nonlinearity="relu")
 
@@ -100,9 +107,9 @@ class StagedNet(nn.Module):
 
     def reset_classifier(self, num_classes: int, global_pool: str | None = None) -> None:
         self.num_classes = num_classes
-        self.head.reset(num_classes, global_pool)
-        weight = next(self.stem.parameters())
-        self.head.to(weight.device, weight.dtype).train(self.training)
+        factory = get_device_dtype(self)
+        self.head.reset(num_classes, global_pool, in_features=self.num_features, **factory)
+        self.head_hidden_size = self.head.num_features
 
     def forward_intermediates(
         self,
@@ -118,17 +125,21 @@ class StagedNet(nn.Module):
         There is no final normalisation layer, so `norm` changes nothing.
         """
         if output_fmt != "NCHW":
-            raise ValueError(f"output_fmt must be 'NCHW', got {output_fmt!r}")
+            raise ValueError(f"output_fmt must be 'NCHW', got '{output_fmt}'")
         take, last = feature_take_indices(len(self.stages) + self.first_stage_level, indices)
         x = self.stem(x)
-        intermediates = [x] if self.first_stage_level and 0 in take else []
-        for level, stage in enumerate(self.stages, self.first_stage_level):
-            if stop_early and level > last:
-                break
-            x = stage(x)
+        intermediates: list[Tensor] = []
+        if self.first_stage_level > 0 and 0 in take:
+            intermediates.append(x)
+        for index, stage in enumerate(self.stages):  # TorchScript allows no `break` here
+            level = index + self.first_stage_level
+            if level <= last or not stop_early:
+                x = stage(x)
             if level in take:
                 intermediates.append(x)
-        return intermediates if intermediates_only else (x, intermediates)
+        if intermediates_only:
+            return intermediates
+        return x, intermediates
 
     def prune_intermediate_layers(
         self, indices: int | list[int] = 1, prune_norm: bool = False, prune_head: bool = True
@@ -137,8 +148,7 @@ class StagedNet(nn.Module):
         take, last = feature_take_indices(len(self.stages) + self.first_stage_level, indices)
         kept = last + 1 - self.first_stage_level
         if prune_head or kept < len(self.stages):
-            self.num_features = self.head_hidden_size = self.feature_info[last]["num_chs"]
-            self.head.in_features = self.num_features
+            self.num_features = self.feature_info[last]["num_chs"]
             self.reset_classifier(0, "")
         del self.stages[kept:]
         return take
@@ -160,4 +170,5 @@ def create(name: str, pretrained: bool, settings: dict[str, Any], **kwargs: Any)
     settings["block"], stages = partial(settings["block"], **options), settings["stages"]
     levels = len(stages) + (bool(stages) and Stage(*stages[0]).stride > 1)
     features = {"out_indices": tuple(range(levels)), "flatten_sequential": True}
+    features |= settings.pop("feature_cfg", {})
     return build_model_with_cfg(StagedNet, name, pretrained, feature_cfg=features, **settings)

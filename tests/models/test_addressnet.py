@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 import timm
 import torch
-from timm.models import group_parameters
-from timm.models._features_fx import create_feature_extractor
+from timm.models import create_feature_extractor, group_parameters
 from torch import nn
 
 from lit_shift.functional.moves import NINE_WAYS
@@ -115,6 +114,7 @@ def test_constructor_arguments_and_other_sizes(name):
     )
     assert model(torch.randn(2, 1, 45, 70)).shape == (2, 7)
     assert model.head.drop.p == 0.2
+    assert model.head_hidden_size == model.head.fc.in_features == 2 * model.num_features
     rates = [m.drop_prob for m in model.modules() if isinstance(m, timm.layers.DropPath)]
     assert max(rates, default=0) == pytest.approx(
         0 if "mobile" in name or "concat" in name else 0.3
@@ -132,6 +132,8 @@ def test_reset_classifier(name):
     assert not any(m.training for m in model.modules())
     model.reset_classifier(0)
     assert model(x).shape == (2, model.num_features)
+    model.reset_classifier(0, "catavgmax")
+    assert model(x).shape == (2, model.head_hidden_size) == (2, 2 * model.num_features)
     model.reset_classifier(0, "")
     assert torch.equal(model(x), model.forward_features(x))
 
@@ -145,7 +147,10 @@ def test_reset_classifier(name):
         ("address_mobilenet_025", [16, 32, 64, 128], [2, 4, 8, 16]),
     ],
 )
-@pytest.mark.parametrize("how", [{}, {"feature_cls": "hook"}, {"feature_cls": "fx"}])
+@pytest.mark.parametrize(
+    "how",
+    [{}, {"feature_cls": "hook"}, {"feature_cls": "fx"}, {"feature_cfg": {"feature_cls": "fx"}}],
+)
 def test_feature_levels(name, channels, reductions, how):
     x = torch.randn(2, 3, 64, 64)
     torch.manual_seed(0)
