@@ -9,13 +9,15 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.utils.module_tracker import ModuleTracker
 
 # Reentrant checkpointing builds no graph at first, so this many draws are kept without one.
 WITHOUT_GRAPH = 16
+_TRACKER = ModuleTracker()
 
 
 def is_recomputing() -> bool:
-    return torch._C._current_graph_task_id() != -1
+    return _TRACKER.is_bw
 
 
 def _fingerprint(x: Tensor) -> Tensor:
