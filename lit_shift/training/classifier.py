@@ -27,9 +27,9 @@ from lit_shift.training.scores import Scores, classes_of
 from lit_shift.training.throughput import Throughput
 from lit_shift.training.wta_callback import HeadMonitor
 from lit_shift.wta import HashedAdamW, HashedSGD, swap_head, targets
-from lit_shift.wta.exchange import withhold_from_ddp
-from lit_shift.wta.features import features_for
-from lit_shift.wta.head import ConvHead, heads_in
+from lit_shift.wta.distributed import withhold_from_ddp
+from lit_shift.wta.head import heads_in
+from lit_shift.wta.model_loss import hashed_cross_entropy
 from lit_shift.wta.optimizer import HashedOptimizer, sparse_heads
 
 
@@ -208,20 +208,12 @@ class Classifier(LightningModule):
         images, labels = batch[0], batch[1]
         smoothing = self.hparams["label_smoothing"]
         if any(head.hashes for head in heads_in(self).values()):
-            return self._hashed_loss(images, labels, smoothing)
+            # Accuracy is not logged: among a few active classes it would be inflated.
+            return hashed_cross_entropy(self, images, labels, smoothing).mean()
         logits = self(images)
         if self._trainer is not None and self.trainer.training:
             self._log_accuracy("train", logits, labels)
         return _cross_entropy(logits, labels, smoothing)
-
-    def _hashed_loss(self, images: Tensor, labels: Tensor, smoothing: float) -> Tensor:
-        """Accuracy is not logged: among a few active classes it would be inflated."""
-        head, *others = heads_in(self).values()
-        x = None if others or isinstance(head, ConvHead) else features_for(head, self.model, images)
-        if x is not None and x.dim() == 2:
-            return head.loss(x, labels, reduction="none", label_smoothing=smoothing).mean()
-        with targets(self, labels):  # the model averages or pools its heads' logits
-            return _cross_entropy(self(images), labels, smoothing)
 
     def validation_step(self, batch: tuple[Tensor, Tensor], batch_idx: int) -> None:
         logits = self._evaluate("val", batch[0], batch[1])
@@ -263,8 +255,8 @@ class Classifier(LightningModule):
         if self.hparams["head"] is not None and not any(
             isinstance(c, HeadMonitor) for c in present
         ):
-            callbacks.append(monitor := HeadMonitor())
-            monitor.overrides = {k: v for k, v in self.hparams["head"].items() if k != "path"}
+            settings = {k: v for k, v in self.hparams["head"].items() if k != "path"}
+            callbacks.append(HeadMonitor(overrides=settings))
         return callbacks
 
     def configure_gradient_clipping(

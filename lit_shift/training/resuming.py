@@ -55,7 +55,7 @@ def _own_state(trainer: Trainer, module: LightningModule) -> dict[str, Any]:
     state = {"random": _random_state(trainer.strategy.root_device), "heads": {}, "grads": {}}
     if trainer.is_last_batch:  # the optimizer has stepped, and the next epoch hashes afresh
         return state
-    state["heads"] = {name: head._training_state() for name, head in heads_in(module).items()}
+    state["heads"] = {name: head.index_state() for name, head in heads_in(module).items()}
     if (trainer.fit_loop.batch_idx + 1) % trainer.accumulate_grad_batches:
         named = module.named_parameters()
         state["grads"] = {name: _stored(p.grad) for name, p in named if p.grad is not None}
@@ -65,7 +65,7 @@ def _own_state(trainer: Trainer, module: LightningModule) -> dict[str, Any]:
 def _restore(state: dict[str, Any], module: LightningModule) -> None:
     _set_random_state(state["random"], module.device)
     for name, head in heads_in(module).items():
-        head._restore_training_state(state["heads"].get(name))
+        head.load_index_state(state["heads"].get(name))
     for name, parameter in module.named_parameters():
         if name in state["grads"]:
             parameter.grad = _restored(state["grads"][name], parameter)

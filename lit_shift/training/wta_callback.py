@@ -24,14 +24,15 @@ LARGE_GAP = 0.4
 class HeadMonitor(Callback):
     """Logs how well the heads choose, warns when they choose badly, and keeps their settings.
 
-    The measurements are taken on the trainer's logging steps.
+    The measurements are taken on the trainer's logging steps. `overrides` are settings that win
+    over those of a checkpoint.
     """
 
-    def __init__(self, recall_drop: float = 0.2) -> None:
-        self.recall_drop = recall_drop
+    def __init__(self, recall_drop: float = 0.2, overrides: dict[str, Any] | None = None) -> None:
+        self.recall_drop, self.overrides = recall_drop, overrides or {}
+        self.batch_scope = ExitStack()  # undoes what was set on the heads for one training batch
         self.heads: dict[str, WTAHashHead] = {}
-        self.saved: dict[str, Any] = {}
-        self.overrides: dict[str, Any] = {}
+        self.saved: dict[str, Any] = {}  # a checkpoint's state, until there are heads to take it
         self.measured: dict[WTAHashHead, dict[str, float]] = {}
         self.recalls: dict[str, tuple[float, float]] = {}  # smoothed, and its best
         self.gaps: dict[str, float] = {}  # smoothed
@@ -52,10 +53,8 @@ class HeadMonitor(Callback):
         self.heads = heads_in(pl_module)
         for name in self.heads.keys() & self.saved.keys():
             head, saved = self.heads[name], self.saved[name]
-            if (
-                self.overrides.get("scoring", saved["settings"]["scoring"])
-                == saved["settings"]["scoring"]
-            ):
+            scoring = saved["settings"]["scoring"]
+            if self.overrides.get("scoring", scoring) == scoring:  # else no saved setting suits
                 head.configure(**saved["settings"])
                 head.configure(**self.overrides)
             head.samples_seen = saved["samples_seen"]
@@ -78,27 +77,36 @@ class HeadMonitor(Callback):
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
     ) -> None:
+        self.batch_scope.close()  # a batch that the module skips has no end
         every = trainer.log_every_n_steps  # type: ignore[attr-defined]
         if every and (trainer.global_step + 1) % every == 0:
             for head in self.heads.values():
-                head.runtime.watcher = self._watch
+                self.batch_scope.enter_context(head.register_step_hook(self._measure))
 
-    def _watch(self, head: WTAHashHead, features: Tensor, active: ActiveLogits) -> None:
+    def _measure(self, head: WTAHashHead, features: Tensor, active: ActiveLogits) -> None:
         with torch.no_grad():
             self.measured[head] = diagnose(head, features, active)
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
+        self.batch_scope.close()
         for name, head in self.heads.items():
-            head.runtime.watcher = None
             if values := self.measured.pop(head, None):
                 prefix = "wta/" if len(self.heads) == 1 else f"wta/{name}/"
                 pl_module.log_dict({prefix + key: value for key, value in values.items()})
-                self._follow_recall(name, values["recall"])
-                self._follow_gap(name, values["loss_gap"])
+                self._track_recall(name, values["recall"])
+                self._track_gap(name, values["loss_gap"])
 
-    def _follow_recall(self, name: str, recall: float) -> None:
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.batch_scope.close()
+
+    def on_exception(
+        self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
+    ) -> None:
+        self.batch_scope.close()
+
+    def _track_recall(self, name: str, recall: float) -> None:
         """An untrained head has no clear top class, so recall is held to its own best."""
         smoothed, best = self.recalls.get(name, (recall, recall))
         smoothed = (smoothed + recall) / 2
@@ -110,7 +118,7 @@ class HeadMonitor(Callback):
                 f"{smoothed:.0%}. Raise num_active or num_hashes, or lower rehash_every.",
             )
 
-    def _follow_gap(self, name: str, gap: float) -> None:
+    def _track_gap(self, name: str, gap: float) -> None:
         """A gap is measured on few samples, so it is smoothed, from zero."""
         self.gaps[name] = smoothed = (self.gaps.get(name, 0.0) + gap) / 2
         if smoothed > LARGE_GAP:
@@ -133,7 +141,8 @@ class WTAHashCallback(HeadMonitor):
     """Swaps the module's classifier for a `WTAHashHead`, and shows it each training batch's labels.
 
     A `training_step` that calls `cross_entropy(self(x), y)` is then hashed. Accuracy computed on
-    those logits is inflated, because the label is always among the few active classes.
+    those logits is inflated, because the label is always among the few active classes. The swap
+    happens when fitting or evaluation starts, and checkpoints keep the head's settings.
 
     Args:
         path: As for `swap_head`.
@@ -141,7 +150,11 @@ class WTAHashCallback(HeadMonitor):
             they are its second item.
         ignore_index: This label forces nothing.
         recall_drop: Warns once when recall falls this far below its best.
-        settings: The head's. They override those of a resumed checkpoint.
+        **settings: As for `WTAHashHead`. They override those of a resumed checkpoint.
+
+    Raises:
+        ValueError: When a run starts, as `swap_head` does. In training, if a batch has no second
+            item and there is no `labels`.
     """
 
     def __init__(
@@ -152,9 +165,9 @@ class WTAHashCallback(HeadMonitor):
         recall_drop: float = 0.2,
         **settings: Any,
     ) -> None:
-        super().__init__(recall_drop)
+        super().__init__(recall_drop, overrides=settings)
         self.path, self.labels, self.ignore_index = path, labels, ignore_index
-        self.settings, self.overrides, self.showing = settings, settings, ExitStack()
+        self.settings = settings
 
     def _attach(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # Only now is the model complete. Its parameters stay, so DDP and optimizers hold.
@@ -177,19 +190,4 @@ class WTAHashCallback(HeadMonitor):
                 'where its labels are, such as labels=lambda batch: batch["label"]'
             )
         labels = self.labels(batch) if self.labels else batch[1]
-        self.showing.close()
-        self.showing.enter_context(targets(pl_module, labels, ignore_index=self.ignore_index))
-
-    def on_train_batch_end(
-        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
-    ) -> None:
-        self.showing.close()
-        super().on_train_batch_end(trainer, pl_module, outputs, batch, batch_idx)
-
-    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self.showing.close()  # a batch that the module skips has no end
-
-    def on_exception(
-        self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
-    ) -> None:
-        self.showing.close()
+        self.batch_scope.enter_context(targets(pl_module, labels, ignore_index=self.ignore_index))

@@ -16,16 +16,18 @@ class ActiveLogits(NamedTuple):
 
     logits: Tensor  # exact, and differentiable
     classes: Tensor  # distinct, in rising order
-    log_weights: Tensor  # minus the log of the probability of being active: 0 for a certain class
+    log_weights: Tensor  # importance weights: -log(probability of being active), 0 if certain
 
 
-def weighted_sum(values: Tensor, weights: Tensor, total: Tensor, log_weights: Tensor) -> Tensor:
-    """Estimates the sum over all classes of `weights * values`, given both at the active ones.
+def estimate_dot(
+    values: Tensor, coefficients: Tensor, total: Tensor, log_weights: Tensor
+) -> Tensor:
+    """Estimates the sum over all classes of `coefficients * values`, from the active ones.
 
-    `total` is the true sum of the weights. What the estimate of it lacks goes to the drawn classes,
+    `total` is the coefficients' true sum. What the estimate of it lacks goes to the drawn classes,
     so that adding a constant to the values adds just `total` times as much.
     """
-    counted = weights * log_weights.exp()
-    missing = total - counted.sum(1)
+    weighted = coefficients * log_weights.exp()
+    missing = total - weighted.sum(1)
     shares = tail_shares(log_weights.expm1())
-    return (values * (counted + missing[:, None] * shares)).sum(1)
+    return (values * (weighted + missing[:, None] * shares)).sum(1)

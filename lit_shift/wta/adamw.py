@@ -13,7 +13,7 @@ from lit_shift.functional.sparse_adamw import Adam, Moments, sparse_adamw
 from lit_shift.wta.optimizer import HashedOptimizer, check_not_negative
 
 
-def _rule(group: dict[str, Any]) -> Adam:
+def _hyperparameters(group: dict[str, Any]) -> Adam:
     if group["amsgrad"] or group["maximize"] or group["differentiable"]:
         raise ValueError("HashedAdamW has none of amsgrad, maximize and differentiable")
     numbers = group["lr"], *group["betas"], group["eps"], group["weight_decay"]
@@ -33,16 +33,24 @@ class HashedAdamW(HashedOptimizer):
     Args:
         model: Searched for heads.
         lr: The learning rate.
-        betas: As in AdamW.
-        eps: As in AdamW.
-        weight_decay: As in AdamW.
-        amsgrad: Must be False, as must `maximize` and `differentiable`.
+        betas: The decay rates of the first and the second moment.
+        eps: Added to the denominator.
+        weight_decay: Decoupled from the gradient, as in AdamW.
+        amsgrad: Must be False.
         params: Parameters or parameter groups; by default all of the model's.
         max_grad_norm: Clips the norm of all gradients together, without making the heads' dense.
         process_group: For data parallelism. The processes then exchange features and classes in
             place of the heads' dense gradients. Make the optimizer before wrapping `model` in DDP.
-        fused: With `foreach` and `capturable`, AdamW's choice of kernels for the other parameters.
-            By default they are fused, where torch can do that.
+        maximize: Must be False.
+        foreach: As in AdamW, for the other parameters.
+        capturable: As in AdamW, for the other parameters.
+        differentiable: Must be False.
+        fused: As in AdamW, for the other parameters. By default True where torch can do that.
+
+    Raises:
+        TypeError: `model` is not a module.
+        ValueError: A number is out of its range, an option that must be False is not, or there is
+            a `process_group` and `model` is already wrapped in DDP.
     """
 
     def __init__(
@@ -70,7 +78,7 @@ class HashedAdamW(HashedOptimizer):
         defaults: dict[str, Any] = {**numbers, "betas": betas, "decoupled_weight_decay": True}
         defaults |= {"amsgrad": amsgrad, "maximize": maximize, "differentiable": differentiable}
         defaults |= {"foreach": foreach, "capturable": capturable, "fused": fused}
-        _rule(defaults)
+        _hyperparameters(defaults)
         super().__init__(model, defaults, params, max_grad_norm, process_group)
 
     def state_dict(self) -> dict[str, Any]:
@@ -93,7 +101,7 @@ class HashedAdamW(HashedOptimizer):
                     counts = state_dict["state"][key]["last_steps"]
                     state["last_steps"] = counts.to(parameter.device, torch.float32, copy=True)
 
-    def _state(self, parameter: Tensor, step_on_device: bool) -> dict[str, Tensor]:
+    def _init_state(self, parameter: Tensor, step_on_device: bool) -> dict[str, Tensor]:
         state = self.state[parameter]
         if not state:
             state["step"] = torch.zeros((), dtype=torch.float32, device="cpu")
@@ -106,22 +114,22 @@ class HashedAdamW(HashedOptimizer):
     def _update_rows(
         self, weight: Tensor, grad: Tensor | Factors, group: dict[str, Any], dirty: Tensor
     ) -> None:
-        rule, state = _rule(group), self._state(weight, step_on_device=True)
+        hyper, state = _hyperparameters(group), self._init_state(weight, step_on_device=True)
         if "last_steps" not in state:  # under AdamW, every row is up to date
             state["last_steps"] = state["step"].repeat(len(weight))
         state["step"] += 1
         averages = state["exp_avg"].flatten(1), state["exp_avg_sq"].flatten(1)
         moments = Moments(*averages, state["step"], state["last_steps"])
-        sparse_adamw(grad, rule, weight.detach().flatten(1), moments, dirty)
+        sparse_adamw(grad, hyper, weight.detach().flatten(1), moments, dirty)
 
-    def _update_densely(self, grads: dict[Tensor, Any], group: dict[str, Any]) -> None:
-        rule, fused = _rule(group), group["fused"]
+    def _update_dense(self, grads: dict[Tensor, Any], group: dict[str, Any]) -> None:
+        hyper, fused = _hyperparameters(group), group["fused"]
         if any(grad.is_sparse for grad in grads.values()):
             raise RuntimeError("HashedAdamW, like AdamW, takes no sparse gradients; see SparseAdam")
         if fused is None and not group["foreach"]:
             fused = all(p.is_floating_point() and p.device.type in ("cpu", "cuda") for p in grads)
-        states = [self._state(p, bool(fused or group["capturable"])) for p in grads]
-        means, squares, steps = (
+        states = [self._init_state(p, bool(fused or group["capturable"])) for p in grads]
+        exp_avgs, exp_avg_sqs, steps = (
             [s[key] for s in states] for key in ("exp_avg", "exp_avg_sq", "step")
         )
         options = {key: group[key] for key in ("foreach", "capturable", "amsgrad", "maximize")}
@@ -129,10 +137,10 @@ class HashedAdamW(HashedOptimizer):
         adamw(
             list(grads),
             list(grads.values()),
-            means,
-            squares,
+            exp_avgs,
+            exp_avg_sqs,
             [],
             steps,
             **options,
-            **rule._asdict(),
+            **hyper._asdict(),
         )

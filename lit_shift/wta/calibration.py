@@ -15,16 +15,18 @@ from torch import Tensor
 from lit_shift.wta import seeded
 from lit_shift.wta.exact import exact_topk
 from lit_shift.wta.index import SearchIndex
-from lit_shift.wta.settings import MOST_SECTIONS, Settings
+from lit_shift.wta.settings import MAX_SECTIONS, Settings
 
 HASH_COUNTS = (32, 64, 128, 192, 256, 384, 512, 1024)
-# Selections are made for about this many (sample, class) pairs at a time.
-PAIRS = 1 << 22
-# A race takes this many turns, or at least three if they last longer than so many seconds.
-TURNS, SECONDS = 30, 0.5
+# Recall is measured on about this many active classes at a time, over all samples.
+CHUNK_ELEMENTS = 1 << 22
+# Timing takes this many rounds, or as few as three once it has lasted so many seconds.
+TIMING_ROUNDS, TIMING_SECONDS = 30, 0.5
 
 
 class Calibration(NamedTuple):
+    """What `WTAHashHead.calibrate` returns."""
+
     settings: dict[str, Any]
     recall: float  # on the held-out rows
     held_out_rows: int
@@ -34,31 +36,34 @@ class Calibration(NamedTuple):
 
 def recall_of(index: SearchIndex, x: Tensor, best: Tensor, count: int) -> float:
     """The share of `best`, [rows, k], that is among its sample's `count` active classes."""
-    size, found = max(PAIRS // count, 1), []
+    size, found = max(CHUNK_ELEMENTS // count, 1), []
     for rows, wanted in zip(x.split(size), best.split(size), strict=True):
         active = index.select(rows, count)
-        places = torch.searchsorted(active, wanted.contiguous()).clamp_(max=count - 1)
-        found.append(active.gather(1, places) == wanted)
+        positions = torch.searchsorted(active, wanted.contiguous()).clamp_(max=count - 1)
+        found.append(active.gather(1, positions) == wanted)
     return torch.cat(found).double().mean().item()
 
 
-def race(calls: Sequence[Callable[[], Any]], device: torch.device) -> list[float]:
+def time_interleaved(calls: Sequence[Callable[[], Any]], device: torch.device) -> list[float]:
     """Each call's shortest time in seconds. They take turns, so that noise falls on all alike."""
     shortest, began = [math.inf] * len(calls), time.perf_counter()
-    for turn in range(TURNS):
-        for place, call in enumerate(calls):
+    for round_ in range(TIMING_ROUNDS):
+        for number, call in enumerate(calls):
             start = time.perf_counter()
             call()
             if device.type != "cpu":
                 torch.accelerator.synchronize(device)
-            shortest[place] = min(shortest[place], time.perf_counter() - start)
-        if turn >= 2 and time.perf_counter() - began > SECONDS:
+            shortest[number] = min(shortest[number], time.perf_counter() - start)
+        if round_ >= 2 and time.perf_counter() - began > TIMING_SECONDS:
             break
     return shortest
 
 
-def _cost(settings: Settings, classes: int, width: int) -> float:
-    """In reads of one weight. A look-up takes a tenth of that, and a vote about six."""
+def _relative_cost(settings: Settings, classes: int, width: int) -> float:
+    """The work of a hashed call, as a share of the dense layer's.
+
+    Reading one weight counts as 1, a look-up as a tenth, and a vote as 6.
+    """
     sections = settings.num_hashes * settings.sections
     scoring = sections / 10
     if settings.scoring == "votes":
@@ -67,9 +72,10 @@ def _cost(settings: Settings, classes: int, width: int) -> float:
     return (work + (settings.num_active or 0) * width) / (classes * width)
 
 
-def calibrate(
+def find_settings(
     x: Tensor, weight: Tensor, bias: Tensor | None, base: Settings, recall: float, k: int
 ) -> Calibration:
+    """`base` with the cheapest `num_hashes` and `num_active` that reach `recall` on `x`."""
     if not 0 < recall <= 1:
         raise ValueError(f"recall must be above 0 and at most 1, got {recall}")
     if len(x) < 2 or not x.isfinite().all():
@@ -89,25 +95,26 @@ def calibrate(
         {min(max(round(2 ** (i / 4)), k), classes) for i in range(4 * classes.bit_length() + 1)}
     )
 
-    found: list[tuple[float, Settings, SearchIndex]] = []
-    for hashes in (h for h in HASH_COUNTS if h * base.sections <= MOST_SECTIONS):
+    cheapest: tuple[float, Settings, SearchIndex] | None = None
+    for hashes in (h for h in HASH_COUNTS if h * base.sections <= MAX_SECTIONS):
         settings = dataclasses.replace(base, num_hashes=hashes, num_active=0)
-        if found and _cost(settings, classes, width) >= found[0][0]:
+        if cheapest and _relative_cost(settings, classes, width) >= cheapest[0]:
             break
         index = SearchIndex(settings, weight, bias)
         enough = bisect.bisect_left(counts, goal, key=partial(recall_of, index, *tuning))
         settings = dataclasses.replace(settings, num_active=counts[enough])
-        found = sorted(
-            [*found, (_cost(settings, classes, width), settings, index)], key=lambda f: f[0]
-        )[:1]
+        cost = _relative_cost(settings, classes, width)
+        if cheapest is None or cost < cheapest[0]:
+            cheapest = cost, settings, index
 
     # Should the held-out rows disagree, more classes are taken until they do not.
-    _, settings, index = found[0]
+    assert cheapest is not None
+    _, settings, index = cheapest
     for count in counts[counts.index(settings.num_active or 0) :]:
         if (measured := recall_of(index, *held_out, count)) >= recall:
             break
     settings = dataclasses.replace(settings, num_active=count)
-    cost = _cost(settings, classes, width)
+    cost = _relative_cost(settings, classes, width)
     if cost >= 1:
         warnings.warn(f"at a recall of {recall}, hashing saves nothing on this layer", stacklevel=3)
     tuned = recall_of(index, *tuning, count)

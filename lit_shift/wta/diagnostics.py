@@ -4,28 +4,28 @@ import torch
 from torch import Tensor
 
 from lit_shift.wta.active import ActiveLogits
-from lit_shift.wta.exact import exact_loss_terms, exact_topk
+from lit_shift.wta.exact import exact_nll, exact_topk
 from lit_shift.wta.head import WTAHashHead
 
-ROWS = 64
+MAX_ROWS = 64
 
 
 def diagnose(head: WTAHashHead, features: Tensor, active: ActiveLogits) -> dict[str, float]:
-    """Measures a training step's choice, against the exact logits of at most ROWS samples.
+    """Measures a training step's choice, against the exact logits of at most MAX_ROWS samples.
 
     `recall` is how often the exact top class is active without labels. `certain_mass` is the
     probability that the certain classes hold. `loss_gap` is the exact loss less the logged one.
     `active_classes` counts the distinct classes of the whole batch. `staleness` is the share of
     codes that a rehash would change.
     """
-    index, weight = head.runtime.index, head.weight.flatten(1)
+    index, weight = head.indexes.training, head.weight.flatten(1)
     assert index is not None
-    rows = slice(0, None, -(-len(features) // ROWS))
+    rows = slice(0, None, -(-len(features) // MAX_ROWS))
     x, (logits, classes, log_weights) = features[rows], (tensor[rows] for tensor in active)
     with torch.autocast(x.device.type, enabled=False):
         x = x.to(weight.dtype)
         best = exact_topk(x, weight, head.bias, 1)[1]
-        nll = exact_loss_terms(x, weight, head.bias, classes, None)[0]
+        nll = exact_nll(x, weight, head.bias, classes, None)[0]
     unlabelled = index.draw(x, logits.size(1), None, head.samples_seen)[0]
     used = torch.zeros_like(index.dirty).index_fill_(0, active.classes.flatten(), True)
     return {

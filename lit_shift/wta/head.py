@@ -1,57 +1,60 @@
 """A linear classifier that computes only the classes that a winner-take-all hash selects.
 
-Paper: Speeding Up Neural Networks for Large Scale Classification using WTA Hashing.
+Paper: Speeding Up Neural Networks for Large Scale Classification using WTA Hashing
+    Amir H. Bakhtiary, Agata Lapedriza and David Masip, 2015. https://arxiv.org/abs/1504.07488
+
+A sample's *active* classes are those whose logits are computed. Its *forced* classes, the labels,
+are always among them. This file checks each call's arguments and routes it: `index.py` chooses the
+active classes, `loss.py` and `search.py` use them, and `exact.py` does without.
 """
 
 import dataclasses
 import warnings
 import weakref
+from collections import OrderedDict
+from collections.abc import Callable
 from functools import partial
 from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from lit_shift.functional.full_logits import full_logits
 from lit_shift.functional.sparse_linear import sparse_linear
 from lit_shift.native import runs_elsewhere
 from lit_shift.wta.active import ActiveLogits
-from lit_shift.wta.calibration import Calibration, calibrate, race
-from lit_shift.wta.exact import exact_loss_terms
-from lit_shift.wta.index import SearchIndex, TrainingIndex, identity
-from lit_shift.wta.labels import PADDING, Shown, class_indices
+from lit_shift.wta.calibration import Calibration, find_settings, time_interleaved
+from lit_shift.wta.dense_warning import NO_TARGETS, DenseWarning
+from lit_shift.wta.exact import exact_nll
+from lit_shift.wta.index import SearchIndex
+from lit_shift.wta.index_cache import IndexCache
+from lit_shift.wta.labels import PADDING, Targets, TargetScope, class_indices
 from lit_shift.wta.loss import CrossEntropy
-from lit_shift.wta.replay import WITHOUT_GRAPH, Replay, is_recomputing
+from lit_shift.wta.replay import Replay, is_recomputing
 from lit_shift.wta.restriction import Restriction
 from lit_shift.wta.search import Search
-from lit_shift.wta.settings import resolve, whole, with_changes
+from lit_shift.wta.settings import MAX_CLASSES, check_int, merge_settings, resolve_settings
 
-
-class Runtime:
-    """What a head holds beside its weights and settings. A copy or a pickle starts afresh."""
-
-    def __init__(self) -> None:
-        self.index: TrainingIndex | None = None
-        self.search_index: SearchIndex | None = None
-        self.replay = Replay()
-        self.shown: Shown | None = None
-        self.optimizer: weakref.ref | None = None  # the optimizer that takes factored gradients
-        self.watcher: Any = None  # called with each hashed training step's features and logits
-        self.labelled = False  # whether a Hugging Face model is computing a loss on `labels`
-        self.called = False  # whether its forward pass or its loss has ever run
-        self.warn_if_dense = False  # set by `swap_head`, until the head has warned
-
-    def __reduce__(self) -> tuple:
-        return Runtime, (), {"warn_if_dense": self.warn_if_dense}
+StepHook = Callable[["WTAHashHead", Tensor, ActiveLogits], None]
+# A copied or unpickled head starts these afresh.
+_TRANSIENT = ("indexes", "target_scope", "_replay", "_step_hooks", "_optimizer")
 
 
 def _forget_index(head: "WTAHashHead", *_: Any) -> None:
-    head.runtime.index = head.runtime.search_index = None
+    """Runs after `load_state_dict`. Pickled heads refer to it by this name."""
+    head.rehash()
+
+
+class Runtime:
+    """Heads that earlier releases pickled hold an empty one, which `__setstate__` drops."""
 
 
 class WTAHashHead(nn.Linear):
     """A replacement for `nn.Linear` as a classifier, with the same state dict.
+
+    A *hashed* call computes the logits of only a few *active* classes for each sample.
 
     | Call | In training mode | In eval mode |
     |---|---|---|
@@ -60,28 +63,42 @@ class WTAHashHead(nn.Linear):
     | `head.active_logits(x, y)` | hashed | exact |
     | `head.topk(x, k)` | hashed unless `exact=True` | the same |
 
-    Settings left at None follow from the layer's size.
+    The keywords from `num_hashes` on are its *settings*. Those left at None follow from its size.
 
     Args:
         in_features: The width of the features.
         num_classes: The number of logits.
         bias: Whether to add a learned bias.
-        num_hashes: More hashes choose better, and take longer.
-        sections: Of each hash.
-        window: The coordinates that a section compares.
-        num_active: The classes that get exact logits, for each sample. Without it, a small layer
-            computes densely.
+        device: Of the parameters.
+        dtype: Of the parameters.
+        num_hashes: More hashes choose better, and take longer. By default a quarter of the width,
+            from 64 to 256, and up to 1,024 among few classes; 256 under `votes`.
+        sections: Of each hash. By default 1, and 3 under `votes`. `num_hashes * sections` is at
+            most 65,536.
+        window: The coordinates that a section compares. By default 16, which is also the most.
+            Under `votes` the default is 8, the most 128, and `window ** sections` at most 32,768.
+        num_active: The active classes of each sample, labels included. By default
+            `4 * num_classes / in_features`, from 64 to 256. Under 2,048 classes, 32 features or
+            2²⁰ weights the default is to compute densely.
         num_sampled: How many of them are drawn at random in training, so that the loss estimates
             the full softmax's. By default half, and none under `votes`. With none, the softmax
             covers the best classes alone, which suits only labels that are nearly certain.
         scoring: `lookup` sums the sample's values at a class's winning coordinates. `votes` is the
             paper's: it counts collisions in hash tables.
-        rehash_every: The most training steps between two rehashes.
+        rehash_every: The most training steps between two rehashes. By default 16.
         seed: Of the coordinates, the draws, and the order among classes with equal scores.
         exact_eval: Whether `head(x)` is exact in eval mode. It always is when labels are given, by
             `lit_shift.targets` or a Hugging Face model's `labels`.
         exact_inference: Whether `topk` is exact too, and `head(x)` whatever `exact_eval` says, so
             that only training hashes. `calibrate` sets it where the dense layer is faster.
+
+    Attributes:
+        settings (dict): The settings in force, as plain values. `num_active` is None in a head
+            that computes densely.
+        samples_seen (int): The samples that training has hashed. The draws follow from it.
+
+    Raises:
+        ValueError: A size or a setting has the wrong type, or is out of its range.
     """
 
     __jit_unused_properties__ = ["num_classes", "settings", "hashes", "evaluates_exactly"]  # noqa: RUF012
@@ -105,36 +122,72 @@ class WTAHashHead(nn.Linear):
         exact_eval: bool = True,
         exact_inference: bool = False,
     ) -> None:
-        shape = whole("in_features", in_features, 1), whole("num_classes", num_classes, 1, 1 << 30)
-        given = {"num_hashes": num_hashes, "sections": sections, "window": window}
-        given |= {"num_active": num_active, "rehash_every": rehash_every, "seed": seed}
-        given |= {"num_sampled": num_sampled, "exact_inference": exact_inference}
-        self._given = with_changes(
-            *shape, {}, {**given, "scoring": scoring, "exact_eval": exact_eval}
-        )
-        self._settings = resolve(*shape, self._given)
-        super().__init__(*shape, bias, device, dtype)
-        self.runtime = Runtime()
+        width = check_int("in_features", in_features, 1)
+        classes = check_int("num_classes", num_classes, 1, MAX_CLASSES)
+        settings = {
+            "num_hashes": num_hashes,
+            "sections": sections,
+            "window": window,
+            "num_active": num_active,
+            "num_sampled": num_sampled,
+            "scoring": scoring,
+            "rehash_every": rehash_every,
+            "seed": seed,
+            "exact_eval": exact_eval,
+            "exact_inference": exact_inference,
+        }
+        # `_given` is what the user asked for, and `_settings` has the defaults filled in.
+        self._given = merge_settings(width, classes, {}, settings)
+        self._settings = resolve_settings(width, classes, self._given)
+        super().__init__(width, classes, bias, device, dtype)
         self.samples_seen = 0
+        self.dense_warning = DenseWarning()
+        self._init_transient_state()
         self.register_load_state_dict_post_hook(_forget_index)
 
+    def _init_transient_state(self) -> None:
+        """Each of these changes only through its own methods, or through the head's."""
+        self.indexes, self.target_scope, self._replay = IndexCache(), TargetScope(), Replay()
+        self._step_hooks: dict[int, StepHook] = OrderedDict()
+        self._optimizer: weakref.ref | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {k: v for k, v in super().__getstate__().items() if k not in _TRANSIENT}
+
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """A head that an earlier release pickled lacks the newer settings."""
-        super().__setstate__(state)
-        known = {**self._given, **vars(self._settings)}
-        self._settings = resolve(self.in_features, self.out_features, known)
+        """A head that an earlier release pickled lacks the newer settings and attributes."""
+        super().__setstate__({"dense_warning": DenseWarning(), **state})
+        vars(self).pop("runtime", None)
+        self._init_transient_state()
+        stored = {**self._given, **vars(self._settings)}
+        self._settings = resolve_settings(self.in_features, self.out_features, stored)
 
     @classmethod
     def from_linear(cls, linear: nn.Linear, **settings: Any) -> "WTAHashHead":
-        """A head with the very parameters of `linear`, so that ties and optimizers hold."""
+        """Makes a head of a dense layer, without copying, so that ties and optimizers hold.
+
+        Args:
+            linear: Gives its weight, its bias and its mode.
+            **settings: As for the constructor.
+
+        Returns:
+            A head that shares the layer's parameters.
+
+        Raises:
+            ValueError: A setting is unknown, or out of its range.
+        """
         classes, width = linear.weight.shape[:2]
         head = cls(width, classes, device="meta")
         head.configure(**settings)
-        return _adopt(head, linear)
+        return _share_parameters(head, linear)
 
     def to_linear(self) -> nn.Module:
-        """The dense layer with this head's very parameters."""
-        return _adopt(nn.Linear(self.in_features, self.num_classes, device="meta"), self)
+        """Undoes `from_linear`.
+
+        Returns:
+            A dense layer that shares this head's parameters.
+        """
+        return _share_parameters(nn.Linear(self.in_features, self.num_classes, device="meta"), self)
 
     @property
     def num_classes(self) -> int:
@@ -142,11 +195,11 @@ class WTAHashHead(nn.Linear):
 
     @property
     def settings(self) -> dict[str, Any]:
-        """The settings in force, as plain values. `num_active` is None for a dense head."""
         return dataclasses.asdict(self._settings)
 
     @property
     def hashes(self) -> bool:
+        """False in a head that always computes densely."""
         return self._settings.num_active is not None
 
     @property
@@ -155,40 +208,75 @@ class WTAHashHead(nn.Linear):
         return self._settings.exact_eval or self._settings.exact_inference or not self.hashes
 
     def configure(self, **settings: Any) -> None:
-        """Changes these settings, and keeps the others."""
-        given = with_changes(self.in_features, self.num_classes, self._given, settings)
-        self._settings, self._given = resolve(self.in_features, self.num_classes, given), given
+        """Changes some settings, and keeps the others.
+
+        A `num_sampled` that was set earlier, or came in a copy of `head.settings`, gives way to the
+        default if `num_active` or `scoring` leaves no room for it.
+
+        Args:
+            **settings: As for the constructor.
+
+        Raises:
+            ValueError: A setting is unknown, or out of its range. The head is then as it was.
+        """
+        size = self.in_features, self.num_classes
+        given = merge_settings(*size, self._given, settings)
+        self._settings, self._given = resolve_settings(*size, given), given
         self.rehash()
 
     def rehash(self) -> None:
         """Has the next call hash all rows again. Needed only after editing rows through `.data`."""
-        _forget_index(self)
+        self.indexes.clear()
+
+    def attach_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
+        """While this `HashedOptimizer` lives, the weight's gradient is kept as its factors."""
+        self._optimizer = weakref.ref(optimizer)
+
+    def register_step_hook(self, hook: StepHook) -> RemovableHandle:
+        """`hook(head, features, active)` sees each hashed training call, detached, as rows."""
+        handle = RemovableHandle(self._step_hooks)
+        self._step_hooks[handle.id] = hook
+        return handle
 
     def calibrate(
         self, features: Tensor, recall: float = 0.999, k: int = 1, *, batch_size: int | None = 1
     ) -> Calibration:
-        """Adopts the cheapest `num_hashes` and `num_active` that reach a recall.
+        """Sets the cheapest `num_hashes` and `num_active` that reach a recall.
 
-        It tunes on half of the rows, and reports the recall on the other half. Then it times
-        `topk`. If the exact form is faster, it warns and sets `exact_inference`.
+        It tunes on half of the rows, to two standard errors above `recall`, and measures the other
+        half. Only if that falls short does it raise `num_active` further. Then it times `topk` on
+        the head's device, and sets `exact_inference` if the exact form is faster.
 
         Args:
             features: [..., in_features], like those that the head will get.
             recall: The share of the exact top `k` classes that must be active.
             k: As `topk` will be called.
-            batch_size: The rows of the calls that are timed. None times nothing, and always hashes.
+            batch_size: The rows of the calls that are timed. None times nothing and always hashes,
+                which makes the result repeatable.
+
+        Returns:
+            A named tuple of the new `settings`, the `recall` on the `held_out_rows`, the
+                `tuning_recall`, and `cost`, the estimated work as a share of the dense layer's.
+                The figures are those of hashing, even under `exact_inference`.
+
+        Raises:
+            ValueError: An argument is out of its range, or the features are not finite, have
+                fewer than two rows, or do not fit the head.
+
+        Warns:
+            UserWarning: There are fewer than `2 / (1 - recall)` rows, or hashing does not pay.
         """
-        x, k = self._rows(features).detach(), whole("k", k, 1, self.num_classes)
+        x, k = self._as_rows(features).detach(), check_int("k", k, 1, self.num_classes)
         if batch_size is not None:
-            batch_size = whole("batch_size", batch_size, 1)
-        result = calibrate(x, *self._layer(), self._settings, recall, k)
+            batch_size = check_int("batch_size", batch_size, 1)
+        result = find_settings(x, *self._detached_parameters(), self._settings, recall, k)
         tuned = {name: result.settings[name] for name in ("num_hashes", "num_active")}
         self.configure(**tuned, exact_inference=False)
         if batch_size:
             batch = x[torch.arange(batch_size, device=x.device) % len(x)]
             with torch.no_grad():
                 calls = [partial(self.topk, batch, k, exact=exact) for exact in (False, True)]
-                hashed, dense = race(calls, x.device)
+                hashed, dense = time_interleaved(calls, x.device)
             if dense < hashed:
                 self.configure(exact_inference=True)
                 warnings.warn(
@@ -200,82 +288,81 @@ class WTAHashHead(nn.Linear):
         return result._replace(settings=self.settings)
 
     def forward(self, input: Tensor) -> Tensor:
+        """Computes the logits of all classes. When hashed, the inactive classes share one.
+
+        Args:
+            input: Features [..., in_features].
+
+        Returns:
+            Logits [..., num_classes].
+
+        Raises:
+            ValueError: The features have another width or device than the head, or the labels of
+                `targets` do not fit them.
+            TypeError: The features have another dtype, outside autocast.
+        """
         if not torch.jit.is_scripting():  # noqa: SIM102  (TorchScript skips only this exact form)
-            if self._forward_hashes(input):
+            if self._should_hash(input):
                 return self._hashed_forward(input)
         return F.linear(input, self.weight.flatten(1), self.bias)
 
-    def _forward_hashes(self, x: Tensor) -> bool:
-        """A graph that will run elsewhere gets the exact layer."""
+    def _should_hash(self, x: Tensor) -> bool:
+        """For `forward`. A traced or exported graph gets the exact layer."""
         if runs_elsewhere(x):
             return False
-        self._check(x)
-        self.runtime.called = True
-        shown = self.runtime.shown is not None
-        labelled = shown or self.runtime.labelled
-        wanted = shown if self.training else not (self._settings.exact_eval or labelled)
+        self._check_features(x)
+        self.dense_warning.note_call()
+        has_targets = self.target_scope.targets is not None
+        has_loss = has_targets or self.target_scope.in_model_loss
+        wanted = has_targets if self.training else not (self._settings.exact_eval or has_loss)
         if wanted and self.hashes:
             return True
-        if self.training or labelled:
-            self._explain_dense(
-                "it was not shown the labels. Call the model inside lit_shift.targets(model, "
-                "labels), or add WTAHashCallback"
-            )
+        if self.training or has_loss:
+            self.dense_warning.warn_once(self, NO_TARGETS)
         return False
-
-    def _explain_dense(self, otherwise: str = "") -> None:
-        """Warns once if a swapped head is being trained, and has yet to hash a step.
-
-        Its size or its mode may be the reason; `otherwise` is the caller's.
-        """
-        if torch.compiler.is_compiling() or self.samples_seen or not self.runtime.warn_if_dense:
-            return
-        if not (torch.is_grad_enabled() and (self.training or self.weight.requires_grad)):
-            return
-        reason = otherwise
-        if not self.hashes:
-            reason = (
-                f"{self.num_classes} classes of {self.in_features} features are too few for "
-                "hashing to pay. Set num_active to hash all the same"
-            )
-        elif not self.training:
-            reason = "it is in eval mode, as from_pretrained leaves a model. Call model.train()"
-        self.runtime.warn_if_dense = False
-        warnings.warn(f"the swapped head is not hashing, because {reason}.", stacklevel=2)
 
     @torch.compiler.disable
     def _hashed_forward(self, features: Tensor) -> Tensor:
-        x, leading = self._rows(features), features.shape[:-1]
-        shown = self.runtime.shown if self.training else None
-        if shown:
-            logits, active, log_weights = self._train(x, self._forced(shown, leading))
-        elif index := self._inference_index():
-            active = index.select(x, self._count(1))
-            logits = sparse_linear(x, self.weight, self.bias, active)
+        x, leading = self._as_rows(features), features.shape[:-1]
+        targets = self.target_scope.targets if self.training else None
+        if targets and targets.capture and features.dim() == 2:
+            targets.capture(features)
+            return x.new_zeros((), dtype=self._logits_dtype()).expand(len(x), self.num_classes)
+        if targets:
+            logits, classes, log_weights = self._training_logits(x, self._forced(targets, leading))
+        elif index := self._search_index():
+            classes = index.select(x, self._active_count(1))
+            logits = sparse_linear(x, self.weight, self.bias, classes)
             log_weights = torch.zeros_like(logits, dtype=torch.float32)
         else:
             return F.linear(features, self.weight.flatten(1), self.bias)
-        guard = shown is not None and not shown.soft
-        logits = logits.to(self._result_type())
-        return full_logits(logits, active, log_weights, self.num_classes, guard).view(
-            *leading, self.num_classes
-        )
+        check_targets = targets is not None and not targets.is_soft
+        logits = logits.to(self._logits_dtype())
+        logits = full_logits(logits, classes, log_weights, self.num_classes, check_targets)
+        return logits.view(*leading, self.num_classes)
 
     @torch.compiler.disable
     def active_logits(self, features: Tensor, target: Tensor | None = None) -> ActiveLogits:
-        """The exact logits of each sample's active classes, from which to write a loss.
+        """Computes the exact logits of each sample's active classes, from which to write a loss.
 
         In eval mode, and in a head too small to hash, every class is active.
 
         Args:
             features: [..., in_features].
             target: Classes that are active for certain: one for each sample as [...], or several
-                as [..., n]. -100 stands for none.
+                as [..., n]. -100 stands for none. Wide lists add active classes, to leave room for
+                the draws.
 
         Returns:
-            `logits`, `classes` and `log_weights`, as [..., the number of active classes] each.
+            A named tuple of `logits`, `classes` in rising order, and `log_weights`, each as
+                [..., active]. For any `f`, `(log_weights.exp() * f(logits)).sum(-1)` estimates its
+                sum over all classes without bias.
+
+        Raises:
+            ValueError: A shape does not fit, or a class is out of range.
+            TypeError: `target` is not an integer tensor, or the features have the wrong dtype.
         """
-        x, leading, forced = self._rows(features), features.shape[:-1], None
+        x, leading, forced = self._as_rows(features), features.shape[:-1], None
         if target is not None:
             if leading not in (target.shape, target.shape[:-1]):
                 raise ValueError(
@@ -285,14 +372,16 @@ class WTAHashHead(nn.Linear):
             labels = class_indices(target.to(x.device), self.num_classes, PADDING)
             if columns := target.shape[len(leading) :].numel():
                 forced = labels.reshape(len(x), columns).contiguous()
-        active = self._active(x, forced)
+        active = self._active_logits(x, forced)
         return ActiveLogits(*(tensor.view(*leading, tensor.size(1)) for tensor in active))
 
-    def _active(self, x: Tensor, forced: Tensor | None, any_draw: bool = False) -> ActiveLogits:
-        self.runtime.called = True
+    def _active_logits(
+        self, x: Tensor, forced: Tensor | None, may_redraw: bool = False
+    ) -> ActiveLogits:
+        self.dense_warning.note_call()
         if self.training and self.hashes:
-            return self._train(x, forced, any_draw)
-        self._explain_dense()
+            return self._training_logits(x, forced, may_redraw)
+        self.dense_warning.warn_once(self)
         logits = F.linear(x, self.weight.flatten(1), self.bias)
         classes = torch.arange(self.num_classes, device=x.device).expand_as(logits)
         zero = logits.new_zeros((), dtype=torch.promote_types(logits.dtype, torch.float32))
@@ -311,7 +400,7 @@ class WTAHashHead(nn.Linear):
         mix_target: Tensor | None = None,
         lam: float | Tensor = 1.0,
     ) -> Tensor:
-        """`F.cross_entropy` of the logits, without building them in full.
+        """Computes `F.cross_entropy` of the logits, without building them in full.
 
         When hashed, it estimates the softmax's normaliser without bias; see `num_sampled`.
 
@@ -324,24 +413,33 @@ class WTAHashHead(nn.Linear):
             label_smoothing: The share of the target that is spread over all classes.
             mix_target: For mixup: `lam * loss(target) + (1 - lam) * loss(mix_target)`.
             lam: One number, or one for each sample.
+
+        Returns:
+            A scalar, or under `none` each sample's loss as [...].
+
+        Raises:
+            ValueError: A shape does not fit, or a label or an option is out of range. On a GPU, a
+                bad label is a device-side assertion, as in torch.
+            TypeError: Class indices are not integers, or the features have the wrong dtype.
         """
-        x, leading, self.runtime.called = self._rows(features), features.shape[:-1], True
-        rule = CrossEntropy(self.num_classes, leading, weight, reduction, label_smoothing, lam)
+        x, leading = self._as_rows(features), features.shape[:-1]
+        self.dense_warning.note_call()
+        criterion = CrossEntropy(self.num_classes, leading, weight, reduction, label_smoothing, lam)
         hashed = self.training and self.hashes
-        if rule.is_soft(target):
-            probabilities = rule.probabilities(target, mix_target)
-            forced = self._forced(Shown([probabilities], PADDING), x.shape[:1]) if hashed else None
-            loss = rule.soft(self._active(x, forced, any_draw=True), probabilities)
-        elif hashed:
-            labels = rule.labels(target, mix_target, ignore_index)
-            active = self._train(x, labels, any_draw=True)
-            terms = rule.terms(active, labels, bool(self._settings.num_sampled))
-            loss = rule.reduce(*terms, labels)
+        if criterion.is_soft(target):
+            probabilities = criterion.probabilities(target, mix_target)
+            forced = self._forced(Targets([probabilities]), x.shape[:1]) if hashed else None
+            active = self._active_logits(x, forced, may_redraw=True)
+            loss = criterion.soft_loss(active, probabilities)
         else:
-            self._explain_dense()
-            labels = rule.labels(target, mix_target, ignore_index)
-            terms = exact_loss_terms(x, self.weight.flatten(1), self.bias, labels, weight)
-            loss = rule.reduce(*terms, labels)
+            labels = criterion.labels(target, mix_target, ignore_index)
+            if hashed:
+                active = self._training_logits(x, labels, may_redraw=True)
+                nll = criterion.estimated_nll(active, labels, bool(self._settings.num_sampled))
+            else:
+                self.dense_warning.warn_once(self)
+                nll = exact_nll(x, self.weight.flatten(1), self.bias, labels, weight)
+            loss = criterion.hard_loss(*nll, labels)
         return loss if torch.is_autocast_enabled(x.device.type) else loss.to(x.dtype)
 
     @torch.compiler.disable
@@ -354,31 +452,43 @@ class WTAHashHead(nn.Linear):
         *,
         exact: bool = False,
     ) -> tuple[Tensor, Tensor]:
-        """The `k` highest logits and their distinct classes, best first, as [..., k] each.
+        """Finds the highest logits, without building them in full. At least `k` classes are active.
 
         Args:
             features: [..., in_features].
             k: How many classes to return.
             exclude: Classes never to return: indices [..., n], padded with -100 or -1, or a bool
                 mask [..., num_classes]. Without the leading dimensions, it holds for all samples.
-            allow: The only classes to return, in the same forms. Where fewer than `k` are left,
-                the last places have the value -inf and the class -1.
+            allow: The only classes to return, in the same forms.
             exact: Whether to rank by all logits, and not hash.
+
+        Returns:
+            The logits and their distinct classes, best first, as [..., k] each. Where fewer than
+                `k` classes are permitted, the last places have the value -inf and the class -1.
+
+        Raises:
+            ValueError: A shape does not fit, or `k` or a listed class is out of range.
+            TypeError: `exclude` or `allow` is neither an integer nor a bool tensor, or the features
+                have the wrong dtype.
         """
-        x, k = self._rows(features), whole("k", k, 1, self.num_classes)
-        search = Search(self.weight.flatten(1), self.bias, partial(self._inference_index, exact))
+        x, k = self._as_rows(features), check_int("k", k, 1, self.num_classes)
+        search = Search(self.weight.flatten(1), self.bias, partial(self._search_index, exact))
         if allow is None and exclude is None:
-            values, classes = search.among_all(x, k)
+            values, classes = search.topk(x, k)
         else:
             restriction = Restriction(allow, exclude, features, self.num_classes)
-            values, classes = search.restricted(x, k, restriction)
+            values, classes = search.restricted_topk(x, k, restriction)
             classes = classes.masked_fill(values.isneginf(), -1)
-        if values.dtype != (dtype := self._result_type()):
+        if values.dtype != (dtype := self._logits_dtype()):
             values = values.to(dtype)
         shape = (*features.shape[:-1], k)
         return (values, classes) if x is features else (values.view(shape), classes.view(shape))
 
-    def _check(self, x: Tensor) -> None:
+    def channels_last(self, x: Tensor) -> Tensor:
+        """`forward`'s input or output, with the features or classes as its last dimension."""
+        return x
+
+    def _check_features(self, x: Tensor) -> None:
         weight = self.weight
         if x.dim() == 0 or x.size(-1) != weight.size(1):
             raise ValueError(
@@ -391,82 +501,82 @@ class WTAHashHead(nn.Linear):
         ):
             raise TypeError(f"the features are {x.dtype} and the head is {weight.dtype}")
 
-    def _rows(self, features: Tensor) -> Tensor:
-        self._check(features)
+    def _as_rows(self, features: Tensor) -> Tensor:
+        """Checks the features, and flattens them to [rows, in_features]."""
+        self._check_features(features)
         return features if features.dim() == 2 else features.reshape(-1, features.size(-1))
 
-    def _result_type(self) -> torch.dtype:
+    def _logits_dtype(self) -> torch.dtype:
+        """What `F.linear` would give, under autocast too."""
         weight = self.weight
         device, dtype = weight.device.type, weight.dtype
         casts = torch.is_autocast_enabled(device) and dtype != torch.float64
         return torch.get_autocast_dtype(device) if casts else dtype
 
-    def _layer(self) -> tuple[Tensor, Tensor | None]:
+    def _detached_parameters(self) -> tuple[Tensor, Tensor | None]:
+        """The weight as [classes, width], and the bias."""
         bias = self.bias
         return self.weight.detach().flatten(1), None if bias is None else bias.detach()
 
-    def _count(self, at_least: int) -> int:
-        return self._settings.count(at_least, self.num_classes)
+    def _active_count(self, at_least: int) -> int:
+        return self._settings.active_count(at_least, self.num_classes)
 
-    def _inference_index(self, exact: bool = False) -> SearchIndex | None:
+    def _search_index(self, exact: bool = False) -> SearchIndex | None:
         """None where inference has to be exact."""
         if exact or not self.hashes or self._settings.exact_inference:
             return None
-        layer, index = self._layer(), self.runtime.search_index
-        if index and index.identity == identity(*layer):
-            index.make_current(*layer, self.samples_seen)
-        else:
-            index = self.runtime.search_index = SearchIndex(
-                self._settings, *layer, self.samples_seen
-            )
-        return None if index.bias_dominates(*layer) else index
+        parameters = self._detached_parameters()
+        index = self.indexes.for_search(self._settings, *parameters, self.samples_seen)
+        return None if index.bias_dominates(*parameters) else index
 
-    def _forced(self, shown: Shown, leading: torch.Size) -> Tensor:
-        return shown.forced(leading, self.num_classes, self._count(1), self.weight.device)
+    def _forced(self, targets: Targets, leading: torch.Size) -> Tensor:
+        return targets.forced(leading, self.num_classes, self._active_count(1), self.weight.device)
 
-    def _training_state(self) -> dict[str, Any] | None:
+    def index_state(self) -> dict[str, Any] | None:
         """The stale codes that the next training step would use, for a checkpoint."""
-        if not (index := self.runtime.index):
+        if not (index := self.indexes.training):
             return None
         return {"settings": self.settings, "index": index.state_dict(self.weight)}
 
-    def _restore_training_state(self, state: dict[str, Any] | None) -> None:
-        """Under other settings, the next step hashes afresh."""
+    def load_index_state(self, state: dict[str, Any] | None) -> None:
+        """Takes what `index_state` gave. Under other settings, the next step hashes afresh."""
         if state and state["settings"] == self.settings:
-            self.runtime.index = index = TrainingIndex(self._settings, *self._layer())
+            index = self.indexes.for_training(self._settings, *self._detached_parameters())
             index.load_state_dict(state["index"], self.weight)
 
     def _draw(self, x: Tensor, count: int, forced: Tensor | None) -> tuple[Tensor, Tensor]:
+        """A training step's active classes and their log weights, as [rows, count] each."""
         if not len(x):
             return x.new_empty(0, count, dtype=torch.int64), x.new_empty(0, count).float()
-        layer, index = self._layer(), self.runtime.index
-        if not index or index.identity != identity(*layer):
-            index = self.runtime.index = TrainingIndex(self._settings, *layer)
-        index.begin_step(x, *layer)
+        parameters = self._detached_parameters()
+        index = self.indexes.for_training(self._settings, *parameters)
+        index.begin_step(x, *parameters)
         return index.draw(x, count, forced, self.samples_seen)
 
-    def _train(self, x: Tensor, forced: Tensor | None, any_draw: bool = False) -> ActiveLogits:
-        """With `any_draw`, the caller's result means the same whichever classes are active."""
-        runtime, settings, again = self.runtime, self._settings, is_recomputing()
+    def _training_logits(
+        self, x: Tensor, forced: Tensor | None, may_redraw: bool = False
+    ) -> ActiveLogits:
+        """Draws the active classes and computes their logits.
+
+        When activation checkpointing repeats a call, it gets the first call's classes. If those
+        are lost, that is an error unless `may_redraw`: the caller's result then means the same
+        whichever classes are active.
+        """
         # However many labels there are, they leave room for draws.
-        free = max(min(settings.num_sampled or 0, self._count(1) // 2), 1)
-        count = self._count(free + (0 if forced is None else forced.size(1)))
-        draw = runtime.replay.recall(x, count) if again else None
-        if again and not (draw or any_draw):
-            raise RuntimeError(
-                "activation checkpointing has called the hashed head again, but not with the "
-                f"features of one of its last {WITHOUT_GRAPH} calls. Pass use_reentrant=False and "
-                "keep preserve_rng_state, or leave the head outside the checkpoint."
-            )
-        classes, log_weights = draw or self._draw(x, count, forced)
-        optimizer = runtime.optimizer and runtime.optimizer()
-        factored = optimizer.refusal if optimizer else None
+        unforced = max(min(self._settings.num_sampled or 0, self._active_count(1) // 2), 1)
+        count = self._active_count(unforced + (0 if forced is None else forced.size(1)))
+        recomputing = is_recomputing()
+        replayed = self._replay.find(x, count, required=not may_redraw) if recomputing else None
+        classes, log_weights = replayed or self._draw(x, count, forced)
+        optimizer = self._optimizer and self._optimizer()
+        factored = optimizer.grad_read_error if optimizer else None
         logits = sparse_linear(x, self.weight, self.bias, classes, factored)
-        if not draw:
+        if not replayed:
             self.samples_seen += len(x)
-            runtime.replay.remember(x, logits, classes, log_weights)
-        if runtime.watcher and len(x) and not again:
-            runtime.watcher(self, x.detach(), ActiveLogits(logits.detach(), classes, log_weights))
+            self._replay.record(x, logits, classes, log_weights)
+        if len(x) and not recomputing:
+            for hook in self._step_hooks.values():
+                hook(self, x.detach(), ActiveLogits(logits.detach(), classes, log_weights))
         return ActiveLogits(logits, classes, log_weights)
 
     def extra_repr(self) -> str:
@@ -482,9 +592,12 @@ class ConvHead(WTAHashHead):
 
     def forward(self, input: Tensor) -> Tensor:
         if not torch.jit.is_scripting():  # noqa: SIM102  (TorchScript skips only this exact form)
-            if self._forward_hashes(input.movedim(-3, -1)):
-                return self._hashed_forward(input.movedim(-3, -1)).movedim(-1, -3)
+            if self._should_hash(self.channels_last(input)):
+                return self._hashed_forward(self.channels_last(input)).movedim(-1, -3)
         return F.conv2d(input, self.weight, self.bias)
+
+    def channels_last(self, x: Tensor) -> Tensor:
+        return x.movedim(-3, -1)
 
     @classmethod
     def from_linear(cls, linear: Any, **settings: Any) -> WTAHashHead:
@@ -493,13 +606,19 @@ class ConvHead(WTAHashHead):
         return head
 
     def to_linear(self) -> nn.Module:
-        return _adopt(nn.Conv2d(self.in_features, self.num_classes, 1, device="meta"), self)
+        conv = nn.Conv2d(self.in_features, self.num_classes, 1, device="meta")
+        return _share_parameters(conv, self)
 
 
-def _adopt(layer: Any, source: nn.Module) -> Any:
+def _share_parameters(layer: Any, source: nn.Module) -> Any:
+    """Returns `layer`, with the parameters and the mode of `source`."""
     layer.weight, layer.bias = source.weight, source.bias
     return layer.train(source.training)
 
 
-def heads_in(model: nn.Module) -> dict[str, WTAHashHead]:
-    return {name: m for name, m in model.named_modules() if isinstance(m, WTAHashHead)}
+def heads_in(model: nn.Module, required: bool = False) -> dict[str, WTAHashHead]:
+    """The model's heads by name. With `required`, it is an error to have none."""
+    heads = {name: m for name, m in model.named_modules() if isinstance(m, WTAHashHead)}
+    if required and not heads:
+        raise ValueError("the model has no WTAHashHead; call lit_shift.swap_head(model) first")
+    return heads

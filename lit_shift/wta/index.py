@@ -1,4 +1,9 @@
-"""The classes' codes, and when they are made again. All of it follows from weights and settings."""
+"""An index holds each class's hash code, and chooses a sample's active classes from those codes.
+
+It follows from the weights and the settings, so it is no part of the state dict.
+To *rehash* is to compute the codes again after the weights have changed. Methods take the weight
+as [classes, width], detached, and the bias likewise.
+"""
 
 from typing import Any
 
@@ -13,66 +18,74 @@ from lit_shift.wta.sampler import Sampler, sections_for_draws
 from lit_shift.wta.scoring import SCORINGS, Lookup
 from lit_shift.wta.settings import Settings
 
-# Under a hashed optimizer, every so many rehashes take all rows, which bounds what others can do.
-FULL_EVERY = 16
-SURVEYED_ROWS, PROBES = 256, 256
+# Under a hashed optimizer, every so many rehashes take all rows, in case something else wrote some.
+FULL_REHASH_EVERY = 16
+# Statistics of the weight come from this many rows, and its fingerprint from so many values.
+SUBSET_ROWS, FINGERPRINT_SIZE = 256, 256
 # Biases this many times the weights' spread would saturate the integer scores.
 DOMINANT_BIAS = 4096
 
 
-def _version(tensor: Tensor | None) -> int:
+def version_of(tensor: Tensor | None) -> int:
+    """torch's count of in-place writes, or 0 where it keeps none."""
     return 0 if tensor is None or tensor.is_inference() else tensor._version
 
 
-def identity(weight: Tensor, bias: Tensor | None) -> tuple:
-    """An index serves one piece of memory."""
+def storage_key(weight: Tensor, bias: Tensor | None) -> tuple:
+    """Changes when the weight is replaced, moved or cast, which calls for a new index."""
     return weight.data_ptr(), weight.shape, weight.dtype, weight.device, bias is None
 
 
 class Index:
-    """Its methods take the weight as [classes, width], detached, and the bias likewise."""
+    """What both kinds share.
+
+    Attributes:
+        scoring: Holds the codes, and ranks the classes by them.
+        tie_order: The multiplier and offset of the permutation that breaks ties between classes.
+        subset: A fixed, scattered few of the classes, whose rows stand for all in statistics.
+    """
 
     def __init__(
         self, settings: Settings, weight: Tensor, bias: Tensor | None, sections: int
     ) -> None:
-        self.settings, self.identity = settings, identity(weight, bias)
+        self.settings, self.storage_key = settings, storage_key(weight, bias)
         (self.classes, width), device = weight.shape, weight.device
         coordinates = seeded.coordinates(settings.seed, width, sections, settings.window).to(device)
         self.scoring = SCORINGS[settings.scoring](settings, coordinates, weight)
-        self.order = multiplier, offset = seeded.class_order(settings.seed, self.classes)
-        counts = torch.arange(min(SURVEYED_ROWS, self.classes), device=device)
-        self.surveyed = (counts * multiplier + offset) % self.classes
+        self.tie_order = multiplier, offset = seeded.class_order(settings.seed, self.classes)
+        ranks = torch.arange(min(SUBSET_ROWS, self.classes), device=device)
+        self.subset = (ranks * multiplier + offset) % self.classes
 
 
 class SearchIndex(Index):
-    """For inference, which never uses stale codes."""
+    """For inference, which never uses stale codes. `fingerprint` is a few of the weights."""
 
     @torch.inference_mode(False)
     def __init__(
         self, settings: Settings, weight: Tensor, bias: Tensor | None, samples_seen: int = 0
     ) -> None:
         super().__init__(settings, weight, bias, settings.num_hashes * settings.sections)
-        counts, width = torch.arange(PROBES, device=weight.device), weight.size(1)
-        self.probed = self.surveyed[counts % len(self.surveyed)] * width + counts * 37 % width
+        i, width = torch.arange(FINGERPRINT_SIZE, device=weight.device), weight.size(1)
+        self.fingerprint_at = self.subset[i % len(self.subset)] * width + i * 37 % width
         self._rehash(weight, bias, samples_seen)
 
     def _rehash(self, weight: Tensor, bias: Tensor | None, samples_seen: int) -> None:
-        self.scoring.rehash(weight, None, self.surveyed)
-        self.scoring.weigh(bias, training=False)
-        self.versions = _version(weight), _version(bias), samples_seen
-        self.probe = self._probe(weight, bias)
+        self.scoring.rehash(weight, None, self.subset)
+        self.scoring.update_terms(bias, training=False)
+        self.versions = version_of(weight), version_of(bias), samples_seen
+        self.fingerprint = self._fingerprint(weight, bias)
         self._bias_dominates: bool | None = None
-        self._byte_rows: ByteRows | None = None
+        self._int8_weight: ByteRows | None = None
         self._rows_read = 0
 
-    def _probe(self, weight: Tensor, bias: Tensor | None) -> Tensor:
-        values = weight.take(self.probed)
-        return values if bias is None else torch.cat([values, bias.take(self.surveyed)])
+    def _fingerprint(self, weight: Tensor, bias: Tensor | None) -> Tensor:
+        values = weight.take(self.fingerprint_at)
+        return values if bias is None else torch.cat([values, bias.take(self.subset)])
 
-    def make_current(self, weight: Tensor, bias: Tensor | None, samples_seen: int) -> None:
-        """Fused optimizers and writes through `.data` bump no version, hence the probe."""
-        same = self.versions == (_version(weight), _version(bias), samples_seen)
-        if not (same and torch.equal(self.probe, self._probe(weight, bias))):
+    def rehash_if_changed(self, weight: Tensor, bias: Tensor | None, samples_seen: int) -> None:
+        """Fused optimizers and writes through `.data` bump no version, hence the fingerprint."""
+        same = self.versions == (version_of(weight), version_of(bias), samples_seen)
+        if not (same and torch.equal(self.fingerprint, self._fingerprint(weight, bias))):
             self._rehash(weight, bias, samples_seen)
 
     def bias_dominates(self, weight: Tensor, bias: Tensor | None) -> bool:
@@ -81,36 +94,39 @@ class SearchIndex(Index):
         It waits for the device once after each rehash, so it is for inference alone.
         """
         if bias is not None and self._bias_dominates is None:
-            rows = weight.detach()[self.surveyed].float()
+            rows = weight.detach()[self.subset].float()
             spread = (rows - rows[0]).square().mean().sqrt()
             highest = bias.detach().topk(min(16, self.classes)).values.nan_to_num(0, 0, 0)
             self._bias_dominates = bool(spread * DOMINANT_BIAS <= highest.abs().max())
         return bool(self._bias_dominates)
 
-    def byte_rows(self, weight: Tensor, wanted: int) -> ByteRows | None:
-        """The weight in 8 bits, for a top-k that would read so many rows.
+    def int8_weight(self, weight: Tensor, rows_to_read: int) -> ByteRows | None:
+        """The weight in 8 bits, for a top-k that would otherwise read so many float32 rows.
 
-        It is made once such calls have read as many rows as making it does.
+        It is None until such calls have read as many rows as quantizing the weight does.
         """
-        self._rows_read += wanted
-        if self._byte_rows is None and self._rows_read > self.classes:
+        self._rows_read += rows_to_read
+        if self._int8_weight is None and self._rows_read > self.classes:
             weight = weight.detach()
-            self._byte_rows = ByteRows.of(
-                weight, weight[self.surveyed].nan_to_num_(0, 0, 0).mean(0)
+            self._int8_weight = ByteRows.of(
+                weight, weight[self.subset].nan_to_num_(0, 0, 0).mean(0)
             )
-        return self._byte_rows
+        return self._int8_weight
 
-    def count(self, at_least: int) -> int:
-        return self.settings.count(at_least, self.classes)
+    def active_count(self, at_least: int) -> int:
+        return self.settings.active_count(at_least, self.classes)
 
-    def select(self, x: Tensor, count: int, barred: Tensor | None = None) -> Tensor:
-        """[batch, count] classes. Under lookup, those in `barred` come last."""
-        choice = Choice(self.classes, count, None, (*self.order, 0))
-        return self.scoring.select(x.detach().float().contiguous(), choice, barred)
+    def select(self, x: Tensor, count: int, excluded: Tensor | None = None) -> Tensor:
+        """The [batch, count] best-scoring classes. Lookup ranks the mask `excluded` last."""
+        choice = Choice(self.classes, count, None, (*self.tie_order, 0))
+        return self.scoring.select(x.detach().float().contiguous(), choice, excluded)
 
 
 class TrainingIndex(Index):
-    """Lets its codes grow stale for `rehash_every` steps. Inference does not disturb it."""
+    """Lets its codes grow stale for `rehash_every` steps.
+
+    An optimizer that changes few rows sets them in the mask `dirty`, and only those are rehashed.
+    """
 
     @torch.inference_mode(False)
     def __init__(self, settings: Settings, weight: Tensor, bias: Tensor | None) -> None:
@@ -121,48 +137,54 @@ class TrainingIndex(Index):
         self.dirty = torch.zeros(self.classes, dtype=torch.bool, device=weight.device)
         self.sampler: Sampler | None = None
         if settings.num_sampled and isinstance(self.scoring, Lookup):
-            self.sampler = Sampler(self.scoring, self.surveyed, settings.seed)
-        self.age = settings.rehash_every  # steps since the last rehash
+            self.sampler = Sampler(self.scoring, self.subset, settings.seed)
+        self.steps_since_rehash = settings.rehash_every
         self.partial_rehashes = 0  # since the last full one
         self.version: int | None = None  # the weight's, while `dirty` flags all changed rows
-        self.reported = False  # whether an optimizer has flagged rows since the last rehash
+        self.dirty_confirmed = False  # by an optimizer, since the last rehash
 
     def begin_step(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
-        if self.age >= self.settings.rehash_every:
-            known = self.reported and self.version == _version(weight)
-            partial = known and self.partial_rehashes + 1 < FULL_EVERY
-            self.scoring.rehash(weight, self.dirty if partial else None, self.surveyed)
+        """Counts a step, and rehashes if that is due."""
+        if self.steps_since_rehash >= self.settings.rehash_every:
+            dirty_is_complete = self.dirty_confirmed and self.version == version_of(weight)
+            partial = dirty_is_complete and self.partial_rehashes + 1 < FULL_REHASH_EVERY
+            self.scoring.rehash(weight, self.dirty if partial else None, self.subset)
             if self.sampler:
                 self.sampler.refresh(x.detach().float(), weight, bias)
             else:
-                self.scoring.weigh(bias, training=True)
+                self.scoring.update_terms(bias, training=True)
             self.dirty.zero_()
             self.partial_rehashes = self.partial_rehashes + 1 if partial else 0
-            self.age, self.version, self.reported = 0, _version(weight), False
-        self.age += 1
+            self.steps_since_rehash = 0
+            self.version, self.dirty_confirmed = version_of(weight), False
+        self.steps_since_rehash += 1
 
-    def note_update(self, version_before: int, weight: Tensor) -> None:
+    def confirm_dirty_rows(self, version_before: int, weight: Tensor) -> None:
         """The optimizer has changed the rows that it flagged in `dirty`, and no others."""
         if self.version == version_before:
-            self.version, self.reported = _version(weight), True
+            self.version, self.dirty_confirmed = version_of(weight), True
 
     def draw(
         self, x: Tensor, count: int, forced: Tensor | None, samples_seen: int
     ) -> tuple[Tensor, Tensor]:
-        """[batch, count] classes and their log weights. Ties rotate."""
-        (multiplier, offset), turn = self.order, count % self.classes
+        """[batch, count] active classes, `forced` among them, and their log weights.
+
+        The order among ties moves on with each sample, so that equal rows all get their turn.
+        """
+        (multiplier, offset), turn = self.tie_order, count % self.classes
         order = multiplier, (offset + turn * samples_seen) % self.classes, turn
         choice, x = Choice(self.classes, count, forced, order), x.detach().float().contiguous()
         if count == self.classes:
-            return torch.arange(count, device=x.device).repeat(len(x), 1), x.new_zeros(
-                len(x), count
-            )
+            every_class = torch.arange(count, device=x.device).repeat(len(x), 1)
+            return every_class, x.new_zeros(len(x), count)
         if self.sampler and self.settings.num_sampled:
-            free = count - (0 if forced is None else forced.size(1))
-            return self.sampler.draw(x, choice, min(self.settings.num_sampled, free), samples_seen)
+            unforced = count - (0 if forced is None else forced.size(1))
+            return self.sampler.draw(
+                x, choice, min(self.settings.num_sampled, unforced), samples_seen
+            )
         return self.scoring.select(x, choice, None), x.new_zeros(len(x), count)
 
-    def _changing(self) -> dict[str, Tensor]:
+    def _mutable_tensors(self) -> dict[str, Tensor]:
         """The tensors that depend on earlier steps. Tables follow from the codes."""
         scoring, tensors = self.scoring, {"dirty": self.dirty, "codes": self.scoring.codes}
         if isinstance(scoring, Lookup):
@@ -177,29 +199,32 @@ class TrainingIndex(Index):
 
     def state_dict(self, weight: Tensor) -> dict[str, Any]:
         """What a run needs to go on between two rehashes, as tensors and plain values."""
-        counts = {name: getattr(self, name) for name in ("age", "partial_rehashes", "reported")}
         return {
-            "tensors": {name: tensor.cpu() for name, tensor in self._changing().items()},
-            "counts": counts,
+            "tensors": {name: tensor.cpu() for name, tensor in self._mutable_tensors().items()},
+            "steps_since_rehash": self.steps_since_rehash,
+            "partial_rehashes": self.partial_rehashes,
+            "dirty_confirmed": self.dirty_confirmed,
             "rows_in_mean": self.sampler.rows_in_mean if self.sampler else 0,
-            "knows_changes": self.version == _version(weight),
+            "dirty_is_complete": self.version == version_of(weight),
         }
 
     def load_state_dict(self, state: dict[str, Any], weight: Tensor) -> None:
         """Takes that of an index with the same settings."""
-        for name, tensor in self._changing().items():
+        for name, tensor in self._mutable_tensors().items():
             tensor.copy_(state["tensors"][name])
         if not isinstance(self.scoring, Lookup):
             wta_hash.fill_tables(self.scoring.tables, self.scoring.codes)
         if self.sampler:
             self.sampler.rows_in_mean = state["rows_in_mean"]
-        vars(self).update(state["counts"])
-        self.version = _version(weight) if state["knows_changes"] else None
+        self.steps_since_rehash = state["steps_since_rehash"]
+        self.partial_rehashes = state["partial_rehashes"]
+        self.dirty_confirmed = state["dirty_confirmed"]
+        self.version = version_of(weight) if state["dirty_is_complete"] else None
 
     def staleness(self, weight: Tensor) -> Tensor:
-        """The share of the surveyed rows' codes that a rehash would change."""
-        rows, scoring = self.surveyed, self.scoring
+        """The share of the subset's codes that a rehash would change."""
+        rows, scoring = self.subset, self.scoring
         fresh = scoring.hasher.room_for_codes(len(rows))
         wta_hash.hash_into(fresh, weight[rows], scoring.hasher, scoring.centre)
-        kept = wta_hash.codes_of(scoring.codes, rows)
-        return (wta_hash.unpack(fresh, len(rows)) != kept).float().mean()
+        stored = wta_hash.codes_of(scoring.codes, rows)
+        return (wta_hash.unpack(fresh, len(rows)) != stored).float().mean()

@@ -5,17 +5,19 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from lit_shift.wta.active import ActiveLogits, weighted_sum
+from lit_shift.wta.active import ActiveLogits, estimate_dot
 from lit_shift.wta.labels import class_indices
 
 
-def _log_shares(active: ActiveLogits) -> Tensor:
-    """The log of each active class's part in the estimated normaliser."""
+def _weighted_log_softmax(active: ActiveLogits) -> Tensor:
+    """Each active class's estimated log-probability, plus its log weight."""
     return (active.logits + active.log_weights).log_softmax(1)
 
 
 @dataclass
 class CrossEntropy:
+    """Checks and holds one call's options. `leading` is the features' shape without the width."""
+
     classes: int
     leading: torch.Size
     weight: Tensor | None
@@ -52,7 +54,7 @@ class CrossEntropy:
             raise ValueError("lam weighs target against mix_target, which is missing")
 
     def labels(self, target: Tensor, mix_target: Tensor | None, ignore_index: int) -> Tensor:
-        """[rows, one or two], with -1 for the ignored ones."""
+        """Checks class indices. Returns [rows, 1], or [rows, 2] under mixup; -1 is ignored."""
         self._check_mix(mix_target)
         columns = []
         for name, labels in (("target", target), ("mix_target", mix_target)):
@@ -73,41 +75,49 @@ class CrossEntropy:
             target = lam * target + (1 - lam) * mix_target
         return target.reshape(-1, self.classes)
 
-    def terms(
+    def estimated_nll(
         self, active: ActiveLogits, labels: Tensor, has_draws: bool
     ) -> tuple[Tensor, Tensor | None]:
-        """Estimates `exact_loss_terms`. Without draws, the mean is over the active classes."""
-        log_shares = _log_shares(active)
-        of_labels = -log_shares.gather(1, torch.searchsorted(active.classes, labels))
+        """Estimates what `exact_nll` returns. Without draws, the mean covers active classes."""
+        log_probs = _weighted_log_softmax(active)
+        label_nll = -log_probs.gather(1, torch.searchsorted(active.classes, labels))
         if not self.smoothing:
-            return of_labels, None
-        nll = active.log_weights - log_shares
+            return label_nll, None
+        nll = active.log_weights - log_probs
         weights = nll.new_ones(()) if self.weight is None else self.weight[active.classes]
         if not has_draws:
-            return of_labels, (nll * weights).mean(1)
+            return label_nll, (nll * weights).mean(1)
         total = nll.new_ones(()) if self.weight is None else self.weight.mean()
-        return of_labels, weighted_sum(nll, weights / self.classes, total, active.log_weights)
+        return label_nll, estimate_dot(nll, weights / self.classes, total, active.log_weights)
 
-    def soft(self, active: ActiveLogits, probabilities: Tensor) -> Tensor:
-        nll = active.log_weights - _log_shares(active)
-        shares = probabilities * (1 - self.smoothing) + self.smoothing / self.classes
-        shares = shares if self.weight is None else shares * self.weight
-        total = shares.sum(1, dtype=nll.dtype)
-        losses = weighted_sum(nll, shares.gather(1, active.classes), total, active.log_weights)
+    def soft_loss(self, active: ActiveLogits, probabilities: Tensor) -> Tensor:
+        """The reduced loss for soft targets."""
+        nll = active.log_weights - _weighted_log_softmax(active)
+        coefficients = probabilities * (1 - self.smoothing) + self.smoothing / self.classes
+        coefficients = coefficients if self.weight is None else coefficients * self.weight
+        total = coefficients.sum(1, dtype=nll.dtype)
+        losses = estimate_dot(
+            nll, coefficients.gather(1, active.classes), total, active.log_weights
+        )
         if self.reduction == "none":
             return losses.view(self.leading)
         return losses.mean() if self.reduction == "mean" else losses.sum()
 
-    def reduce(self, nll: Tensor, mean_nll: Tensor | None, labels: Tensor) -> Tensor:
-        counts = labels >= 0
-        shares = counts if self.weight is None else self.weight[labels] * counts
-        losses = nll * shares
+    def hard_loss(self, nll: Tensor, mean_nll: Tensor | None, labels: Tensor) -> Tensor:
+        """The reduced loss for class indices, from the results of `exact_nll` or its estimate."""
+        valid = labels >= 0
+        coefficients = valid if self.weight is None else self.weight[labels] * valid
+        losses = nll * coefficients
         if self.smoothing and mean_nll is not None:
             losses = losses * (1 - self.smoothing) + mean_nll[:, None] * self.smoothing
-        losses = torch.where(counts, losses, 0)
+        losses = torch.where(valid, losses, 0)
         if labels.size(1) == 2:
             lam = self.lam.reshape(-1) if isinstance(self.lam, Tensor) else self.lam
             losses = torch.stack([losses[:, 0] * lam, losses[:, 1] * (1 - lam)], 1)
         if self.reduction == "none":
             return losses.sum(1).view(self.leading)
-        return (losses.sum(0) / shares.sum(0)).sum() if self.reduction == "mean" else losses.sum()
+        return (
+            (losses.sum(0) / coefficients.sum(0)).sum()
+            if self.reduction == "mean"
+            else losses.sum()
+        )

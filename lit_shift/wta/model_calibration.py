@@ -9,11 +9,11 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from lit_shift.wta.calibration import Calibration
-from lit_shift.wta.head import ConvHead, heads_in
-from lit_shift.wta.settings import whole
+from lit_shift.wta.head import WTAHashHead, heads_in
+from lit_shift.wta.settings import check_int
 
 
-def _call(model: nn.Module, batch: Any) -> None:
+def _call_model(model: nn.Module, batch: Any) -> None:
     device = next(model.parameters()).device
     if isinstance(batch, Mapping):
         model(**tree_map_only(Tensor, lambda tensor: tensor.to(device), dict(batch)))
@@ -27,10 +27,9 @@ def _call(model: nn.Module, batch: Any) -> None:
     model(first.to(device))
 
 
-def _rows(head: nn.Module, features: Tensor, batch: Any) -> Tensor:
+def _feature_rows(head: WTAHashHead, features: Tensor, batch: Any) -> Tensor:
     """[rows, width], without the positions that the batch marks as padding."""
-    if isinstance(head, ConvHead):
-        features = features.movedim(-3, -1)
+    features = head.channels_last(features)
     masks = batch if isinstance(batch, Mapping) else {}
     mask = masks.get("decoder_attention_mask", masks.get("attention_mask"))
     if isinstance(mask, Tensor) and mask.shape == features.shape[:-1]:
@@ -56,50 +55,52 @@ def calibrate(
         batches: Each is the model's input, a sequence that starts with it, or a mapping of keyword
             arguments. They are moved to the model's device. Positions where a mapping's
             `attention_mask` is 0 are left out.
-        recall: As for `WTAHashHead.calibrate`.
-        k: Likewise.
-        batch_size: Likewise: the rows of features in one call at inference.
+        recall: The share of the exact top `k` classes that must be active.
+        k: As `topk` will be called.
+        batch_size: The rows of features in one call at inference; see `WTAHashHead.calibrate`.
         max_rows: No more batches are read once each head has this many rows.
         forward: Runs the model on a batch of any other form.
 
     Returns:
         Each head's report, by its name in `model.named_modules()`. A head that eval mode does not
-        call, such as an auxiliary one, has none and stays as it is.
-    """
-    heads, max_rows = heads_in(model), whole("max_rows", max_rows, 2)
-    if not heads:
-        raise ValueError("the model has no WTAHashHead; call lit_shift.swap_head(model) first")
-    found: dict[nn.Module, list[Tensor]] = {}
+            call, such as an auxiliary one, has none and stays as it is.
 
-    def keep(head: nn.Module, args: tuple, kwargs: dict[str, Tensor]) -> None:
+    Raises:
+        ValueError: The model has no head, no features reach one, or an argument is out of range.
+        TypeError: A batch has none of the forms above, and there is no `forward`.
+    """
+    heads, max_rows = heads_in(model, required=True), check_int("max_rows", max_rows, 2)
+    collected: dict[nn.Module, list[Tensor]] = {}
+
+    def collect(head: WTAHashHead, args: tuple, kwargs: dict[str, Tensor]) -> None:
         features = args[0] if args else kwargs["input"]
-        found.setdefault(head, []).append(_rows(head, features, batch))
+        collected.setdefault(head, []).append(_feature_rows(head, features, batch))
 
     with ExitStack() as undo:
         for module in model.modules():
             undo.callback(setattr, module, "training", module.training)
         for head in heads.values():
-            undo.enter_context(head.register_forward_pre_hook(keep, with_kwargs=True))
+            undo.enter_context(head.register_forward_pre_hook(collect, with_kwargs=True))
         model.eval()
         for batch in batches:
             if forward:
                 forward(batch)
             else:
-                _call(model, batch)
-            if found and all(sum(map(len, rows)) >= max_rows for rows in found.values()):
+                _call_model(model, batch)
+            if collected and all(sum(map(len, rows)) >= max_rows for rows in collected.values()):
                 break
-    if not found:
+    if not collected:
         raise ValueError(
             "no features reached a head: there were no batches, or the model does not call "
             "head(x). If it calls head.topk or head.loss, give their features to head.calibrate."
         )
     return {
         name: head.calibrate(
-            torch.cat(found[head])[:max_rows].to(head.weight.dtype),
+            torch.cat(collected[head])[:max_rows].to(head.weight.dtype),
             recall,
             k=k,
             batch_size=batch_size,
         )
         for name, head in heads.items()
-        if head in found
+        if head in collected
     }

@@ -2,7 +2,6 @@
 
 import importlib
 import math
-import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -13,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from lit_shift.functional.row_grad import Factors, RowGrad
-from lit_shift.wta import exchange
+from lit_shift.wta import distributed
 from lit_shift.wta.head import WTAHashHead, heads_in
 
 
@@ -34,7 +33,7 @@ def check_not_negative(numbers: dict[str, float]) -> None:
 class HashedOptimizer(torch.optim.Optimizer):
     """Takes the heads' gradients as factors, averages and clips them, and informs the indexes.
 
-    A subclass gives `_update_rows` for a head's weight, and `_update_densely` for the rest.
+    A subclass gives `_update_rows` for a head's weight, and `_update_dense` for the rest.
     """
 
     def __init__(
@@ -56,26 +55,32 @@ class HashedOptimizer(torch.optim.Optimizer):
             raise ValueError(f"with a process_group, make {name} before wrapping the model in DDP")
         super().__init__(model.parameters() if params is None else params, defaults)
         self.max_grad_norm, self.process_group = max_grad_norm, process_group
-        self.refusal = exchange.REFUSAL.format(optimizer=name) if process_group else ""
         self.heads: dict[Tensor, WTAHashHead] = {}
         self.adopt(model)
 
+    @property
+    def grad_read_error(self) -> str:
+        """What reading a head's gradient before `step` raises. If empty, that is allowed."""
+        if not self.process_group:
+            return ""
+        return distributed.GRAD_READ_ERROR.format(optimizer=type(self).__name__)
+
     def adopt(self, model: nn.Module) -> None:
         """Takes over the model's heads; needed only for heads swapped in later."""
-        known = {p for group in self.param_groups for p in group["params"]} - set(self.heads)
-        new = {weight: head for weight, head in sparse_heads(model).items() if weight in known}
+        unclaimed = {p for group in self.param_groups for p in group["params"]} - set(self.heads)
+        new = {weight: head for weight, head in sparse_heads(model).items() if weight in unclaimed}
         self.heads |= new
         for weight, head in new.items():
-            head.runtime.optimizer = weakref.ref(self)
+            head.attach_optimizer(self)
             if self.process_group:
                 dist.broadcast(weight.detach(), group=self.process_group, group_src=0)
                 head.rehash()
         if self.process_group:
-            exchange.withhold_from_ddp(model, new)
+            distributed.withhold_from_ddp(model, new)
 
     def __getstate__(self) -> dict[str, Any]:
-        own = ("max_grad_norm", "process_group", "refusal", "heads")
-        return {**super().__getstate__(), **{name: getattr(self, name) for name in own}}
+        kept = ("max_grad_norm", "process_group", "heads")
+        return {**super().__getstate__(), **{name: getattr(self, name) for name in kept}}
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -86,27 +91,28 @@ class HashedOptimizer(torch.optim.Optimizer):
             for group in self.param_groups
         ]
         if self.max_grad_norm:
-            _clip({p: grad for own in grads for p, grad in own.items()}, self.max_grad_norm)
-        for group, own in zip(self.param_groups, grads, strict=True):
-            for weight in [p for p in own if p in self.heads]:
-                self._update_head(weight, own.pop(weight), group)
-            self._update_densely(own, group)
+            _clip_grad_norm(
+                {p: grad for group_grads in grads for p, grad in group_grads.items()},
+                self.max_grad_norm,
+            )
+        for group, group_grads in zip(self.param_groups, grads, strict=True):
+            for weight in [p for p in group_grads if p in self.heads]:
+                self._update_head(weight, group_grads.pop(weight), group)
+            self._update_dense(group_grads, group)
         return loss
 
     def _gradient(self, parameter: Tensor) -> Tensor | Factors | None:
+        """A head's weight gives its gradient's factors, unless something has made it dense."""
         grad: Tensor | Factors | None = parameter.grad
         if isinstance(grad, RowGrad):
             grad = (parameter in self.heads and grad.factors()) or grad.densified()
         if self.process_group and parameter in self.heads:
-            return exchange.averaged(grad, parameter, self.process_group)
+            return distributed.all_reduce_grad(grad, parameter, self.process_group)
         return grad
 
     def _update_head(self, weight: Tensor, grad: Tensor | Factors, group: dict[str, Any]) -> None:
-        index, version = self.heads[weight].runtime.index, weight._version
-        dirty = index.dirty if index else weight.new_empty(len(weight), dtype=torch.bool)
-        self._update_rows(weight, grad, group, dirty)
-        if index:
-            index.note_update(version, weight)
+        with self.heads[weight].indexes.updating_rows(weight) as dirty:
+            self._update_rows(weight, grad, group, dirty)
         if isinstance(weight.grad, RowGrad):
             weight.grad = None
 
@@ -116,18 +122,18 @@ class HashedOptimizer(torch.optim.Optimizer):
         """Updates the rows that have a gradient, and flags them in `dirty`."""
         raise NotImplementedError
 
-    def _update_densely(self, grads: dict[Tensor, Any], group: dict[str, Any]) -> None:
+    def _update_dense(self, grads: dict[Tensor, Any], group: dict[str, Any]) -> None:
         raise NotImplementedError
 
 
-def _clip(grads: dict[Tensor, Tensor | Factors], limit: float) -> None:
-    """As `clip_grad_norm_` does."""
+def _clip_grad_norm(grads: dict[Tensor, Tensor | Factors], max_norm: float) -> None:
+    """`clip_grad_norm_`, which leaves factored gradients factored."""
     if not grads:
         return
     dense = [grad for grad in grads.values() if not isinstance(grad, Factors)]
     factored = {p: grad for p, grad in grads.items() if isinstance(grad, Factors)}
     norm = nn.utils.get_total_norm([*dense, *(f.norm(len(p)) for p, f in factored.items())])
-    scale = (limit / (norm + 1e-6)).clamp(max=1)
+    scale = (max_norm / (norm + 1e-6)).clamp(max=1)
     for grad in (*dense, *(factors.grad for factors in factored.values())):
         grad.mul_(scale.to(grad.device))
 

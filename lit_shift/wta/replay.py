@@ -12,11 +12,12 @@ from torch import Tensor
 from torch.utils.module_tracker import ModuleTracker
 
 # Reentrant checkpointing builds no graph at first, so this many draws are kept without one.
-WITHOUT_GRAPH = 16
+MAX_DRAWS_WITHOUT_GRAPH = 16
 _TRACKER = ModuleTracker()
 
 
 def is_recomputing() -> bool:
+    """A forward pass inside the backward pass is activation checkpointing's."""
     return _TRACKER.is_bw
 
 
@@ -36,23 +37,30 @@ class Replay:
 
     def __init__(self) -> None:
         self.draws: weakref.WeakValueDictionary[int, _Draw] = weakref.WeakValueDictionary()
-        self.without_graph: deque[_Draw] = deque(maxlen=WITHOUT_GRAPH)
-        self.count = 0
+        self.without_graph: deque[_Draw] = deque(maxlen=MAX_DRAWS_WITHOUT_GRAPH)
+        self.recorded = 0
 
-    def remember(self, x: Tensor, logits: Tensor, classes: Tensor, log_weights: Tensor) -> None:
-        draw = self.draws[self.count] = _Draw(_fingerprint(x), classes, log_weights)
-        self.count += 1
+    def record(self, x: Tensor, logits: Tensor, classes: Tensor, log_weights: Tensor) -> None:
+        draw = self.draws[self.recorded] = _Draw(_fingerprint(x), classes, log_weights)
+        self.recorded += 1
         if logits.grad_fn is None:
             self.without_graph.append(draw)
         else:
             logits.grad_fn.metadata["draw"] = draw  # type: ignore[index]
 
-    def recall(self, x: Tensor, count: int) -> tuple[Tensor, Tensor] | None:
+    def find(self, x: Tensor, count: int, required: bool) -> tuple[Tensor, Tensor] | None:
         """The classes and log weights of the latest pass whose features were these, to rounding."""
-        own = _fingerprint(x).nan_to_num_(0, 0, 0)
+        fingerprint = _fingerprint(x).nan_to_num_(0, 0, 0)
         for draw in reversed(list(self.draws.values())):
             if draw.classes.shape == (len(x), count):
-                distance = (draw.fingerprint.nan_to_num(0, 0, 0) - own).norm()
-                if distance <= 1e-3 * own.norm():
+                distance = (draw.fingerprint.nan_to_num(0, 0, 0) - fingerprint).norm()
+                if distance <= 1e-3 * fingerprint.norm():
                     return draw.classes, draw.log_weights
+        if required:
+            raise RuntimeError(
+                "activation checkpointing has called the hashed head again, but not with the "
+                f"features of one of its last {MAX_DRAWS_WITHOUT_GRAPH} calls. Pass "
+                "use_reentrant=False and keep preserve_rng_state, or leave the head outside the "
+                "checkpoint."
+            )
         return None

@@ -10,7 +10,7 @@ from lit_shift.functional.checks import refuse
 from lit_shift.wta.labels import PADDING
 
 # A set of classes is worth listing while it holds at most one class in so many.
-SPARSE = 8
+MIN_SPARSITY = 8
 
 
 class ClassSet(NamedTuple):
@@ -22,7 +22,8 @@ class ClassSet(NamedTuple):
     members: Tensor
 
     @staticmethod
-    def of(name: str, given: Tensor, features: Tensor, classes: int) -> "ClassSet":
+    def parse(name: str, given: Tensor, features: Tensor, classes: int) -> "ClassSet":
+        """Checks `topk`'s argument of this name, and gives it a row for each row of features."""
         if not isinstance(given, Tensor) or given.is_floating_point() or given.is_complex():
             kind = given.dtype if isinstance(given, Tensor) else type(given).__name__
             raise TypeError(f"{name} must be a tensor of class indices or a bool mask, got {kind}")
@@ -57,34 +58,34 @@ class ClassSet(NamedTuple):
         return self.members.dtype == torch.bool
 
     def contains(self, classes: Tensor) -> Tensor:
-        """For [samples, any] classes, none of them negative."""
+        """Whether each of [samples, any] classes, none of them negative, is in its sample's set."""
         members = self.members
         if self.is_mask:
             return members.expand(len(classes), -1).gather(1, classes)
         if not members.size(1):
             return torch.zeros_like(classes, dtype=torch.bool)
-        places = torch.searchsorted(members.squeeze(0), classes.contiguous())
-        places = places.clamp_(max=members.size(1) - 1)
-        return members.expand(len(classes), -1).gather(1, places) == classes
+        positions = torch.searchsorted(members.squeeze(0), classes.contiguous())
+        positions = positions.clamp_(max=members.size(1) - 1)
+        return members.expand(len(classes), -1).gather(1, positions) == classes
 
     def mask(self, first: int, count: int) -> Tensor:
         """[rows, count], for the classes from `first` on."""
         if self.is_mask:
             return self.members[:, first : first + count]
-        places = (self.members - first).clamp_(-1, count) + 1
-        return places.new_zeros(len(places), count + 2, dtype=torch.bool).scatter_(1, places, True)[
-            :, 1:-1
-        ]
+        positions = (self.members - first).clamp_(-1, count) + 1
+        # The first and the last column take the classes outside the range.
+        padded = positions.new_zeros(len(positions), count + 2, dtype=torch.bool)
+        return padded.scatter_(1, positions, True)[:, 1:-1]
 
-    def size(self) -> int:
-        """No row has more members. For a mask, this waits for the device."""
+    def max_size(self) -> int:
+        """The most members of any row. For a mask, this waits for the device."""
         return int(self.members.sum(1).max()) if self.is_mask else self.members.size(1)
 
-    def listed(self, size: int) -> Tensor:
+    def to_indices(self, size: int) -> Tensor:
         """[rows, size]: each member once, and -1 elsewhere."""
         if self.is_mask:
-            found, places = self.members.to(torch.uint8).topk(size)
-            return places.masked_fill(found == 0, -1)
+            found, positions = self.members.to(torch.uint8).topk(size)
+            return positions.masked_fill(found == 0, -1)
         lists = self.members.clone()
         lists[:, 1:].masked_fill_(self.members.diff() == 0, -1)
         return lists
@@ -97,22 +98,22 @@ class Restriction:
         self, allow: Tensor | None, exclude: Tensor | None, features: Tensor, classes: int
     ) -> None:
         self.classes = classes
-        self.allow = None if allow is None else ClassSet.of("allow", allow, features, classes)
+        self.allow = None if allow is None else ClassSet.parse("allow", allow, features, classes)
         self.exclude = (
-            None if exclude is None else ClassSet.of("exclude", exclude, features, classes)
+            None if exclude is None else ClassSet.parse("exclude", exclude, features, classes)
         )
 
     def apply(self, logits: Tensor, classes: Tensor) -> Tensor:
         """The logits of these classes, with -inf for padding and for those not permitted."""
-        barred, classes = classes < 0, classes.clamp(min=0)
+        excluded, classes = classes < 0, classes.clamp(min=0)
         if self.allow:
-            barred = barred | ~self.allow.contains(classes)
+            excluded = excluded | ~self.allow.contains(classes)
         if self.exclude:
-            barred = barred | self.exclude.contains(classes)
-        return logits.masked_fill(barred, -math.inf)
+            excluded = excluded | self.exclude.contains(classes)
+        return logits.masked_fill(excluded, -math.inf)
 
-    def apply_to_slice(self, logits: Tensor, first: int) -> Tensor:
-        """Likewise for the logits of consecutive classes."""
+    def apply_to_chunk(self, logits: Tensor, first: int) -> Tensor:
+        """The logits of the classes from `first` on, with -inf for those not permitted."""
         if self.allow:
             logits = logits.masked_fill(~self.allow.mask(first, logits.size(1)), -math.inf)
         if self.exclude:
@@ -121,26 +122,27 @@ class Restriction:
 
     def candidates(self) -> Tensor | None:
         """The allowed classes as padded lists, if they are few enough to compute them all."""
-        if self.allow and (size := self.allow.size()) * SPARSE <= self.classes:
-            return self.allow.listed(size)
+        if self.allow and (size := self.allow.max_size()) * MIN_SPARSITY <= self.classes:
+            return self.allow.to_indices(size)
         return None
 
-    def for_hashing(self, can_mask: bool) -> tuple[Tensor | None, int] | None:
-        """A mask [classes] of those that no sample may have, and the most others that one may not.
+    def hashing_plan(self, can_mask: bool) -> tuple[Tensor | None, int] | None:
+        """How a hashed search keeps to the restriction, or None if it excludes too many classes.
 
-        Without `can_mask` there is no mask. None means that too many classes are barred to hash.
+        Returns a mask [classes] of those that are excluded for all samples, if `can_mask`; and the
+        most further classes that are excluded for any one sample.
         """
-        barred, extra = None, 0
-        for own, inverse in ((self.allow, True), (self.exclude, False)):
-            if own is None:
+        excluded, extra = None, 0
+        for class_set, is_allow in ((self.allow, True), (self.exclude, False)):
+            if class_set is None:
                 continue
-            if can_mask and len(own.members) == 1:
-                mask = own.mask(0, self.classes)[0] ^ inverse
-                barred = mask if barred is None else barred | mask
-            elif not inverse:
-                extra += own.size()
-            elif own.is_mask:
-                extra += ClassSet(~own.members).size()
+            if can_mask and len(class_set.members) == 1:
+                mask = class_set.mask(0, self.classes)[0] ^ is_allow
+                excluded = mask if excluded is None else excluded | mask
+            elif not is_allow:
+                extra += class_set.max_size()
+            elif class_set.is_mask:
+                extra += ClassSet(~class_set.members).max_size()
             else:
                 return None
-        return (barred, extra) if extra * SPARSE <= self.classes else None
+        return (excluded, extra) if extra * MIN_SPARSITY <= self.classes else None

@@ -20,50 +20,58 @@ from lit_shift.functional.wta_select import Choice
 from lit_shift.wta import seeded
 from lit_shift.wta.scoring import Lookup
 
-PER_LOGIT = OCTAVE / math.log(2)
+SCORE_PER_LOGIT = OCTAVE / math.log(2)
 # About this share of the draws is uniform. That bounds the weight of a class that is underrated.
-UNIFORM = 0.25
+UNIFORM_SHARE = 0.25
 # The running mean forgets over about so many rows, and the gain is fitted on at most so many.
-MEMORY, FITTED_ROWS = 64, 32
-FEWEST_SECTIONS = 32
+MEAN_ROWS, FITTED_ROWS = 64, 32
+MIN_SECTIONS = 32
 
 
 def sections_for_draws(sections: int, width: int, window: int) -> int:
-    """Once every feature lies in two windows, more add little to a draw, so it skips up to half."""
-    return min(sections, max(sections // 2, 2 * width // window, FEWEST_SECTIONS))
+    """How many of a head's `sections` its training index uses, which is at least half.
+
+    Once every feature lies in two windows, more add little to a draw.
+    """
+    return min(sections, max(sections // 2, 2 * width // window, MIN_SECTIONS))
 
 
 class Sampler:
-    """Its tensors are updated in place, because a captured CUDA graph keeps their addresses."""
+    """Holds m as `mean`, and each class's gain and second term, its prior, as `terms`.
 
-    def __init__(self, lookup: Lookup, surveyed: Tensor, seed: int) -> None:
-        self.lookup, self.surveyed = lookup, surveyed
+    They are updated in place, because a captured CUDA graph keeps their addresses.
+    """
+
+    def __init__(self, lookup: Lookup, subset: Tensor, seed: int) -> None:
+        self.lookup, self.subset = lookup, subset
         self.mean, self.terms = torch.zeros_like(lookup.centre), torch.zeros_like(lookup.terms)
         self.rows_in_mean = 0
-        self.first_seed = seeded.draws(seed, dist.get_rank() if dist.is_initialized() else 0)
-        self.seed, self.samples_seen = surveyed.new_zeros(()), -1
+        self.first_seed = seeded.sampling_seed(
+            seed, dist.get_rank() if dist.is_initialized() else 0
+        )
+        self.seed, self.samples_seen = subset.new_zeros(()), -1
 
     def refresh(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
-        """Follows a rehash. `x` is that step's features, as float32, and not empty."""
+        """Fits `terms` after a rehash, from that step's features: float32, and not empty."""
         self.mean.lerp_(x.mean(0).nan_to_num_(0, 0, 0), len(x) / (len(x) + self.rows_in_mean))
-        self.rows_in_mean = min(self.rows_in_mean + len(x), MEMORY)
+        self.rows_in_mean = min(self.rows_in_mean + len(x), MEAN_ROWS)
         gains, priors = self.terms
         spreads = self.lookup.spreads.nan_to_num(0, 0)
         with torch.autocast(x.device.type, enabled=False):
-            torch.mul(spreads, PER_LOGIT * self._fitted_gain(x, weight, spreads), out=gains)
+            torch.mul(spreads, SCORE_PER_LOGIT * self._fitted_gain(x, weight, spreads), out=gains)
             priors.copy_(weight @ self.mean.to(weight.dtype))
         if bias is not None:
             priors += bias
         # A class with NaN is always chosen, so that it shows in the result.
-        usual = priors[self.surveyed].nan_to_num_(0, 0, 0).median()
-        priors.sub_(usual).mul_(PER_LOGIT).masked_fill_(priors.isnan(), math.inf)
+        median = priors[self.subset].nan_to_num_(0, 0, 0).median()
+        priors.sub_(median).mul_(SCORE_PER_LOGIT).masked_fill_(priors.isnan(), math.inf)
 
     def _fitted_gain(self, x: Tensor, weight: Tensor, spreads: Tensor) -> Tensor:
         """The least-squares factor from `spread * lookup` to the logit, on a few rows and classes.
 
         It depends on how closely the features lie along the rows, so no constant would do.
         """
-        lookup, classes = self.lookup, self.surveyed
+        lookup, classes = self.lookup, self.subset
         x = x[:: max(len(x) // FITTED_ROWS, 1)][:FITTED_ROWS] - self.mean
         winners = wta_hash.winning_coordinates(
             lookup.hasher, wta_hash.codes_of(lookup.codes, classes)
@@ -86,7 +94,7 @@ class Sampler:
         # The seed counts on the device, so that each replay of a CUDA graph draws anew.
         if samples_seen != self.samples_seen:
             self.seed.fill_(self.first_seed + samples_seen)
-        sampling = Sampling(drawn, UNIFORM * drawn / choice.classes, self.seed)
+        sampling = Sampling(drawn, UNIFORM_SHARE * drawn / choice.classes, self.seed)
         active, probabilities = sample_by_lookup(
             x - self.mean, self.lookup.hasher, self.lookup.codes, self.terms, choice, sampling
         )

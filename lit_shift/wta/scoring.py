@@ -15,7 +15,7 @@ from lit_shift.wta.settings import Settings
 TYPICAL_GAIN = 16  # above 1, so that rounding scores to integers loses nothing
 # Training without sampling counts a norm only beyond this multiple of the mean. Counting all of it
 # favours the rows chosen before and starves the rest; counting none leaves large, wrong rows alone.
-OUTSIZED = 1.5
+LARGE_NORM = 1.5
 
 
 class Votes:
@@ -28,15 +28,15 @@ class Votes:
         self.codes = self.hasher.room_for_codes(len(weight))
         self.tables = self.hasher.room_for_tables(len(weight))
 
-    def rehash(self, weight: Tensor, dirty: Tensor | None, surveyed: Tensor) -> None:
+    def rehash(self, weight: Tensor, dirty: Tensor | None, subset: Tensor) -> None:
         wta_hash.hash_into(self.codes, weight, self.hasher, dirty=dirty)
         wta_hash.fill_tables(self.tables, self.codes)
 
-    def weigh(self, bias: Tensor | None, training: bool) -> None:
+    def update_terms(self, bias: Tensor | None, training: bool) -> None:
         """Votes see neither norm nor bias."""
 
-    def select(self, x: Tensor, choice: Choice, barred: Tensor | None) -> Tensor:
-        assert barred is None
+    def select(self, x: Tensor, choice: Choice, excluded: Tensor | None) -> Tensor:
+        assert excluded is None
         return wta_select.select_by_votes(x, self.hasher, self.codes, self.tables, choice)
 
 
@@ -52,34 +52,37 @@ class Lookup:
             weight.new_zeros(size, dtype=torch.float32) for size in (width, classes, (2, classes))
         )
 
-    def rehash(self, weight: Tensor, dirty: Tensor | None, surveyed: Tensor) -> None:
-        """Hashes the rows that `dirty` flags, or all, less the mean of the `surveyed` ones."""
+    def rehash(self, weight: Tensor, dirty: Tensor | None, subset: Tensor) -> None:
+        """Hashes the rows that `dirty` flags, or all, less the mean row of the `subset`."""
         if dirty is None:  # no ranking depends on the mean row
-            rows = weight[surveyed].float().nan_to_num_(0, 0, 0)
+            rows = weight[subset].float().nan_to_num_(0, 0, 0)
             self.centre.copy_(rows.mean(0, dtype=torch.float64))
         wta_hash.hash_into(
             self.codes, weight, self.hasher, self.centre, dirty, spreads=self.spreads
         )
 
-    def weigh(self, bias: Tensor | None, training: bool) -> None:
-        """Puts norms and biases in the units of scores, so that a score estimates a logit."""
+    def update_terms(self, bias: Tensor | None, training: bool) -> None:
+        """Sets each class's gain from its row's norm, and its prior from its bias.
+
+        With them, `gain * lookup + prior` is proportional to an estimate of the logit.
+        """
         spreads, (sections, window) = self.spreads.nan_to_num(0, 0), self.hasher.coordinates.shape
         unit = TYPICAL_GAIN / spreads.mean(dtype=torch.float64).float().clamp(min=1e-20)
         # A winner lies about this many standard deviations above its row's mean.
-        lead = 0.75 * math.sqrt(2 * math.log(window))
-        per_logit = unit * (sections * lead / len(self.centre))
+        expected_max = 0.75 * math.sqrt(2 * math.log(window))
+        per_logit = unit * (sections * expected_max / len(self.centre))
         prior = torch.zeros_like(spreads) if bias is None else bias.float() * per_logit
         # A class with NaN is always chosen, so that it shows in the result.
         prior.masked_fill_((self.spreads + prior).isnan(), math.inf)
         gains = spreads * unit
         if training:
-            gains = (gains / OUTSIZED).clamp_(min=TYPICAL_GAIN)
+            gains = (gains / LARGE_NORM).clamp_(min=TYPICAL_GAIN)
         torch.stack([gains, prior], out=self.terms)
 
-    def select(self, x: Tensor, choice: Choice, barred: Tensor | None) -> Tensor:
+    def select(self, x: Tensor, choice: Choice, excluded: Tensor | None) -> Tensor:
         terms = self.terms
-        if barred is not None:
-            terms = torch.stack([terms[0], terms[1].masked_fill(barred, -math.inf)])
+        if excluded is not None:
+            terms = torch.stack([terms[0], terms[1].masked_fill(excluded, -math.inf)])
         return wta_select.select_by_lookup(x, self.hasher, self.codes, terms, choice)
 
 

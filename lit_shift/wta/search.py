@@ -14,13 +14,13 @@ from lit_shift.wta.exact import exact_topk
 from lit_shift.wta.index import SearchIndex
 from lit_shift.wta.restriction import Restriction
 
-# Rows are screened in 8 bits where there are this many active classes for each one wanted.
-SCREENED = 16
+# Rows are screened in 8 bits where the active classes are at least this many times k.
+MIN_SCREENING_RATIO = 16
 
 
-def _best(logits: Tensor, active: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    values, places = logits.topk(k)
-    return values, active.gather(1, places)
+def _topk_among(logits: Tensor, active: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    values, positions = logits.topk(k)
+    return values, active.gather(1, positions)
 
 
 class Search(NamedTuple):
@@ -30,45 +30,45 @@ class Search(NamedTuple):
     bias: Tensor | None
     find_index: Callable[[], SearchIndex | None]  # gives None where the search has to be exact
 
-    def among_all(self, x: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    def topk(self, x: Tensor, k: int) -> tuple[Tensor, Tensor]:
         if (index := self.find_index()) is None:
             return exact_topk(x, self.weight, self.bias, k)
-        active = index.select(x, index.count(k))
+        active = index.select(x, index.active_count(k))
         # Screening pays where few of many rows are wanted, and the samples share none.
-        pays = SCREENED * k <= active.size(1) and active.numel() <= len(self.weight)
+        pays = MIN_SCREENING_RATIO * k <= active.size(1) and active.numel() <= len(self.weight)
         if (
             pays
             and self._can_screen(x)
-            and (rounded := index.byte_rows(self.weight, active.numel()))
+            and (int8_weight := index.int8_weight(self.weight, active.numel()))
         ):
-            return screened_topk(x.contiguous(), self.weight, self.bias, rounded, active, k)
-        return _best(sparse_linear(x, self.weight, self.bias, active), active, k)
+            return screened_topk(x.contiguous(), self.weight, self.bias, int8_weight, active, k)
+        return _topk_among(sparse_linear(x, self.weight, self.bias, active), active, k)
 
     def _can_screen(self, x: Tensor) -> bool:
         layer = (self.weight,) if self.bias is None else (self.weight, self.bias)
         if torch.is_grad_enabled() and any(t.requires_grad for t in (x, *layer)):
             return False
-        plain = all(t.dtype == x.dtype == torch.float32 and t.is_contiguous() for t in layer)
-        return plain and native.serves(x) and not native.on_gpu(x)
+        float32 = all(t.dtype == x.dtype == torch.float32 and t.is_contiguous() for t in layer)
+        return float32 and native.serves(x) and not native.on_gpu(x)
 
-    def restricted(self, x: Tensor, k: int, restriction: Restriction) -> tuple[Tensor, Tensor]:
+    def restricted_topk(self, x: Tensor, k: int, restriction: Restriction) -> tuple[Tensor, Tensor]:
         weight, bias = self.weight, self.bias
         if not len(x):
             return exact_topk(x, weight, bias, k)
-        if (listed := restriction.candidates()) is not None:
-            listed = F.pad(listed, (0, max(k - listed.size(1), 0)), value=-1)
-            rows, active = listed.clamp(min=0), listed.expand(len(x), -1)
+        if (candidates := restriction.candidates()) is not None:
+            candidates = F.pad(candidates, (0, max(k - candidates.size(1), 0)), value=-1)
+            rows, active = candidates.clamp(min=0), candidates.expand(len(x), -1)
             if len(rows) == 1:
                 logits = F.linear(x, weight[rows[0]], None if bias is None else bias[rows[0]])
             else:
                 logits = sparse_linear(x, weight, bias, rows)
         elif (index := self.find_index()) and (
-            plan := restriction.for_hashing(can_mask=index.settings.scoring == "lookup")
+            plan := restriction.hashing_plan(can_mask=index.settings.scoring == "lookup")
         ):
-            # However many of its own barred classes a sample activates, enough others remain.
-            barred, extra = plan
-            active = index.select(x, index.count(index.count(k) + extra), barred)
+            # However many of its own excluded classes a sample activates, enough others remain.
+            excluded, extra = plan
+            active = index.select(x, index.active_count(index.active_count(k) + extra), excluded)
             logits = sparse_linear(x, weight, bias, active)
         else:
-            return exact_topk(x, weight, bias, k, restriction.apply_to_slice)
-        return _best(restriction.apply(logits, active), active, k)
+            return exact_topk(x, weight, bias, k, restriction.apply_to_chunk)
+        return _topk_among(restriction.apply(logits, active), active, k)

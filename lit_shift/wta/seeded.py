@@ -24,7 +24,10 @@ def _stream(seed: int, purpose: int, count: int) -> np.ndarray:
 
 
 def coordinates(seed: int, width: int, sections: int, window: int) -> Tensor:
-    """[sections, window]. Random permutations are cut into windows, so coverage is even."""
+    """[sections, window]: the features that each section compares.
+
+    They are cut from random permutations, so every feature is used about equally often.
+    """
     per_round = width // window
     rounds = -(-sections // per_round)
     keys = _stream(seed, _COORDINATES, rounds * width).reshape(rounds, width)
@@ -40,6 +43,6 @@ def class_order(seed: int, classes: int) -> tuple[int, int]:
     return multiplier % classes, offset
 
 
-def draws(seed: int, rank: int) -> int:
+def sampling_seed(seed: int, rank: int) -> int:
     """The seed of the first sample's draws, in the process with this rank."""
     return int(_stream(seed, _DRAWS, rank + 1)[rank]) >> 32

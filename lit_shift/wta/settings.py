@@ -7,12 +7,14 @@ from typing import Any
 
 from lit_shift._errors import InputError
 
-MOST_SECTIONS, MOST_BUCKETS = 1 << 16, 1 << 15
-WIDEST_WINDOW = {"lookup": 16, "votes": 128}
+MAX_CLASSES, MAX_SECTIONS, MAX_BUCKETS = 1 << 30, 1 << 16, 1 << 15
+MAX_WINDOW = {"lookup": 16, "votes": 128}
 
 
 @dataclass(frozen=True)
 class Settings:
+    """`WTAHashHead` describes each. Pickled heads refer to this class and its fields by name."""
+
     scoring: str
     num_hashes: int
     sections: int
@@ -28,26 +30,28 @@ class Settings:
     def buckets(self) -> int:
         return self.window**self.sections
 
-    def count(self, at_least: int, classes: int) -> int:
+    def active_count(self, at_least: int, classes: int) -> int:
         """How many classes are active in a call that needs so many."""
         return min(max(self.num_active or 0, at_least), classes)
 
 
 NAMES = tuple(field.name for field in dataclasses.fields(Settings))
-_SIZED = ("num_hashes", "sections", "window", "rehash_every")
+# `head.settings` has a value for each of these, and a user seldom gives them all.
+_ALWAYS_RESOLVED = ("num_hashes", "sections", "window", "rehash_every")
 
 
-def whole(name: str, value: Any, least: int, most: int | None = None, why: str = "") -> int:
+def check_int(name: str, value: Any, low: int, high: int | None = None, why: str = "") -> int:
+    """Returns `value` as an int from `low` to `high`. An error puts `why` after that range."""
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise InputError(f"{name} must be an integer, got {value!r}")
     number = operator.index(value)
-    if number < least or (most is not None and number > most):
-        span = f"at least {least}" if most is None else f"from {least} to {most}"
+    if number < low or (high is not None and number > high):
+        span = f"at least {low}" if high is None else f"from {low} to {high}"
         raise InputError(f"{name} must be {span}{why}, got {number}")
     return number
 
 
-def _flag(name: str, value: Any) -> bool:
+def _check_bool(name: str, value: Any) -> bool:
     if not isinstance(value, bool):
         raise InputError(f"{name} must be True or False, got {value!r}")
     return value
@@ -70,59 +74,63 @@ def _default_sampled(scoring: str, active: int | None) -> int | None:
     return active and (max(active // 2, 1) if scoring == "lookup" else 0)
 
 
-def with_changes(width: int, classes: int, given: dict[str, Any], changes: dict[str, Any]) -> dict:
-    """The given settings after these changes.
+def merge_settings(
+    width: int, classes: int, given: dict[str, Any], changes: dict[str, Any]
+) -> dict:
+    """The settings that the user has given, after these changes.
 
     A `num_sampled` that was chosen earlier, or came with a copy of a head's `settings`, must not
     stand in the way of a new `num_active` or `scoring`. If it does not fit them, it is dropped.
     """
     merged = {**given, **changes}
-    is_copy = all(changes.get(name) is not None for name in _SIZED)
+    is_copy = all(changes.get(name) is not None for name in _ALWAYS_RESOLVED)
     sampled = merged.get("num_sampled")
     if isinstance(sampled, int) and (is_copy or "num_sampled" not in changes):
-        rest = resolve(width, classes, {**merged, "num_sampled": None})
-        most = _most_sampled(rest.scoring, rest.num_active, classes)
-        if sampled > most or (is_copy and sampled == rest.num_sampled):
+        rest = resolve_settings(width, classes, {**merged, "num_sampled": None})
+        limit = _max_sampled(rest.scoring, rest.num_active, classes)
+        if sampled > limit or (is_copy and sampled == rest.num_sampled):
             merged["num_sampled"] = None
     return merged
 
 
-def _most_sampled(scoring: str, active: int | None, classes: int) -> int:
+def _max_sampled(scoring: str, active: int | None, classes: int) -> int:
     return (active or classes) if scoring == "lookup" else 0
 
 
-def resolve(width: int, classes: int, given: dict[str, Any]) -> Settings:
-    """A setting that is missing or None gets its default."""
+def resolve_settings(width: int, classes: int, given: dict[str, Any]) -> Settings:
+    """Checks the given settings, and fills in the default of each that is missing or None."""
     if unknown := sorted(set(given) - set(NAMES)):
         raise InputError(f"the head has no setting {unknown[0]!r}; it has {', '.join(NAMES)}")
     given = {name: value for name, value in given.items() if value is not None}
     scoring = given.get("scoring", "lookup")
-    if scoring not in WIDEST_WINDOW:
+    if scoring not in MAX_WINDOW:
         raise InputError(f"scoring must be 'lookup' or 'votes', got {scoring!r}")
     active = given.get("num_active", _default_active(width, classes))
-    active = None if active is None else whole("num_active", active, 1, classes)
+    active = None if active is None else check_int("num_active", active, 1, classes)
     sampled = given.get("num_sampled", _default_sampled(scoring, active))
     if sampled is not None:
         why = ", since num_active includes them" if scoring == "lookup" else " under votes"
-        sampled = whole("num_sampled", sampled, 0, _most_sampled(scoring, active, classes), why)
+        sampled = check_int("num_sampled", sampled, 0, _max_sampled(scoring, active, classes), why)
     hashes, sections, window = (256, 3, 8)
     if scoring == "lookup":
         hashes, sections, window = (_default_hashes(width, classes, active or 0), 1, 16)
-    widest = min(WIDEST_WINDOW[scoring], width)
+    max_window = min(MAX_WINDOW[scoring], width)
     why = f" for {scoring} scoring of {width} features"
     settings = Settings(
         scoring,
-        whole("num_hashes", given.get("num_hashes", hashes), 1),
-        whole("sections", given.get("sections", sections), 1, 15),
-        whole("window", given.get("window", min(window, width)), min(2, width), widest, why),
+        check_int("num_hashes", given.get("num_hashes", hashes), 1),
+        check_int("sections", given.get("sections", sections), 1, 15),
+        check_int(
+            "window", given.get("window", min(window, width)), min(2, width), max_window, why
+        ),
         active,
         sampled,
-        whole("rehash_every", given.get("rehash_every", 16), 1),
-        whole("seed", given.get("seed", 0), 0, 2**63 - 1),
-        _flag("exact_eval", given.get("exact_eval", True)),
-        _flag("exact_inference", given.get("exact_inference", False)),
+        check_int("rehash_every", given.get("rehash_every", 16), 1),
+        check_int("seed", given.get("seed", 0), 0, 2**63 - 1),
+        _check_bool("exact_eval", given.get("exact_eval", True)),
+        _check_bool("exact_inference", given.get("exact_inference", False)),
     )
-    whole("num_hashes * sections", settings.num_hashes * settings.sections, 1, MOST_SECTIONS)
+    check_int("num_hashes * sections", settings.num_hashes * settings.sections, 1, MAX_SECTIONS)
     if scoring == "votes":
-        whole("window ** sections, a table's buckets,", settings.buckets, 1, MOST_BUCKETS)
+        check_int("window ** sections, a table's buckets,", settings.buckets, 1, MAX_BUCKETS)
     return settings

@@ -12,10 +12,11 @@ from lit_shift.functional.row_grad import Factors
 from lit_shift.functional.sparse_sgd import Descent, sparse_sgd
 from lit_shift.wta.optimizer import HashedOptimizer, check_not_negative
 
-FEW_TENSORS = 4
+# On a GPU, `foreach` gives a head's long bias few blocks. It pays only for this many tensors.
+MIN_FOREACH_TENSORS = 5
 
 
-def _rule(group: dict[str, Any]) -> Descent:
+def _hyperparameters(group: dict[str, Any]) -> Descent:
     if group["dampening"] or group.get("maximize"):
         raise ValueError("HashedSGD has neither dampening nor maximize")
     return Descent(float(group["lr"]), *(group[name] for name in Descent._fields[1:]))
@@ -32,13 +33,18 @@ class HashedSGD(HashedOptimizer):
     Args:
         model: Searched for heads.
         lr: The learning rate.
-        momentum: As in SGD.
-        weight_decay: As in SGD.
-        nesterov: As in SGD.
+        momentum: The momentum factor.
+        weight_decay: The L2 penalty.
+        nesterov: Whether to use Nesterov momentum.
         params: Parameters or parameter groups; by default all of the model's.
         max_grad_norm: Clips the norm of all gradients together, without making the heads' dense.
         process_group: For data parallelism. The processes then exchange features and classes in
             place of the heads' dense gradients. Make the optimizer before wrapping `model` in DDP.
+
+    Raises:
+        TypeError: `model` is not a module.
+        ValueError: A number is negative, `nesterov` has no momentum, or there is a `process_group`
+            and `model` is already wrapped in DDP.
     """
 
     def __init__(
@@ -63,22 +69,21 @@ class HashedSGD(HashedOptimizer):
     def _update_rows(
         self, weight: Tensor, grad: Tensor | Factors, group: dict[str, Any], dirty: Tensor
     ) -> None:
-        rule, velocity = _rule(group), None
-        if rule.momentum:
+        hyper, momentum_buffer = _hyperparameters(group), None
+        if hyper.momentum:
             state = self.state[weight]
             if state.get("momentum_buffer") is None:
                 state["momentum_buffer"] = torch.zeros_like(weight)
-            velocity = state["momentum_buffer"].flatten(1)
-        sparse_sgd(grad, rule, weight.detach().flatten(1), velocity, dirty)
+            momentum_buffer = state["momentum_buffer"].flatten(1)
+        sparse_sgd(grad, hyper, weight.detach().flatten(1), momentum_buffer, dirty)
 
-    def _update_densely(self, grads: dict[Tensor, Any], group: dict[str, Any]) -> None:
-        rule = _rule(group)
-        buffers = [self.state[p].get("momentum_buffer") if rule.momentum else None for p in grads]
+    def _update_dense(self, grads: dict[Tensor, Any], group: dict[str, Any]) -> None:
+        hyper = _hyperparameters(group)
+        buffers = [self.state[p].get("momentum_buffer") if hyper.momentum else None for p in grads]
         sparse = any(grad.is_sparse for grad in grads.values())
-        options: dict[str, Any] = {"dampening": 0, "maximize": False, **rule._asdict()}
-        # On a GPU, `foreach` gives a head's long bias few blocks. It pays only for many tensors.
-        options["foreach"] = False if len(grads) <= FEW_TENSORS else None
+        options: dict[str, Any] = {"dampening": 0, "maximize": False, **hyper._asdict()}
+        options["foreach"] = False if len(grads) < MIN_FOREACH_TENSORS else None
         sgd(list(grads), list(grads.values()), buffers, sparse, **options)
-        if rule.momentum:
+        if hyper.momentum:
             for parameter, buffer in zip(grads, buffers, strict=True):
                 self.state[parameter]["momentum_buffer"] = buffer

@@ -1,5 +1,6 @@
 """Finds a model's classifier, and puts a hashed head in its place."""
 
+import copy
 import itertools
 import re
 import warnings
@@ -11,11 +12,11 @@ from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
 from lit_shift._errors import InputError
 from lit_shift.wta.head import ConvHead, WTAHashHead
-from lit_shift.wta.hugging_face import watch_labels
+from lit_shift.wta.hugging_face import route_labels_to_heads
 
-NAMES = {"classifier", "fc", "head", "heads", "last_linear", "lm_head", "score"}
-_PLAIN = (nn.Linear, TimmLinear, nn.Conv2d)
-# What PEFT, torchtune and hand-written wrappers call LoRA's factors.
+CLASSIFIER_NAMES = {"classifier", "fc", "head", "heads", "last_linear", "lm_head", "score"}
+_PLAIN_LAYERS = (nn.Linear, TimmLinear, nn.Conv2d)
+# What PEFT, torchtune and other wrappers call LoRA's factors.
 _LORA = re.compile(r"lora(_?[ab])?", re.IGNORECASE)
 _SUMMED = (
     "Hashed heads whose logits are added up train badly, because each activates other classes."
@@ -23,6 +24,7 @@ _SUMMED = (
 
 
 def _is_candidate(layer: nn.Module) -> bool:
+    """Whether a head could take its place: a `Linear`, or a plain 1×1 `Conv2d`."""
     if isinstance(layer, nn.Conv2d):
         geometry = (layer.kernel_size, layer.stride, layer.groups)
         return geometry == ((1, 1), (1, 1), 1) and layer.padding in ((0, 0), "same", "valid")
@@ -34,7 +36,7 @@ def _candidates(module: nn.Module) -> list[nn.Module]:
     return [layer for layer in module.modules() if _is_candidate(layer)]
 
 
-def _refuse_adapter(module: nn.Module) -> None:
+def _check_no_adapter(module: nn.Module) -> None:
     found = [name for name in (*module._modules, *module._parameters) if _LORA.fullmatch(name)]
     if (base := module._modules.get("base_layer")) is not None and _is_candidate(base):
         found.append("base_layer")  # in every adapter of PEFT's
@@ -46,8 +48,8 @@ def _refuse_adapter(module: nn.Module) -> None:
         )
 
 
-def _refuse_further(module: nn.Module, names: list[str]) -> None:
-    raise InputError(
+def _several_classifiers_error(module: nn.Module, names: list[str]) -> InputError:
+    return InputError(
         f"the model has several classifiers ({', '.join(names)}) in its {type(module).__name__}. "
         f"{_SUMMED} Build the model with one classifier; or, if each has a loss of its own, swap "
         "each by its `path`."
@@ -55,9 +57,9 @@ def _refuse_further(module: nn.Module, names: list[str]) -> None:
 
 
 def _last_layer(part: nn.Module) -> list[nn.Module]:
-    """Of a part known to be the classifier, unless other layers there make logits too."""
+    """The last candidate, if any, in a part that is known to be the model's classifier."""
     for module in part.modules():
-        _refuse_adapter(module)
+        _check_no_adapter(module)
     # PEFT keeps an unused `original_module` beside the copy that it trains.
     found = [
         (name, layer)
@@ -68,22 +70,24 @@ def _last_layer(part: nn.Module) -> list[nn.Module]:
         return []
     last_name, last = found[-1]
     parallel = isinstance(part, nn.ModuleList) or "head_dist" in last_name
-    further = [
+    others = [
         name
         for (name, layer), (_, following) in itertools.pairwise(found)
-        if _outputs(layer) == _outputs(last) and (parallel or _outputs(layer) != _inputs(following))
+        if _out_features(layer) == _out_features(last)
+        and (parallel or _out_features(layer) != _in_features(following))
     ]
-    if further:
-        _refuse_further(part, [*further, last_name])
+    if others:
+        raise _several_classifiers_error(part, [*others, last_name])
     return [last]
 
 
 def _declared_classifiers(module: nn.Module, parts: list[nn.Module]) -> list[nn.Module]:
+    """The layers to swap in a model that has declared these parts, and its auxiliary head."""
     found = [layer for part in parts for layer in _last_layer(part)]
     children = dict(module.named_children())
     # timm declares neither VOLO's token classifier, whose logits are added, nor Inception's.
     if found and "aux_head" in children and _candidates(children["aux_head"]):
-        _refuse_further(module, ["head", "aux_head"])
+        raise _several_classifiers_error(module, ["head", "aux_head"])
     if len(found) > 1 and getattr(module, "distilled_training", None) is False:
         warnings.warn(
             f"{type(module).__name__} averages its two classifiers. {_SUMMED} To train it, call "
@@ -92,11 +96,11 @@ def _declared_classifiers(module: nn.Module, parts: list[nn.Module]) -> list[nn.
         )
     if found and "AuxLogits" in children:
         lasts = _candidates(children["AuxLogits"])[-1:]
-        found += [last for last in lasts if _outputs(last) == _outputs(found[0])]
+        found += [last for last in lasts if _out_features(last) == _out_features(found[0])]
     return found
 
 
-def _declared(module: Any) -> list[nn.Module]:
+def _declared_parts(module: Any) -> list[nn.Module]:
     """The parts that a timm or Hugging Face model calls its classifier."""
     for method in ("get_classifier", "get_output_embeddings"):
         found = getattr(module, method, lambda: None)()
@@ -108,90 +112,108 @@ def _declared(module: Any) -> list[nn.Module]:
     return []
 
 
-def _classifiers(module: nn.Module) -> list[nn.Module]:
-    """Empty where it is not clear. Within a part known to be the classifier, the last layer is."""
+def _find_classifiers(module: nn.Module) -> list[nn.Module]:
+    """The layers of `module` that make its logits, or none where that is not clear."""
     if _is_candidate(module):
         return [module]
-    if declared := _declared(module):
+    if declared := _declared_parts(module):
         return _declared_classifiers(module, declared)
-    _refuse_adapter(module)
+    _check_no_adapter(module)
     children = {name: child for name, child in module.named_children() if _candidates(child)}
-    if named := [child for name, child in children.items() if name in NAMES]:
+    if named := [child for name, child in children.items() if name in CLASSIFIER_NAMES]:
         if len(named) > 1:
             return []
-        found = _classifiers(named[0]) or _last_layer(named[0])
+        found = _find_classifiers(named[0]) or _last_layer(named[0])
         auxiliary = [child for name, child in children.items() if name.lower().startswith("aux")]
         lasts = [_candidates(child)[-1] for child in auxiliary]
-        return found + [last for last in lasts if _outputs(last) == _outputs(found[0])]
+        return found + [last for last in lasts if _out_features(last) == _out_features(found[0])]
     if isinstance(module, nn.Sequential):
         # Normalisation may follow the classifier, but no layer with a matrix of its own.
         holders = [child for child in module if any(p.dim() > 1 for p in child.parameters())]
-        return _classifiers(holders[-1]) if holders else []
-    return _classifiers(*children.values()) if len(children) == 1 else []
+        return _find_classifiers(holders[-1]) if holders else []
+    return _find_classifiers(*children.values()) if len(children) == 1 else []
 
 
-def _outputs(layer: Any) -> int:
+def _out_features(layer: Any) -> int:
     return layer.out_channels if isinstance(layer, nn.Conv2d) else layer.out_features
 
 
-def _inputs(layer: Any) -> int:
+def _in_features(layer: Any) -> int:
     return layer.in_channels if isinstance(layer, nn.Conv2d) else layer.in_features
 
 
-def _listing(model: nn.Module) -> str:
+def _describe_candidates(model: nn.Module) -> str:
     found = [(name, layer) for name, layer in model.named_modules() if _is_candidate(layer)]
     if not found:
         return "It has no Linear and no 1×1 Conv2d."
-    lines = [f"\n  {name} ({_outputs(layer)} outputs)" for name, layer in found[-20:]]
+    lines = [f"\n  {name} ({_out_features(layer)} outputs)" for name, layer in found[-20:]]
     which = f"last 20 of {len(found)} " if len(found) > 20 else ""
     return f"Pass one of its {which}candidates as `path`:{''.join(lines)}"
 
 
 def _head_for(layer: Any, name: str, settings: dict[str, Any]) -> WTAHashHead:
     hooks = (layer._forward_hooks, layer._forward_pre_hooks, layer._backward_hooks)
-    if type(layer) not in _PLAIN or "forward" in vars(layer) or any(hooks):
+    if type(layer) not in _PLAIN_LAYERS or "forward" in vars(layer) or any(hooks):
         raise InputError(
             f"the classifier {name} ({type(layer).__name__}) is subclassed, parametrised, pruned, "
             "lazy or hooked, and a head would lose that. Swap the plain layer first."
         )
     kind = ConvHead if isinstance(layer, nn.Conv2d) else WTAHashHead
     head = kind.from_linear(layer, **settings)
-    head.runtime.warn_if_dense = True
+    head.dense_warning.enable()
     return head
 
 
 def swap_head(model: nn.Module, path: str | None = None, **settings: Any) -> nn.Module:
-    """Replaces the classifier with a `WTAHashHead` that has its very parameters; returns the model.
+    """Replaces a model's classifier with a `WTAHashHead` that shares its parameters.
 
-    Distillation and auxiliary heads are swapped with the main one. A head that is already there
-    takes the settings. A classifier in an adapter such as LoRA is refused, and so are several whose
-    logits the model adds up. After an error the model is as it was.
+    So ties, dtype, device and existing optimizers hold. Distillation and auxiliary heads are
+    swapped with the main one. A head that is already there takes the settings.
 
     Args:
         model: Changed in place, unless it is itself the layer.
         path: The layer's name in `model.named_modules()`, or that of a module which ends in it.
-        settings: The head's.
+        **settings: As for `WTAHashHead`.
+
+    Returns:
+        The model; or the head, if `model` was itself the layer.
+
+    Raises:
+        ValueError: The classifier cannot be found; or it is subclassed, hooked, in an adapter such
+            as LoRA, or one of several whose logits the model adds up; or a setting is wrong. The
+            model is then as it was.
+
+    Warns:
+        UserWarning: The model averages two classifiers. Later, once: the head is being trained
+            without ever having hashed.
     """
     try:
-        layers = _classifiers(model if path is None else model.get_submodule(path))
+        part = model if path is None else model.get_submodule(path)
     except AttributeError as error:
-        raise InputError(f"the model has no module {path!r}. {_listing(model)}") from error
+        raise InputError(
+            f"the model has no module {path!r}. {_describe_candidates(model)}"
+        ) from error
+    layers = _find_classifiers(part)
     if not layers:
         where = "the model" if path is None else repr(path)
-        raise InputError(f"cannot tell which layer of {where} is the classifier. {_listing(model)}")
-    places = [(n, m) for n, m in model.named_modules(remove_duplicate=False) if m in layers]
+        raise InputError(
+            f"cannot tell which layer of {where} is the classifier. {_describe_candidates(model)}"
+        )
+    occurrences = [(n, m) for n, m in model.named_modules(remove_duplicate=False) if m in layers]
     heads: dict[nn.Module, nn.Module] = {}
-    for name, layer in places:
+    for name, layer in occurrences:
         steps = name.split(".")
         for depth in range(len(steps)):
-            _refuse_adapter(model.get_submodule(".".join(steps[:depth])))
+            _check_no_adapter(model.get_submodule(".".join(steps[:depth])))
         if isinstance(layer, WTAHashHead):
-            type(layer).from_linear(layer, **{**layer._given, **settings})  # raises, or else fits
-        heads[layer] = layer if isinstance(layer, WTAHashHead) else _head_for(layer, name, settings)
-    for name, layer in places:
+            copy.copy(layer).configure(**settings)  # raises before anything has changed
+            heads[layer] = layer
+        else:
+            heads[layer] = _head_for(layer, name, settings)
+    for name, layer in occurrences:
         if isinstance(layer, WTAHashHead):
             layer.configure(**settings)
         elif name:
             model.set_submodule(name, heads[layer])
-    watch_labels(model)
+    route_labels_to_heads(model)
     return heads.get(model, model)

@@ -60,7 +60,7 @@ def test_one_callback_trains_hashed_and_logs(hashed_sgd, loader, tmp_path):
     assert log.names.count("lit_shift_kernels::wta_lookup") >= 63
     assert log.names.count("lit_shift_kernels::sparse_sgd") == 63 * hashed_sgd
     assert trainer.callback_metrics["accuracy"] > 0.97
-    assert module.fc.runtime.shown is None
+    assert module.fc.target_scope.targets is None
     events = EventAccumulator(logger.log_dir).Reload()
     recall, classes, staleness = (
         [e.value for e in events.Scalars(f"wta/{name}")]
@@ -103,10 +103,10 @@ def test_labels_come_from_a_function_of_the_batch():
 def test_it_warns_once_when_recall_drops(recwarn):
     monitor = HeadMonitor()
     for recall in (0.1, 0.2, 0.9, 1, 1, 0.8, 1):
-        monitor._follow_recall("fc", recall)
+        monitor._track_recall("fc", recall)
     assert not recwarn
     for recall in (0.5, 0.4, 0.3):
-        monitor._follow_recall("fc", recall)
+        monitor._track_recall("fc", recall)
     assert ["has dropped" in str(w.message) for w in recwarn] == [True]
 
 

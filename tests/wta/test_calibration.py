@@ -67,7 +67,7 @@ def test_inference_is_exact_where_that_is_faster_and_training_still_hashes(monke
 
         monkeypatch.setattr(head, "topk", topk)
 
-    monkeypatch.setattr(calibration, "TURNS", 3)
+    monkeypatch.setattr(calibration, "TIMING_ROUNDS", 3)
     layer, x, y = clustered()
     head = WTAHashHead.from_linear(layer, exact_eval=False)
     calls = [lambda: WTAHashHead.topk(head, x, 1), lambda: head.eval()(x)]

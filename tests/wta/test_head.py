@@ -85,8 +85,8 @@ def test_logits_are_finite_and_exact_where_active(scoring, leading):
 def test_with_every_class_active_loss_is_cross_entropy(
     mode, reduction, weighted, smoothing, lam, monkeypatch
 ):
-    monkeypatch.setattr(exact, "LOGITS", 1)
-    monkeypatch.setattr(exact, "NARROWEST", 16)
+    monkeypatch.setattr(exact, "CHUNK_LOGITS", 1)
+    monkeypatch.setattr(exact, "MIN_CHUNK_CLASSES", 16)
     head = WTAHashHead(17, 50, num_active=50, scoring="votes" if mode == "votes" else "lookup")
     head.train(mode != "eval")
     x, (a, b) = torch.randn(9, 17, requires_grad=True), torch.randint(50, (2, 9))
@@ -256,7 +256,7 @@ def test_staleness_is_bounded_in_training():
     head, ages = WTAHashHead(64, 300, num_active=8, rehash_every=3), []
     for step in range(5):
         head.loss(x, y)
-        ages.append(head.runtime.index.staleness(head.weight.detach()).item() > 0)
+        ages.append(head.indexes.training.staleness(head.weight.detach()).item() > 0)
         if step == 0:
             head.weight.data.copy_(new.weight)
     assert ages == [False, True, True, False, False]

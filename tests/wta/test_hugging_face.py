@@ -42,7 +42,7 @@ def hashed_call(model, *args, **kwargs):
     exact, favoured = F.linear(features, head.weight, head.bias), logits.grad < 0
     assert favoured.any() and head.samples_seen == seen + logits[..., 0].numel()
     torch.testing.assert_close(logits[favoured], exact[favoured])
-    assert head.runtime.shown is None and not head.runtime.labelled
+    assert head.target_scope.targets is None and not head.target_scope.in_model_loss
     assert not (head._forward_pre_hooks or head._forward_hooks)
 
 

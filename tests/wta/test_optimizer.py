@@ -131,7 +131,7 @@ def test_it_rehashes_the_touched_rows_alone(scoring):
     optimizer = HashedSGD(head, 10)
     head.loss(x, y).backward()
     optimizer.step()
-    index, weight = head.runtime.index, head.weight.detach()
+    index, weight = head.indexes.training, head.weight.detach()
     assert 4 <= index.dirty.sum() <= 16 and index.staleness(weight) > 0
     head.loss(x, y).backward()
     assert index.partial_rehashes == 1 and index.staleness(weight) == 0

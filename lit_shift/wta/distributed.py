@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from lit_shift.functional.row_grad import Factors, joined
 
-REFUSAL = (
+GRAD_READ_ERROR = (
     "with a process_group, {optimizer} averages the head's gradient in step(), so nothing may read "
     "it earlier. If this comes from backward(), DDP read it: give {optimizer} the very module that "
     "DDP wraps, before wrapping it, as in {optimizer}(model, params=head.parameters()). To clip, "
@@ -17,27 +17,27 @@ REFUSAL = (
 
 
 def withhold_from_ddp(model: nn.Module, weights: Iterable[Tensor]) -> None:
-    """Takes effect when `model` itself is wrapped later."""
-    chosen = set(weights)
-    names = [name for name, parameter in model.named_parameters() if parameter in chosen]
+    """Has DDP ignore these weights, if it later wraps `model` itself."""
+    withheld = set(weights)
+    names = [name for name, parameter in model.named_parameters() if parameter in withheld]
     # DDP looks for a parameter of the root module under ".name".
     names += [f".{name}" for name in names if "." not in name]
     before = getattr(model, "_ddp_params_and_buffers_to_ignore", [])
     model.__dict__["_ddp_params_and_buffers_to_ignore"] = [*before, *names]
 
 
-def _gathered(tensor: Tensor, group: dist.ProcessGroup) -> list[Tensor]:
+def _all_gather(tensor: Tensor, group: dist.ProcessGroup) -> list[Tensor]:
     parts = [torch.empty_like(tensor) for _ in range(group.size())]
     dist.all_gather(parts, tensor, group)
     return parts
 
 
-def averaged(
+def all_reduce_grad(
     grad: Tensor | Factors | None, weight: Tensor, group: dist.ProcessGroup
 ) -> Tensor | Factors | None:
-    """The same on every process, bit for bit. It is dense if any process's is."""
-    own = [*grad.grad.shape, 0] if isinstance(grad, Factors) else [0, 0, grad is not None]
-    sizes = _gathered(torch.tensor(own, device=weight.device), group)
+    """The mean over the processes, bit for bit the same on each. It is dense if any one's is."""
+    local_sizes = [*grad.grad.shape, 0] if isinstance(grad, Factors) else [0, 0, grad is not None]
+    sizes = _all_gather(torch.tensor(local_sizes, device=weight.device), group)
     batch, count, any_dense = torch.stack(sizes).amax(0).tolist()
     if any_dense:
         if isinstance(grad, Factors):
@@ -50,6 +50,6 @@ def averaged(
     if not isinstance(grad, Factors):
         x = weight.new_empty(0, weight.size(1), dtype=torch.float32)
         grad = Factors(x[:, :0], x, x[:, :0].long())
-    shares = Factors(grad.grad / group.size(), grad.x, grad.active).padded(batch, count)
-    everyone = zip(*(_gathered(tensor, group) for tensor in shares), strict=True)
-    return joined([Factors(*factors) for factors in everyone])
+    scaled = Factors(grad.grad / group.size(), grad.x, grad.active).padded(batch, count)
+    by_rank = zip(*(_all_gather(tensor, group) for tensor in scaled), strict=True)
+    return joined([Factors(*factors) for factors in by_rank])
