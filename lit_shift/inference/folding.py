@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from lit_shift._errors import InputError
 from lit_shift.models.addressnet import SlidingBlock
 from lit_shift.models.blocks import AddressBlock, Chain, Stem
-from lit_shift.models.fusion import is_stock
+from lit_shift.models.fusion import is_unmodified
 from lit_shift.models.layers import FeatureMapShift, Shift, ShiftConv2d
 from lit_shift.models.staged import StagedNet
 
@@ -79,7 +79,7 @@ class _Reader:
         if type(module) not in kinds:
             wanted = " or ".join(kind.__name__ for kind in kinds)
             self.refuse(module, f"it is a {type(module).__name__}, where {wanted} is expected")
-        if not is_stock(module, type(module)):
+        if not is_unmodified(module, type(module)):
             self.refuse(module, "it is hooked or pruned; remove that first")
         return module
 
@@ -127,7 +127,10 @@ class _Reader:
         self.stock(block.act1, nn.ReLU)
         self.stock(block.act2, nn.ReLU)
         self.stock(block.drop_path, DropPath, nn.Identity)
-        if (first.stride, second.stride) != (1, block.stride) or not block.has_stock_shortcut():
+        if (first.stride, second.stride) != (
+            1,
+            block.stride,
+        ) or not block.has_unmodified_shortcut():
             self.refuse(block, "its shortcut or a stride has been changed")
 
         mid, copy = len(first.weight), None

@@ -10,15 +10,15 @@ from torch import Tensor, nn
 
 from lit_shift.inference.folding import Block, Conv
 from lit_shift.inference.forking import ForkGuard
-from lit_shift.models.fusion import is_stock
+from lit_shift.models.fusion import is_unmodified
 from lit_shift.wta import WTAHashHead
 
 
 def _averages(head: Any) -> bool:
     """Whether the head is its classifier on each channel's mean."""
     return (
-        is_stock(head, ClassifierHead)
-        and all(is_stock(m, type(m)) for m in head.modules() if m is not head.fc)
+        is_unmodified(head, ClassifierHead)
+        and all(is_unmodified(m, type(m)) for m in head.modules() if m is not head.fc)
         and head.global_pool.pool_type == "avg"
         and isinstance(head.global_pool.flatten, nn.Flatten)
         and type(head.drop) is nn.Dropout
@@ -26,9 +26,9 @@ def _averages(head: Any) -> bool:
 
 
 def _is_dense(fc: Any) -> bool:
-    if is_stock(fc, WTAHashHead):
+    if is_unmodified(fc, WTAHashHead):
         return fc.evaluates_exactly
-    return is_stock(fc, nn.Linear)
+    return is_unmodified(fc, nn.Linear)
 
 
 class Head:
@@ -47,7 +47,7 @@ class Head:
         self.rest: nn.Module | None = None
         if self.averages and _is_dense(rest):
             self.classifier, self.width = (rest.weight.contiguous(), rest.bias), len(rest.weight)
-        elif not is_stock(rest, nn.Identity):
+        elif not is_unmodified(rest, nn.Identity):
             self.rest = rest
 
     def new_output(self, images: Tensor) -> Tensor:

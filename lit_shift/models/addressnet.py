@@ -1,7 +1,9 @@
 """AddressNet and Enhanced AddressNet.
 
-Paper: Shift-based Primitives for Efficient Convolutional Neural Networks. docs/models.md says how
-we read the points that it leaves open.
+Paper: Shift-based Primitives for Efficient Convolutional Neural Networks
+    Huasong Zhong, Xianggen Liu, Yihui He and Yuchun Ma, 2018. https://arxiv.org/abs/1809.08458
+
+docs/models.md says how we read the points that it leaves open.
 """
 
 from typing import Any
@@ -11,13 +13,13 @@ from torch import Tensor, nn
 
 from lit_shift.functional.moves import FOUR_WAYS
 from lit_shift.models.blocks import AddressBlock
-from lit_shift.models.configs import CIFAR100, IMAGENET, shipped
+from lit_shift.models.configs import CIFAR100, IMAGENET, bundled_weights
 from lit_shift.models.layers import ShiftConv2d
 from lit_shift.models.staged import Stage, StagedNet, create
 
 
 def shuffle_block(*shape: Any, **options: Any) -> nn.Module:
-    """The block with a channel shuffle, which has to copy, for its channel shift."""
+    """An `AddressBlock` with a channel shuffle, which has to copy, in place of channel shift."""
     block: Any = AddressBlock(*shape, **options)
     del options["drop_path"]
     block.shift, old = nn.ChannelShuffle(block.groups), block.conv2
@@ -27,7 +29,7 @@ def shuffle_block(*shape: Any, **options: Any) -> nn.Module:
 
 
 class SlidingBlock(nn.Module):
-    """Joins its branch to the newest channels of its input, and lets the older ones go.
+    """Concatenates its input and its branch, and keeps the last `out_channels` channels.
 
     The branch is half the width, or two thirds of it up to a width of 48.
     """
@@ -48,7 +50,10 @@ class SlidingBlock(nn.Module):
 
 default_cfgs = generate_default_cfgs(
     {
-        "addressnet_20.short_cifar100": {**CIFAR100, **shipped("addressnet_20.short_cifar100")},
+        "addressnet_20.short_cifar100": {
+            **CIFAR100,
+            **bundled_weights("addressnet_20.short_cifar100"),
+        },
         "addressnet_32.untrained": CIFAR100,
         "addressnet_44.untrained": CIFAR100,
         "enhanced_addressnet_20.untrained": CIFAR100,
@@ -65,18 +70,18 @@ default_cfgs = generate_default_cfgs(
 _ENHANCED = {"block": AddressBlock, "groups": 4, "directions": FOUR_WAYS}
 
 
-def _plain(depth: int) -> dict[str, Any]:
+def _addressnet_args(depth: int) -> dict[str, Any]:
     stages = [Stage(48, depth, 1), Stage(60, depth, 2), Stage(96, depth, 2)]
     directions = ("up", "down", "left", "right") * 3
     return {**_ENHANCED, "stages": stages, "stem_width": 36, "groups": 3, "directions": directions}
 
 
-def _enhanced(depth: int) -> dict[str, Any]:
+def _enhanced_args(depth: int) -> dict[str, Any]:
     stages = [Stage(48, depth, 1), Stage(96, depth, 2), Stage(192, depth, 2)]
     return {**_ENHANCED, "stages": stages, "stem_width": 16}
 
 
-def _enhanced_imagenet(*depths: int) -> dict[str, Any]:
+def _enhanced_imagenet_args(*depths: int) -> dict[str, Any]:
     rows = zip((96, 192, 384, 768), depths, (4, 3, 2, 2), (3, 2, 2, 2), strict=True)
     stages = [Stage(width, depth, 2, first, rest) for width, depth, first, rest in rows]
     return {**_ENHANCED, "stages": stages, "stem_width": 32, "stem_stride": 2}
@@ -84,52 +89,66 @@ def _enhanced_imagenet(*depths: int) -> dict[str, Any]:
 
 @register_model
 def addressnet_20(pretrained: bool = False, **kwargs: Any) -> StagedNet:
-    return create("addressnet_20", pretrained, _plain(3), **kwargs)
+    """AddressNet-20, for 32-pixel images."""
+    return create("addressnet_20", pretrained, _addressnet_args(3), **kwargs)
 
 
 @register_model
 def addressnet_32(pretrained: bool = False, **kwargs: Any) -> StagedNet:
-    return create("addressnet_32", pretrained, _plain(5), **kwargs)
+    """AddressNet-32, for 32-pixel images."""
+    return create("addressnet_32", pretrained, _addressnet_args(5), **kwargs)
 
 
 @register_model
 def addressnet_44(pretrained: bool = False, **kwargs: Any) -> StagedNet:
-    return create("addressnet_44", pretrained, _plain(7), **kwargs)
+    """AddressNet-44, for 32-pixel images."""
+    return create("addressnet_44", pretrained, _addressnet_args(7), **kwargs)
 
 
 @register_model
 def enhanced_addressnet_20(pretrained: bool = False, **kwargs: Any) -> StagedNet:
-    return create("enhanced_addressnet_20", pretrained, _enhanced(3), **kwargs)
+    """Enhanced AddressNet-20, for 32-pixel images."""
+    return create("enhanced_addressnet_20", pretrained, _enhanced_args(3), **kwargs)
 
 
 @register_model
 def enhanced_addressnet_32(pretrained: bool = False, **kwargs: Any) -> StagedNet:
-    return create("enhanced_addressnet_32", pretrained, _enhanced(5), **kwargs)
+    """Enhanced AddressNet-32, for 32-pixel images."""
+    return create("enhanced_addressnet_32", pretrained, _enhanced_args(5), **kwargs)
 
 
 @register_model
 def enhanced_addressnet_44(pretrained: bool = False, **kwargs: Any) -> StagedNet:
-    return create("enhanced_addressnet_44", pretrained, _enhanced(7), **kwargs)
+    """Enhanced AddressNet-44, for 32-pixel images."""
+    return create("enhanced_addressnet_44", pretrained, _enhanced_args(7), **kwargs)
 
 
 @register_model
 def enhanced_addressnet_a(pretrained: bool = False, **kwargs: Any) -> StagedNet:
-    return create("enhanced_addressnet_a", pretrained, _enhanced_imagenet(4, 5, 6, 4), **kwargs)
+    """Enhanced AddressNet-A, for ImageNet."""
+    return create(
+        "enhanced_addressnet_a", pretrained, _enhanced_imagenet_args(4, 5, 6, 4), **kwargs
+    )
 
 
 @register_model
 def enhanced_addressnet_b(pretrained: bool = False, **kwargs: Any) -> StagedNet:
-    return create("enhanced_addressnet_b", pretrained, _enhanced_imagenet(3, 4, 4, 3), **kwargs)
+    """Enhanced AddressNet-B, a shallower A."""
+    return create(
+        "enhanced_addressnet_b", pretrained, _enhanced_imagenet_args(3, 4, 4, 3), **kwargs
+    )
 
 
 @register_model
 def addressnet_32_shuffle(pretrained: bool = False, **kwargs: Any) -> StagedNet:
-    settings = {**_plain(5), "block": shuffle_block}
-    return create("addressnet_32_shuffle", pretrained, settings, **kwargs)
+    """The paper's ablation of AddressNet-32, with channel shuffle."""
+    model_args = {**_addressnet_args(5), "block": shuffle_block}
+    return create("addressnet_32_shuffle", pretrained, model_args, **kwargs)
 
 
 @register_model
 def enhanced_addressnet_20_concat(pretrained: bool = False, **kwargs: Any) -> StagedNet:
-    stages = [row._replace(first_expansion=4, expansion=4) for row in _enhanced(3)["stages"]]
-    settings = {**_enhanced(3), "block": SlidingBlock, "stages": stages}
-    return create("enhanced_addressnet_20_concat", pretrained, settings, **kwargs)
+    """The paper's ablation of Enhanced AddressNet-20, in which every shortcut concatenates."""
+    stages = [row._replace(first_expansion=4, expansion=4) for row in _enhanced_args(3)["stages"]]
+    model_args = {**_enhanced_args(3), "block": SlidingBlock, "stages": stages}
+    return create("enhanced_addressnet_20_concat", pretrained, model_args, **kwargs)

@@ -1,4 +1,11 @@
-"""Stem, block and chain. Each holds real layers, in running order, and fuses them if it can."""
+"""The stem, the address-shift block, and the sequence of blocks.
+
+Each holds real layers, in running order. Where `fusion.py` allows it, one native op stands in for
+them; otherwise they are called one by one, which is also the op's specification.
+
+Paper: Shift-based Primitives for Efficient Convolutional Neural Networks
+    Huasong Zhong, Xianggen Liu, Yihui He and Yuchun Ma, 2018. https://arxiv.org/abs/1809.08458
+"""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -14,7 +21,7 @@ from lit_shift.models import fusion
 from lit_shift.models.layers import Shift, check_widths
 
 
-def _count(shape: Sequence[int], stride: int) -> int:
+def _values_per_channel(shape: Sequence[int], stride: int) -> int:
     """The values per channel after a strided convolution."""
     return shape[0] * -(-shape[2] // stride) * -(-shape[3] // stride)
 
@@ -37,20 +44,22 @@ class Stem(nn.Module):
 
     def _can_fuse(self, x: Tensor) -> bool:
         return (
-            fusion.fusable_input(x)
-            and fusion.is_stock_conv(self.conv, 3, self.stride, 1, x)
+            fusion.is_fusable_input(x)
+            and fusion.is_fusable_conv(self.conv, 3, self.stride, 1, x)
             and x.size(1) == self.conv.in_channels
             and not x.requires_grad
-            and fusion.is_stock_norm(self.bn, self.conv, _count(x.shape, self.stride))
-            and fusion.is_stock(self.act, nn.ReLU)
+            and fusion.is_fusable_norm(
+                self.bn, self.conv, _values_per_channel(x.shape, self.stride)
+            )
+            and fusion.is_unmodified(self.act, nn.ReLU)
         )
 
     def _fused(self, x: Tensor) -> Tensor:
-        norm = (self.bn.weight, self.bn.bias, fusion.fixed_stats(self.bn))
+        norm = (self.bn.weight, self.bn.bias, fusion.running_stats(self.bn))
         out, stats, _ = stem_op(
-            fusion.operand(x), self.conv.weight, *norm, self.stride, self.bn.eps
+            fusion.to_kernel_dtype(x), self.conv.weight, *norm, self.stride, self.bn.eps
         )
-        fusion.track([(self.bn, stats, _count(x.shape, self.stride))])
+        fusion.update_running_stats([(self.bn, stats, _values_per_channel(x.shape, self.stride))])
         return out
 
 
@@ -59,6 +68,16 @@ class AddressBlock(nn.Module):
 
     At equal width the input is added. A wider block places the input, average-pooled if strided,
     before a branch that makes up the difference; stochastic depth never drops such a branch.
+
+    Args:
+        in_channels: Divisible by `groups`.
+        out_channels: At least as many, and more at stride 2.
+        expansion: The shifted map has this many times `in_channels`.
+        stride: 1 or 2, of the second convolution.
+        groups: Of both convolutions and of the channel shift.
+        directions: Of the address shift, one for each equal slice of channels.
+        drop_path: The probability with which a sample skips the branch.
+        **factory: `device` and `dtype`.
     """
 
     def __init__(
@@ -98,8 +117,8 @@ class AddressBlock(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         if not torch.jit.is_scripting():  # noqa: SIM102  (TorchScript skips only this exact form)
-            if fusion.fusable_input(x) and self.is_stock(x.shape, x):
-                return _fused([self], x)
+            if fusion.is_fusable_input(x) and self.can_fuse(x.shape, x):
+                return _fused_blocks([self], x)
         y = self.shift(self.act1(self.bn1(self.conv1(x))))
         y = self.drop_path(self.bn2(self.conv2(y)))
         x = self.shortcut(x)
@@ -109,42 +128,45 @@ class AddressBlock(nn.Module):
         channels = self.conv2.out_channels + (shape[1] if self.concat else 0)
         return [shape[0], channels, *(-(-size // self.stride) for size in shape[2:])]
 
-    def is_stock(self, shape: Sequence[int], x: Tensor) -> bool:
+    def can_fuse(self, shape: Sequence[int], x: Tensor) -> bool:
         """Whether the fused op does what the layers would, for an input like `x` of this shape."""
         return (
-            fusion.is_stock_conv(self.conv1, 1, 1, self.groups, x)
-            and fusion.is_stock_conv(self.conv2, 1, self.stride, self.groups, x)
+            fusion.is_fusable_conv(self.conv1, 1, 1, self.groups, x)
+            and fusion.is_fusable_conv(self.conv2, 1, self.stride, self.groups, x)
             and shape[1] == self.conv1.in_channels
-            and fusion.is_stock_norm(self.bn1, self.conv1, _count(shape, 1))
-            and fusion.is_stock_norm(self.bn2, self.conv2, _count(shape, self.stride))
-            and fusion.is_stock(self.act1, nn.ReLU)
-            and fusion.is_stock(self.act2, nn.ReLU)
-            and fusion.is_stock(self.shift, Shift)
-            and fusion.is_stock(self.drop_path, DropPath)
-            and self.has_stock_shortcut()
+            and fusion.is_fusable_norm(self.bn1, self.conv1, _values_per_channel(shape, 1))
+            and fusion.is_fusable_norm(
+                self.bn2, self.conv2, _values_per_channel(shape, self.stride)
+            )
+            and fusion.is_unmodified(self.act1, nn.ReLU)
+            and fusion.is_unmodified(self.act2, nn.ReLU)
+            and fusion.is_unmodified(self.shift, Shift)
+            and fusion.is_unmodified(self.drop_path, DropPath)
+            and self.has_unmodified_shortcut()
         )
 
-    def has_stock_shortcut(self) -> bool:
+    def has_unmodified_shortcut(self) -> bool:
         pool = self.shortcut
         if self.stride == 1:
-            return fusion.is_stock(pool, nn.Identity)
+            return fusion.is_unmodified(pool, nn.Identity)
         return (
-            fusion.is_stock(pool, nn.AvgPool2d)
+            fusion.is_unmodified(pool, nn.AvgPool2d)
             and (pool.kernel_size, pool.stride, pool.padding) == (3, 2, 1)
             and (pool.ceil_mode, pool.count_include_pad, pool.divisor_override)
             == (False, True, None)
         )
 
-    def mode(self) -> tuple:
+    def shared_settings(self) -> tuple:
         """What the blocks of one fused op must share."""
         norms = (self.bn1.training, self.bn2.training, self.bn1.eps, self.bn2.eps)
         return (self.shift.moves, self.groups, *norms)
 
 
-def _fused(blocks: Sequence[AddressBlock], x: Tensor) -> Tensor:
+def _fused_blocks(blocks: Sequence[AddressBlock], x: Tensor) -> Tensor:
+    """Runs consecutive blocks as one op, and updates their running statistics."""
     layers = [pair for b in blocks for pair in ((b.conv1, b.bn1), (b.conv2, b.bn2))]
     parameters = [p for conv, norm in layers for p in (conv.weight, norm.weight, norm.bias)]
-    given = [fusion.fixed_stats(norm) for _, norm in layers]
+    given = [fusion.running_stats(norm) for _, norm in layers]
     fixed = [stats for stats in given if stats is not None]
     keep = None
     if any(block.drop_path.training and block.drop_path.drop_prob > 0 for block in blocks):
@@ -154,23 +176,23 @@ def _fused(blocks: Sequence[AddressBlock], x: Tensor) -> Tensor:
         [block.shift.roll for block in blocks],
         [block.stride for block in blocks],
         [block.concat for block in blocks],
-        *blocks[0].mode(),
+        *blocks[0].shared_settings(),
     )
-    results = blocks_op(fusion.operand(x), parameters, fixed, keep, *settings)
-    measured = []
+    results = blocks_op(fusion.to_kernel_dtype(x), parameters, fixed, keep, *settings)
+    batch_stats = []
     for block, own in zip(blocks, split_results(results), strict=True):
-        measured.append((block.bn1, own.stats1, _count(x.shape, 1)))
-        measured.append((block.bn2, own.stats2, _count(x.shape, block.stride)))
+        batch_stats.append((block.bn1, own.stats1, _values_per_channel(x.shape, 1)))
+        batch_stats.append((block.bn2, own.stats2, _values_per_channel(x.shape, block.stride)))
         x = own.out
-    fusion.track(measured)
+    fusion.update_running_stats(batch_stats)
     return x
 
 
 class Chain(nn.Sequential):
     """Blocks, or chains of them, in sequence.
 
-    In training it runs them as one op, whose sweeps over memory each serve two neighbours. Without
-    gradients they run one by one, which frees each map as soon as it is used.
+    In training it runs them as one op, in which one pass over a feature map ends a block and starts
+    the next. Without gradients they run one by one, which frees each map as soon as it is used.
     """
 
     grad_checkpointing = False
@@ -181,27 +203,29 @@ class Chain(nn.Sequential):
                 return checkpoint_seq(list(self), input)
             blocks = self._fusable_blocks(input)
             if blocks:
-                return _fused(blocks, input)
+                return _fused_blocks(blocks, input)
         for module in self:
             input = module(input)
         return input
 
-    def _members(self) -> Iterator[nn.Module]:
+    def _flattened(self) -> Iterator[nn.Module]:
+        """The modules in running order, with unmodified inner chains opened."""
         for module in self:
-            if fusion.is_stock(module, Chain) and not module.grad_checkpointing:
-                yield from module._members()
+            if fusion.is_unmodified(module, Chain) and not module.grad_checkpointing:
+                yield from module._flattened()
             else:
                 yield module
 
     def _fusable_blocks(self, x: Tensor) -> list[AddressBlock]:
-        if not (fusion.fusable_input(x) and x.requires_grad and torch.is_grad_enabled()):
+        """All the blocks if one op can run them, or else none."""
+        if not (fusion.is_fusable_input(x) and x.requires_grad and torch.is_grad_enabled()):
             return []
         blocks: list[AddressBlock] = []
         shape: Sequence[int] = x.shape
-        for block in self._members():
-            if not (fusion.is_stock(block, AddressBlock) and block.is_stock(shape, x)):
+        for block in self._flattened():
+            if not (fusion.is_unmodified(block, AddressBlock) and block.can_fuse(shape, x)):
                 return []
-            if blocks and block.mode() != blocks[0].mode():
+            if blocks and block.shared_settings() != blocks[0].shared_settings():
                 return []
             blocks.append(block)
             shape = block.output_shape(shape)

@@ -19,5 +19,6 @@ IMAGENET = {
 }
 
 
-def shipped(tag: str) -> dict[str, str]:
+def bundled_weights(tag: str) -> dict[str, str]:
+    """The entry with which timm loads these weights from inside the package."""
     return {"file": str(Path(__file__).with_name("weights") / f"{tag}.safetensors")}

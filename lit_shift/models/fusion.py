@@ -1,7 +1,7 @@
 """Whether real layers may be bypassed by a fused op, and the bookkeeping that they would do.
 
-A fused op stands in for layers only while they are stock. Once one is hooked, pruned, replaced or
-reconfigured, its owner calls them one by one, so that the change has its effect.
+A fused op stands in for layers only while they are unmodified. Once one is hooked, pruned,
+replaced or reconfigured, its owner calls them one by one, so that the change has its effect.
 """
 
 from collections.abc import Sequence
@@ -17,8 +17,8 @@ from lit_shift.functional.batch_norm import converted
 Layer = TypeVar("Layer", bound=nn.Module)
 
 
-def fusable_input(x: Tensor) -> bool:
-    """Input that a layer would refuse, or that is empty, is left to the layers."""
+def is_fusable_input(x: Tensor) -> bool:
+    """Whether there are kernels for `x`, it is a batch of maps, and no global hook is set."""
     return (
         native.serves(x)
         and x.dim() == 4
@@ -30,14 +30,15 @@ def fusable_input(x: Tensor) -> bool:
     )
 
 
-def operand(x: Tensor) -> Tensor:
+def to_kernel_dtype(x: Tensor) -> Tensor:
     """The input in the type that the kernels work in: on a GPU, that of autocast."""
     kind = x.device.type
     wanted = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else x.dtype
     return x.to(native.working_type(x, wanted))
 
 
-def is_stock(layer: nn.Module, kind: type[Layer]) -> TypeGuard[Layer]:
+def is_unmodified(layer: nn.Module, kind: type[Layer]) -> TypeGuard[Layer]:
+    """Whether the layer has exactly this class, no hooks, and the class's own `forward`."""
     return type(layer) is kind and not (
         layer._forward_hooks
         or layer._forward_pre_hooks
@@ -47,7 +48,7 @@ def is_stock(layer: nn.Module, kind: type[Layer]) -> TypeGuard[Layer]:
     )
 
 
-def _fits(weight: Tensor, x: Tensor) -> bool:
+def _accepts_input(weight: Tensor, x: Tensor) -> bool:
     """Whether the kernels take the weight's type, and its layer would take `x`."""
     return (
         weight.device == x.device
@@ -56,22 +57,25 @@ def _fits(weight: Tensor, x: Tensor) -> bool:
     )
 
 
-def is_stock_conv(conv: nn.Conv2d, size: int, stride: int, groups: int, x: Tensor) -> bool:
-    """`x` has the type and the device of the input."""
+def is_fusable_conv(conv: nn.Conv2d, size: int, stride: int, groups: int, x: Tensor) -> bool:
+    """Whether it is unmodified, has no bias and this geometry, and takes a tensor like `x`."""
     return (
-        is_stock(conv, nn.Conv2d)
+        is_unmodified(conv, nn.Conv2d)
         and conv.bias is None
-        and _fits(conv.weight, x)
+        and _accepts_input(conv.weight, x)
         and (conv.kernel_size, conv.stride, conv.groups) == ((size, size), (stride, stride), groups)
         and (conv.padding, conv.dilation) == ((size // 2, size // 2), (1, 1))
         and conv.padding_mode == "zeros"
     )
 
 
-def is_stock_norm(norm: nn.BatchNorm2d, conv: nn.Conv2d, count: int) -> bool:
-    """`count` is the number of values per channel; training on one is the layer's error."""
+def is_fusable_norm(norm: nn.BatchNorm2d, conv: nn.Conv2d, count: int) -> bool:
+    """Whether it is unmodified, affine, and tracks statistics, in a dtype that suits `conv`.
+
+    `count` is the number of values per channel. Training on just one is left to the layer's error.
+    """
     return (
-        is_stock(norm, nn.BatchNorm2d)
+        is_unmodified(norm, nn.BatchNorm2d)
         and norm.weight is not None
         and norm.bias is not None
         and norm.weight.dtype in (torch.float32, conv.weight.dtype)
@@ -82,7 +86,8 @@ def is_stock_norm(norm: nn.BatchNorm2d, conv: nn.Conv2d, count: int) -> bool:
     )
 
 
-def fixed_stats(norm: nn.BatchNorm2d) -> Tensor | None:
+def running_stats(norm: nn.BatchNorm2d) -> Tensor | None:
+    """[2, channels]: the running mean and variance, or None where the batch's are used."""
     if norm.training:
         return None
     assert norm.running_mean is not None
@@ -90,23 +95,26 @@ def fixed_stats(norm: nn.BatchNorm2d) -> Tensor | None:
     return torch.stack([norm.running_mean, norm.running_var])
 
 
-def track(measured: Sequence[tuple[Any, Tensor, int]]) -> None:
-    """Updates running statistics as each (layer, its stats, values per channel) would by itself."""
+def update_running_stats(batch_stats: Sequence[tuple[Any, Tensor, int]]) -> None:
+    """Does for all layers at once what each `BatchNorm2d` does in training.
+
+    An item is the layer, the batch's mean and biased variance, and the values per channel.
+    """
     rows: list[tuple] = []
-    for norm, stats, count in measured:
+    for norm, stats, count in batch_stats:
         if norm.training:
-            kept = (norm.num_batches_tracked, norm.running_mean, norm.running_var)
-            rows.append((*kept, *stats.unbind(), count / (count - 1), norm.momentum))
+            buffers = (norm.num_batches_tracked, norm.running_mean, norm.running_var)
+            rows.append((*buffers, *stats.unbind(), count / (count - 1), norm.momentum))
     if not rows:
         return
-    batches, means, variances, new_means, biased, factors, rates = map(
+    batches, means, variances, new_means, biased, corrections, momenta = map(
         list, zip(*rows, strict=True)
     )
     torch._foreach_add_(batches, 1)
-    running, new = means + variances, [*new_means, *torch._foreach_mul(biased, factors)]
+    running, new = means + variances, [*new_means, *torch._foreach_mul(biased, corrections)]
     new = converted(new, [old.dtype for old in running])
-    if rates[0] is not None and rates == rates[:1] * len(rates):
-        torch._foreach_lerp_(running, new, rates[0])
+    if momenta[0] is not None and momenta == momenta[:1] * len(momenta):
+        torch._foreach_lerp_(running, new, momenta[0])
     else:
-        for old, value, rate, seen in zip(running, new, rates * 2, batches * 2, strict=True):
-            old.lerp_(value, 1 / seen if rate is None else rate)
+        for old, value, momentum, seen in zip(running, new, momenta * 2, batches * 2, strict=True):
+            old.lerp_(value, 1 / seen if momentum is None else momentum)

@@ -1,4 +1,8 @@
-"""The shifts as layers."""
+"""The shifts as layers. docs/shifts.md defines them.
+
+Paper: Shift-based Primitives for Efficient Convolutional Neural Networks
+    Huasong Zhong, Xianggen Liu, Yihui He and Yuchun Ma, 2018. https://arxiv.org/abs/1809.08458
+"""
 
 from collections.abc import Sequence
 
@@ -26,7 +30,11 @@ def check_widths(groups: int, **widths: int) -> None:
 
 
 class Shift(nn.Module):
-    """Channel shift and then address shift, in plain PyTorch, for a block's layer-by-layer path."""
+    """Channel shift and then address shift, in plain PyTorch, for a block's layer-by-layer path.
+
+    `roll` is the channel shift, in channels. `moves` has two steps, vertical and horizontal, for
+    each slice of channels.
+    """
 
     def __init__(self, channels: int, groups: int, directions: Sequence[str]) -> None:
         super().__init__()
@@ -65,6 +73,12 @@ class ShiftConv2d(nn.Conv2d):
         directions: One for each equal slice of channels, or None for no address shift.
         channel_shift: False leaves the channels in place. With one group they always stay.
         bias: Whether to add a learned bias.
+        device: Of the parameters.
+        dtype: Of the parameters.
+
+    Raises:
+        ValueError: A width is not divisible as above, a direction is unknown, or `stride` is not
+            one positive integer.
     """
 
     def __init__(
@@ -97,7 +111,18 @@ class ShiftConv2d(nn.Conv2d):
         self.roll = roll_for(groups, in_channels) if channel_shift and groups > 1 else 0
 
     def forward(self, input: Tensor, shortcut: Tensor | None = None) -> Tensor:
-        """With `shortcut`, returns `cat([shortcut, output], 1)`, writing the output in place."""
+        """Shifts and convolves.
+
+        Args:
+            input: [batch, in_channels, height, width].
+            shortcut: A map of the output's size. The convolution then writes next to a copy of it.
+
+        Returns:
+            The output, or `torch.cat([shortcut, output], 1)`.
+
+        Raises:
+            ValueError: A shape does not fit.
+        """
         return shift_conv(
             input,
             self.weight,

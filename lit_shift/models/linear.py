@@ -57,6 +57,7 @@ default_cfgs = generate_default_cfgs(
 
 @register_model
 def softmax_layer(pretrained: bool = False, **kwargs: Any) -> SoftmaxLayer:
+    """A linear classifier alone, for fixed features."""
     if kwargs.get("features_only"):
         raise ValueError("softmax_layer is a classifier alone, so features_only must be False")
     return build_model_with_cfg(

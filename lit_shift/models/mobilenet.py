@@ -1,5 +1,10 @@
 """MobileNet-32, and Address-MobileNet, in which address shift replaces the depthwise layers.
 
+Paper: MobileNets: Efficient Convolutional Neural Networks for Mobile Vision Applications
+    Andrew G. Howard et al., 2017. https://arxiv.org/abs/1704.04861
+These variants: Shift-based Primitives for Efficient Convolutional Neural Networks
+    Huasong Zhong, Xianggen Liu, Yihui He and Yuchun Ma, 2018. https://arxiv.org/abs/1809.08458
+
 Neither has a shortcut, so stochastic depth drops nothing.
 """
 
@@ -16,43 +21,57 @@ from lit_shift.models.staged import Stage, StagedNet, create
 
 
 def separable_block(
-    in_channels: int, out_channels: int, _: int, stride: int, drop_path: float, **factory: Any
+    in_channels: int,
+    out_channels: int,
+    expansion: int,
+    stride: int,
+    drop_path: float,
+    **factory: Any,
 ) -> nn.Module:
+    """MobileNet's depthwise 3×3 and pointwise 1×1, each with batch-norm and ReLU."""
     options: dict[str, Any] = {"stride": stride, "noskip": True, "pw_act": True, **factory}
     return DepthwiseSeparableConv(in_channels, out_channels, **options)
 
 
 def address_block(
-    in_channels: int, out_channels: int, _: int, stride: int, drop_path: float, **factory: Any
+    in_channels: int,
+    out_channels: int,
+    expansion: int,
+    stride: int,
+    drop_path: float,
+    **factory: Any,
 ) -> nn.Module:
+    """Address shift and a 1×1 convolution, batch-norm, ReLU."""
     conv = ShiftConv2d(in_channels, out_channels, stride=stride, bias=False, **factory)
     norm = nn.BatchNorm2d(out_channels, **factory)
     return nn.Sequential(OrderedDict(conv=conv, bn=norm, act=nn.ReLU(inplace=True)))
 
 
-def _at(size: int) -> dict[str, Any]:
+def _imagenet_cfg(size: int) -> dict[str, Any]:
     return {**IMAGENET, "input_size": (3, size, size), "pool_size": (size // 16, size // 16)}
 
 
 default_cfgs = generate_default_cfgs(
     {
         "mobilenet_cifar_32.untrained": CIFAR100,
-        "address_mobilenet_025.untrained_r224": _at(224),
-        "address_mobilenet_025.untrained_r192": _at(192),
-        "address_mobilenet_025.untrained_r160": _at(160),
+        "address_mobilenet_025.untrained_r224": _imagenet_cfg(224),
+        "address_mobilenet_025.untrained_r192": _imagenet_cfg(192),
+        "address_mobilenet_025.untrained_r160": _imagenet_cfg(160),
     }
 )
 
 
 @register_model
 def mobilenet_cifar_32(pretrained: bool = False, **kwargs: Any) -> StagedNet:
+    """MobileNet-32, a baseline for 32-pixel images."""
     stages = [Stage(56, 5, 1), Stage(112, 5, 2), Stage(224, 5, 2)]
-    settings = {"block": separable_block, "stages": stages, "stem_width": 48}
-    return create("mobilenet_cifar_32", pretrained, settings, **kwargs)
+    model_args = {"block": separable_block, "stages": stages, "stem_width": 48}
+    return create("mobilenet_cifar_32", pretrained, model_args, **kwargs)
 
 
 @register_model
 def address_mobilenet_025(pretrained: bool = False, **kwargs: Any) -> StagedNet:
+    """Address-MobileNet at a quarter of the width, for ImageNet."""
     stages = [Stage(16, 1, 1), Stage(32, 2, 2), Stage(64, 2, 2), Stage(128, 6, 2)]
-    settings = {"block": address_block, "stages": stages, "stem_width": 16, "stem_stride": 2}
-    return create("address_mobilenet_025", pretrained, settings, **kwargs)
+    model_args = {"block": address_block, "stages": stages, "stem_width": 16, "stem_stride": 2}
+    return create("address_mobilenet_025", pretrained, model_args, **kwargs)

@@ -1,6 +1,10 @@
-"""ShiftResNet, and the four networks on which the paper compares its shift with address shift.
+"""ShiftResNet, and four networks that compare its feature-map shift with address shift.
 
-ShiftResNet is from Shift: A Zero FLOP, Zero Parameter Alternative to Spatial Convolutions.
+Paper: Shift: A Zero FLOP, Zero Parameter Alternative to Spatial Convolutions
+    Bichen Wu, Alvin Wan, Xiangyu Yue, Peter Jin, Sicheng Zhao, Noah Golmant, Amir Gholaminejad,
+    Joseph Gonzalez and Kurt Keutzer, 2017. https://arxiv.org/abs/1711.08141
+The comparison: Shift-based Primitives for Efficient Convolutional Neural Networks
+    Huasong Zhong, Xianggen Liu, Yihui He and Yuchun Ma, 2018. https://arxiv.org/abs/1809.08458
 """
 
 from collections.abc import Callable, Sequence
@@ -18,7 +22,7 @@ from lit_shift.models.staged import Stage, StagedNet, create
 
 
 def padded_block(*shape: Any, **options: Any) -> nn.Module:
-    """An `AddressBlock` with feature-map shift for its address shift."""
+    """An `AddressBlock` with zero-padded feature-map shift in place of address shift."""
     block: Any = AddressBlock(*shape, **options)
     block.shift = FeatureMapShift(block.conv1.out_channels, options["directions"])
     return block
@@ -71,7 +75,7 @@ default_cfgs = generate_default_cfgs(
 )
 
 
-def _compared(block: Callable[..., nn.Module], directions: Sequence[str]) -> dict[str, Any]:
+def _comparison_args(block: Callable[..., nn.Module], directions: Sequence[str]) -> dict[str, Any]:
     stages = [Stage(16, 5, 1), Stage(32, 5, 2), Stage(64, 5, 2)]
     return {
         "block": block,
@@ -82,41 +86,56 @@ def _compared(block: Callable[..., nn.Module], directions: Sequence[str]) -> dic
     }
 
 
-def _original(depth: int) -> dict[str, Any]:
+def _shiftresnet_args(depth: int) -> dict[str, Any]:
     stages = [Stage(width, depth, stride, 6, 6) for width, stride in ((16, 1), (32, 2), (64, 2))]
     return {"block": ShiftBlock, "stages": stages, "stem_width": 16}
 
 
 @register_model
 def addressresnet_32_four(pretrained: bool = False, **kwargs: Any) -> StagedNet:
-    return create("addressresnet_32_four", pretrained, _compared(AddressBlock, FOUR_WAYS), **kwargs)
+    """The comparison's network with address shift in four directions."""
+    return create(
+        "addressresnet_32_four", pretrained, _comparison_args(AddressBlock, FOUR_WAYS), **kwargs
+    )
 
 
 @register_model
 def addressresnet_32_nine(pretrained: bool = False, **kwargs: Any) -> StagedNet:
-    return create("addressresnet_32_nine", pretrained, _compared(AddressBlock, NINE_WAYS), **kwargs)
+    """The comparison's network with address shift in nine directions."""
+    return create(
+        "addressresnet_32_nine", pretrained, _comparison_args(AddressBlock, NINE_WAYS), **kwargs
+    )
 
 
 @register_model
 def shiftresnet_32_four(pretrained: bool = False, **kwargs: Any) -> StagedNet:
-    return create("shiftresnet_32_four", pretrained, _compared(padded_block, FOUR_WAYS), **kwargs)
+    """The comparison's network with feature-map shift in four directions."""
+    return create(
+        "shiftresnet_32_four", pretrained, _comparison_args(padded_block, FOUR_WAYS), **kwargs
+    )
 
 
 @register_model
 def shiftresnet_32_nine(pretrained: bool = False, **kwargs: Any) -> StagedNet:
-    return create("shiftresnet_32_nine", pretrained, _compared(padded_block, NINE_WAYS), **kwargs)
+    """The comparison's network with feature-map shift in nine directions."""
+    return create(
+        "shiftresnet_32_nine", pretrained, _comparison_args(padded_block, NINE_WAYS), **kwargs
+    )
 
 
 @register_model
 def shiftresnet_20(pretrained: bool = False, **kwargs: Any) -> StagedNet:
-    return create("shiftresnet_20", pretrained, _original(3), **kwargs)
+    """ShiftResNet-20, with an expansion of 6."""
+    return create("shiftresnet_20", pretrained, _shiftresnet_args(3), **kwargs)
 
 
 @register_model
 def shiftresnet_56(pretrained: bool = False, **kwargs: Any) -> StagedNet:
-    return create("shiftresnet_56", pretrained, _original(9), **kwargs)
+    """ShiftResNet-56, with an expansion of 6."""
+    return create("shiftresnet_56", pretrained, _shiftresnet_args(9), **kwargs)
 
 
 @register_model
 def shiftresnet_110(pretrained: bool = False, **kwargs: Any) -> StagedNet:
-    return create("shiftresnet_110", pretrained, _original(18), **kwargs)
+    """ShiftResNet-110, with an expansion of 6."""
+    return create("shiftresnet_110", pretrained, _shiftresnet_args(18), **kwargs)

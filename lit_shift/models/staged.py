@@ -32,8 +32,16 @@ class StagedNet(nn.Module):
         stages: Rows of (width, depth, stride, first block's expansion, other blocks' expansion).
         stem_width: Channels of the 3×3 stem.
         stem_stride: Its stride.
+        in_chans: Channels of the images.
+        num_classes: The number of logits. With 0, the model returns its pooled features.
+        global_pool: Any of timm's, such as `avg`; or "" for none.
         drop_rate: Dropout before the classifier.
         drop_path_rate: Stochastic depth of the last block; it rises linearly from zero.
+        device: Of the parameters.
+        dtype: Of the parameters.
+
+    Raises:
+        ValueError: A stage is empty, or its widths or stride do not suit its block.
     """
 
     def __init__(
@@ -163,12 +171,16 @@ class StagedNet(nn.Module):
         return self.forward_head(self.forward_features(x))
 
 
-def create(name: str, pretrained: bool, settings: dict[str, Any], **kwargs: Any) -> StagedNet:
-    """`settings` are StagedNet's, and those of its `block`; `kwargs` override them."""
-    settings = {**settings, **kwargs}
-    options = {key: settings.pop(key) for key in ("groups", "directions") if key in settings}
-    settings["block"], stages = partial(settings["block"], **options), settings["stages"]
+def create(name: str, pretrained: bool, model_args: dict[str, Any], **kwargs: Any) -> StagedNet:
+    """Builds a registered model through timm, which loads its weights and wraps it for features.
+
+    `model_args` are `StagedNet`'s arguments, and its block's `groups` and `directions`. `kwargs`
+    are the user's, and override them.
+    """
+    model_args = {**model_args, **kwargs}
+    block_args = {key: model_args.pop(key) for key in ("groups", "directions") if key in model_args}
+    model_args["block"], stages = partial(model_args["block"], **block_args), model_args["stages"]
     levels = len(stages) + (bool(stages) and Stage(*stages[0]).stride > 1)
     features = {"out_indices": tuple(range(levels)), "flatten_sequential": True}
-    features |= settings.pop("feature_cfg", {})
-    return build_model_with_cfg(StagedNet, name, pretrained, feature_cfg=features, **settings)
+    features |= model_args.pop("feature_cfg", {})
+    return build_model_with_cfg(StagedNet, name, pretrained, feature_cfg=features, **model_args)
