@@ -9,7 +9,7 @@ TOOLKIT := $(VENV)/.cuda-home
 WITH_TOOLKIT := CUDA_HOME="$$(cat $(TOOLKIT))"
 endif
 
-.PHONY: demo test test-packages
+.PHONY: demo docs test test-packages
 .DELETE_ON_ERROR:
 # Neither apt nor pip can run twice at once.
 .NOTPARALLEL:
@@ -23,6 +23,9 @@ test: $(VENV)/.installed-dev $(TOOLKIT)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(WITH_TOOLKIT) OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+
+docs: $(VENV)/.installed-dev
+	$(BIN)/python scripts/api_reference.py
 
 # Not python: an environment whose creation failed has that already.
 $(BIN)/pip:
