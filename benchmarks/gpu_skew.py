@@ -13,7 +13,7 @@ from torch import Tensor
 
 from benchmarks import devices, harness
 from lit_shift.functional.row_grad import Factors
-from lit_shift.functional.sparse_sgd import Descent, sparse_sgd
+from lit_shift.functional.sparse_sgd import SgdOptions, sparse_sgd
 
 WIDTH, UPDATES = 512, 10
 SHAPES = ((512, 256), (8192, 64))  # the batch, and each sample's active classes
@@ -34,15 +34,15 @@ def update_times(
     classes: int, batch: int, count: int, device: str, rounds: int
 ) -> dict[str, list[float]]:
     """Milliseconds for SGD with momentum from the gradient's factors, their sort included."""
-    weight, velocity = torch.zeros(2, classes, WIDTH, device=device)
+    weight, momentum_buffer = torch.zeros(2, classes, WIDTH, device=device)
     grad, x = torch.randn(batch, count, device=device), torch.randn(batch, WIDTH, device=device)
     dirty = torch.zeros(classes, dtype=torch.bool, device=device)
 
     def runner(active: Tensor) -> Callable[[], None]:
         def updates() -> None:
             for _ in range(UPDATES):
-                rule = Descent(0.1, 0.9, 0, False)
-                sparse_sgd(Factors(grad, x, active), rule, weight, velocity, dirty)
+                options = SgdOptions(0.1, 0.9, 0, False)
+                sparse_sgd(Factors(grad, x, active), options, weight, momentum_buffer, dirty)
 
         run = devices.GraphPool().capture(updates) if device == "cuda" else updates
 

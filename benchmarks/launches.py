@@ -53,8 +53,8 @@ def selection(_: torch.dtype) -> Step:
     """The head's choice of classes: with sampling, as in training, and without, as in `topk`."""
     classes, x = 1_000_000, torch.zeros(256, 512)
     hasher = wta_hash.lookup_hasher(torch.zeros(128, 16, dtype=torch.int32))
-    choice = wta_select.Choice(classes, 256, None, (1, 0, 0))
-    given = (x, hasher, hasher.room_for_codes(classes), torch.zeros(2, classes), choice)
+    selection = wta_select.Selection(classes, 256, None, 1, 0, 0)
+    given = (x, hasher, hasher.allocate_codes(classes), torch.zeros(2, classes), selection)
 
     def step() -> None:
         wta_sample.sample_by_lookup(*given, wta_sample.Sampling(128, 32e-6, torch.tensor(0)))

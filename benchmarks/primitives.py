@@ -15,8 +15,8 @@ import torch.nn.functional as F
 from benchmarks import devices, harness, runtimes
 from lit_shift import ShiftConv2d, optimize_for_inference
 from lit_shift.functional.moves import FOUR_WAYS
+from lit_shift.inference.cpu_program import ChannelRange, CpuPlanner
 from lit_shift.inference.folding import Block, fold, shifted
-from lit_shift.inference.program import Map, Planner
 from lit_shift.models.layers import FeatureMapShift
 
 # Part: (the baseline, ours, the paper's ratio)
@@ -39,15 +39,15 @@ TABLE_6 = {
 PARTS = ["operations", "networks", "table6"]
 
 
-class CopyingPlanner(Planner):
+class CopyingPlanner(CpuPlanner):
     """Copies each joined map once more, as concatenation without shortcut shift does."""
 
-    def block(self, x: Map, block: Block) -> Map:
+    def block(self, x: ChannelRange, block: Block) -> ChannelRange:
         joined = super().block(x, block)
         if joined.region != x.region:
             return joined
-        out = Map(int(not x.region), 0, joined.channels)
-        self.copy(joined, shifted(out.channels, [0, 0]), out, block.second.groups)
+        out = ChannelRange(int(not x.region), 0, joined.channels)
+        self.copy(joined, shifted(out.channels, [0, 0]), out, block.conv2.groups)
         return out
 
 
@@ -84,11 +84,11 @@ def operations(device: str, rounds: int) -> dict[str, Any]:
     }
 
 
-def optimized(name: str, device: str, planner: Planner | None = None) -> runtimes.Side:
+def optimized(name: str, device: str, planner: CpuPlanner | None = None) -> runtimes.Side:
     model, x = (each.to(device) for each in runtimes.realistic(name))
     fast: Any = optimize_for_inference(model)
     if planner:
-        fast.program = planner.plan(*fold(model))
+        fast.program = planner.plan(fold(model))
     runtimes.errors({name: partial(fast, x)}, runtimes.eager(model, x)())
     return partial(fast, x)
 
@@ -100,7 +100,11 @@ def networks(device: str, rounds: int) -> dict[str, Any]:
     }
     if device == "cpu":  # a GPU's blocks copy their shortcut
         name = "enhanced_addressnet_20_concat"
-        pairs["cat"] = optimized(name, device, CopyingPlanner(1)), optimized(name, device), None
+        pairs["cat"] = (
+            optimized(name, device, CopyingPlanner(bfloat16=False)),
+            optimized(name, device),
+            None,
+        )
     return {
         f"{part}, network": {**duel(baseline, ours, device, rounds), "paper": paper}
         for part, (baseline, ours, paper) in pairs.items()

@@ -2,17 +2,19 @@
 // these ops, and tensors.h says what must be defined before this file.
 #pragma once
 
+#include "encoding.h"
+
 namespace lit_shift {
 namespace {
 
 // A feature map whose sizes define the call.
 template <class T>
-struct Map {
+struct FeatureMap {
   Index batch, channels;
   Grid grid;
   T* data;
 
-  Map(const Tensor& tensor, const char* name, Index stride = 1) {
+  FeatureMap(const Tensor& tensor, const char* name, Index stride = 1) {
     check_rank(tensor, name, 4);
     batch = tensor.size(0), channels = tensor.size(1);
     grid = {tensor.size(2), tensor.size(3), stride};
@@ -35,7 +37,7 @@ struct Map {
     return checked<T>(tensor, name, {batch, count, own.out_height(), own.out_width()});
   }
 
-  Shift shift(const Tensor& tensor, Index count) const {
+  ShiftOffsets shift(const Tensor& tensor, Index count) const {
     if constexpr (kOnHost) {
       const Index* values = checked<Index>(tensor, "offsets", {count});
       const Index limit = count * grid.pixels();
@@ -44,9 +46,10 @@ struct Map {
                         " is longer than a sample of ", limit, " elements");
       return {values};
     } else {
-      const std::int32_t* plan = checked<std::int32_t>(tensor, "offsets", {3 * count, 4});
-      return {nullptr, reinterpret_cast<const Reach*>(plan),
-              reinterpret_cast<const Reader*>(plan + 4 * count)};
+      static_assert(kEncodedWords<ChannelPlan> == 2 && kEncodedWords<Reader> == 2);
+      const Index* plan = checked<Index>(tensor, "offsets", {6 * count});  // from plan_shift
+      return {.plans = reinterpret_cast<const ChannelPlan*>(plan),
+              .readers = reinterpret_cast<const Reader*>(plan + 2 * count)};
     }
   }
 };
@@ -70,8 +73,8 @@ float* pointwise(const Tensor& weight, const char* name, const ConvShape& s) {
 // Calls body(map) on the tensor's device, with the map of the tensor's type.
 template <class Body>
 void with_map(const Tensor& tensor, const char* name, Index stride, Body body) {
-  const Call call(tensor);
-  by_type(tensor, [&](auto zero) { body(Map<decltype(zero)>(tensor, name, stride)); });
+  const OpScope scope(tensor);
+  dispatch_dtype(tensor, [&](auto zero) { body(FeatureMap<decltype(zero)>(tensor, name, stride)); });
 }
 
 void shift(Tensor x, Tensor offsets, Tensor out) {
@@ -90,7 +93,7 @@ void shift_grad(Tensor grad, Tensor offsets, Tensor dx) {
 
 // The convolution's `out` channels are the last ones of `result`.
 template <class T>
-ConvShape conv_shape(const Map<T>& x, Index out, Index groups, const Tensor& offsets,
+ConvShape conv_shape(const FeatureMap<T>& x, Index out, Index groups, const Tensor& offsets,
                      const Tensor& result, bool tf32) {
   check_groups(groups, {x.channels, out});
   check_rank(result, "the result", 4);
@@ -127,136 +130,169 @@ void shift_conv_weight_grad(Tensor grad, Tensor x, Tensor offsets, Index groups,
   });
 }
 
-// A layer travels as [weight, gamma, beta, stats], and a first layer then has its memo. Its
-// gradients are [weight, gamma, beta].
-using Tensors = std::vector<Tensor>;
+// The sizes of a convolution and its batch-norm, against which it checks their tensors. `suffix` ends
+// their names in the schema: "1" or "2" in a block, and "" in the stem.
+struct ConvBnShape {
+  Index out, in, groups, kernel_size;
+  std::string suffix;
 
-template <class T>
-struct Layer {
-  Index out, in, groups, size;
-  ConvNormOf<T> values;
-
-  Layer(const Tensors& list, Index inputs, Index group_count, Index kernel_size, bool measure,
-        double eps)
-      : in(inputs), groups(group_count), size(kernel_size) {
-    STD_TORCH_CHECK(list.size() >= 4, "a layer has the wrong number of tensors");
-    out = leading(list[0], "weight", 4);
+  ConvBnShape(const Tensor& weight, Index inputs, Index group_count, Index size, const char* name_suffix)
+      : in(inputs), groups(group_count), kernel_size(size), suffix(name_suffix) {
+    out = leading(weight, ("weight" + suffix).c_str(), 4);
     check_groups(groups, {in, out});
-    const LayerGrads own = parameters(list);
-    values = {groups, in / groups * size * size, own.weight,
-              {out, own.gamma, own.beta, checked<float>(list[3], "stats", {2, out}), measure, eps}};
   }
 
-  Layer& with_memo(const Tensor& memo, const Map<T>& x, Index stride) {
-    if constexpr (kOnHost) {
-      const Index depth = values.norm.measure ? values.depth : 0;
-      values.mean = checked<float>(memo, "memo", {groups + out, depth});
-      values.weighted_covariance = values.mean + groups * depth;
-    } else {
-      values.map = x.map(memo, "memo", out, stride);
-    }
-    return *this;
+  template <class T>
+  ConvBnOf<T> layer(const Tensor& weight, const Tensor& gamma, const Tensor& beta, const Tensor& stats,
+                    bool use_batch_stats, double eps) const {
+    return {.groups = groups,
+            .depth = in / groups * kernel_size * kernel_size,
+            .weight = like_weight(weight, "weight"),
+            .norm = {out, floats(gamma, "gamma", {out}), floats(beta, "beta", {out}),
+                     floats(stats, "stats", {2, out}), use_batch_stats, eps}};
   }
 
-  LayerGrads parameters(const Tensors& list) const {
-    STD_TORCH_CHECK(list.size() >= 3, "a layer has the wrong number of tensors");
-    return {checked<float>(list[0], "weight", {out, in / groups, size, size}),
-            checked<float>(list[1], "batch-norm's weight", {out}),
-            checked<float>(list[2], "batch-norm's bias", {out})};
+  ConvBnGrads grads(const Tensor& dweight, const Tensor& dgamma, const Tensor& dbeta) const {
+    return {like_weight(dweight, "dweight"), floats(dgamma, "dgamma", {out}), floats(dbeta, "dbeta", {out})};
+  }
+
+ private:
+  float* floats(const Tensor& tensor, const char* name, Sizes shape) const {
+    return checked<float>(tensor, (name + suffix).c_str(), shape);
+  }
+
+  float* like_weight(const Tensor& tensor, const char* name) const {
+    return floats(tensor, name, {out, in / groups, kernel_size, kernel_size});
   }
 };
 
-Tensors slice(const Tensors& list, std::size_t first, std::size_t count) {
-  return {list.begin() + first, list.begin() + first + count};
+// Points a layer that reads `x` at what it saves for its backward pass; see `ConvBnOf`.
+template <class T>
+void attach_saved(ConvBnOf<T>& layer, const Tensor& saved, const FeatureMap<T>& x, Index stride) {
+  const Index out = layer.norm.channels;
+  if constexpr (kOnHost) {
+    const Index depth = layer.norm.use_batch_stats ? layer.depth : 0;
+    layer.input_mean = checked<float>(saved, "saved", {layer.groups + out, depth});
+    layer.weighted_covariance = layer.input_mean + layer.groups * depth;
+  } else {
+    layer.conv_out = x.map(saved, "saved", out, stride);
+  }
 }
 
-// Each block travels as its two layers, z, out and its offsets.
+// Holds one operand of each block of a chain, in running order.
+using PerBlock = std::vector<Tensor>;
+
+void check_lengths(std::size_t blocks, std::initializer_list<std::size_t> lengths) {
+  STD_TORCH_CHECK(blocks > 0, "a chain must have a block");
+  for (const std::size_t length : lengths)
+    STD_TORCH_CHECK(length == blocks, "each list must have a tensor for each of the ", blocks,
+                    " blocks, but one has ", length);
+}
+
+// The operands that `blocks` and `blocks_grad` share.
+struct ChainOperands {
+  const Tensor& x;
+  const PerBlock &weight1, &gamma1, &beta1, &weight2, &gamma2, &beta2, &offsets;
+  const OptionalTensor& branch_scale;
+  const std::vector<Index>& strides;
+  Index groups;
+  bool use_batch_stats1, use_batch_stats2;
+  double eps1, eps2;
+  const PerBlock &stats1, &saved, &stats2, &z, &out;
+  bool tf32;
+};
+
+// The same, checked, and as the kernels take them.
 template <class T>
 struct Chain {
-  static constexpr std::size_t kTensors = 12;
-  std::vector<Map<T>> inputs;
-  std::vector<Layer<T>> layers;
   std::vector<BlockOf<T>> blocks;
+  std::vector<FeatureMap<T>> maps;  // each block's input, and then the last one's output
+  std::vector<ConvBnShape> shapes1, shapes2;
 
-  Chain(Tensor input, const Tensors& list, const OptionalTensor& keep, Index groups,
-        const std::vector<Index>& strides, bool measure1, bool measure2, double eps1, double eps2,
-        bool tf32) {
-    const Index count = strides.size();
-    STD_TORCH_CHECK(count > 0 && list.size() == count * kTensors, "a chain of ", count,
-                    " blocks cannot have ", list.size(), " tensors");
+  explicit Chain(const ChainOperands& a) {
+    const Index count = a.strides.size();
+    check_lengths(count, {a.weight1.size(), a.gamma1.size(), a.beta1.size(), a.weight2.size(), a.gamma2.size(),
+                          a.beta2.size(), a.offsets.size(), a.stats1.size(), a.saved.size(), a.stats2.size(),
+                          a.z.size(), a.out.size()});
     for (Index i = 0; i < count; ++i) {
-      const Tensors own = slice(list, i * kTensors, kTensors);
-      const Tensor &z = own[9], &out = own[10], &offsets = own[11];
-      const Map<T> x(input, "x", strides[i]);
-      const auto first = Layer<T>(own, x.channels, groups, 1, measure1, eps1).with_memo(own[4], x, 1);
-      const Layer<T> second(slice(own, 5, 4), first.out, groups, 1, measure2, eps2);
-      check_rank(out, "out", 4);
-      const bool concat = out.size(1) != second.out;
-      STD_TORCH_CHECK(strides[i] <= 2, "a block's stride must be 1 or 2, got ", strides[i]);
-      STD_TORCH_CHECK(concat || (second.out == x.channels && strides[i] == 1),
+      const Index stride = a.strides[i];
+      const FeatureMap<T>& x = maps.emplace_back(i ? a.out[i - 1] : a.x, "x", stride);
+      const ConvBnShape& conv1 = shapes1.emplace_back(a.weight1[i], x.channels, a.groups, 1, "1");
+      const ConvBnShape& conv2 = shapes2.emplace_back(a.weight2[i], conv1.out, a.groups, 1, "2");
+      auto layer1 = conv1.layer<T>(a.weight1[i], a.gamma1[i], a.beta1[i], a.stats1[i], a.use_batch_stats1, a.eps1);
+      auto layer2 = conv2.layer<T>(a.weight2[i], a.gamma2[i], a.beta2[i], a.stats2[i], a.use_batch_stats2, a.eps2);
+      attach_saved(layer1, a.saved[i], x, 1);
+
+      check_rank(a.out[i], "out", 4);
+      const Index shortcut = a.out[i].size(1) != conv2.out ? x.channels : 0;
+      STD_TORCH_CHECK(stride <= 2, "a block's stride must be 1 or 2, got ", stride);
+      STD_TORCH_CHECK(shortcut || (conv2.out == x.channels && stride == 1),
                       "a branch that is added must keep its input's shape");
-      const BlockShape shape{x.batch, x.channels, first.out, second.out, groups,
-                             concat ? x.channels : 0, x.grid, x.shift(offsets, first.out), tf32};
-      const float* factors = checked<float>(keep, "keep", {count, x.batch});
-      blocks.push_back({shape, x.data, factors ? factors + i * x.batch : nullptr, first.values,
-                        second.values, x.result(z, "z", second.out),
-                        x.result(out, "out", shape.shortcut + second.out)});
-      inputs.push_back(x);
-      layers.insert(layers.end(), {first, second});
-      input = out;
+      const float* scales = checked<float>(a.branch_scale, "branch_scale", {count, x.batch});
+      blocks.push_back({.shape = {x.batch, x.channels, conv1.out, conv2.out, a.groups, shortcut, x.grid,
+                                  x.shift(a.offsets[i], conv1.out), a.tf32},
+                        .x = x.data,
+                        .branch_scale = scales ? scales + i * x.batch : nullptr,
+                        .layer1 = layer1,
+                        .layer2 = layer2,
+                        .z = x.result(a.z[i], "z", conv2.out),
+                        .out = x.result(a.out[i], "out", shortcut + conv2.out)});
     }
-    inputs.emplace_back(input, "out");
+    maps.emplace_back(a.out.back(), "out");
   }
 };
 
-void blocks(Tensor x, Tensors list, OptionalTensor keep, Index groups, std::vector<Index> strides,
-            bool measure1, bool measure2, double eps1, double eps2, bool tf32) {
-  with_map(x, "x", 1, [&]<class T>(const Map<T>&) {
-    const Chain<T> chain(x, list, keep, groups, strides, measure1, measure2, eps1, eps2, tf32);
+void blocks(Tensor x, PerBlock weight1, PerBlock gamma1, PerBlock beta1, PerBlock weight2, PerBlock gamma2,
+            PerBlock beta2, PerBlock offsets, OptionalTensor branch_scale, std::vector<Index> strides,
+            Index groups, bool use_batch_stats1, bool use_batch_stats2, double eps1, double eps2,
+            PerBlock stats1, PerBlock saved, PerBlock stats2, PerBlock z, PerBlock out, bool tf32) {
+  with_map(x, "x", 1, [&]<class T>(const FeatureMap<T>&) {
+    const Chain<T> chain({x, weight1, gamma1, beta1, weight2, gamma2, beta2, offsets, branch_scale, strides, groups,
+                          use_batch_stats1, use_batch_stats2, eps1, eps2, stats1, saved, stats2, z, out, tf32});
     device::blocks(chain.blocks);
   });
 }
 
-// `flows` is room for the gradient of each block's input, and then of the last one's output.
-void blocks_grad(Tensor x, Tensors list, OptionalTensor keep, Index groups,
-                 std::vector<Index> strides, bool measure1, bool measure2, double eps1, double eps2,
-                 Tensor grad, Tensors flows, Tensors parameter_grads, bool tf32) {
-  with_map(x, "x", 1, [&]<class T>(const Map<T>&) {
-    const Chain<T> chain(x, list, keep, groups, strides, measure1, measure2, eps1, eps2, tf32);
-    const std::size_t count = chain.blocks.size();
-    STD_TORCH_CHECK(flows.size() == count + 1 && parameter_grads.size() == 6 * count,
-                    "wrong number of gradients for ", count, " blocks");
+void blocks_grad(Tensor grad, Tensor x, PerBlock weight1, PerBlock gamma1, PerBlock beta1, PerBlock weight2,
+                 PerBlock gamma2, PerBlock beta2, PerBlock offsets, OptionalTensor branch_scale,
+                 std::vector<Index> strides, Index groups, bool use_batch_stats1, bool use_batch_stats2,
+                 double eps1, double eps2, PerBlock stats1, PerBlock saved, PerBlock stats2, PerBlock z,
+                 PerBlock out, PerBlock dy, PerBlock dx, PerBlock dweight1, PerBlock dgamma1, PerBlock dbeta1,
+                 PerBlock dweight2, PerBlock dgamma2, PerBlock dbeta2, bool tf32) {
+  with_map(x, "x", 1, [&]<class T>(const FeatureMap<T>&) {
+    const Chain<T> chain({x, weight1, gamma1, beta1, weight2, gamma2, beta2, offsets, branch_scale, strides, groups,
+                          use_batch_stats1, use_batch_stats2, eps1, eps2, stats1, saved, stats2, z, out, tf32});
+    check_lengths(strides.size(), {dy.size(), dx.size(), dweight1.size(), dgamma1.size(), dbeta1.size(),
+                                   dweight2.size(), dgamma2.size(), dbeta2.size()});
     std::vector<BlockGradsOf<T>> grads;
-    for (std::size_t i = 0; i < count; ++i)
-      grads.push_back({chain.inputs[i + 1].like(flows[i + 1], "dy"),
-                       chain.inputs[i].like(flows[i], "dx"),
-                       chain.layers[2 * i].parameters(slice(parameter_grads, 6 * i, 3)),
-                       chain.layers[2 * i + 1].parameters(slice(parameter_grads, 6 * i + 3, 3))});
-    device::blocks_grad(chain.blocks, chain.inputs.back().like(grad, "grad"), grads);
+    for (std::size_t i = 0; i < strides.size(); ++i)
+      grads.push_back({.dy = chain.maps[i + 1].like(dy[i], "dy"),
+                       .dx = chain.maps[i].like(dx[i], "dx"),
+                       .layer1 = chain.shapes1[i].grads(dweight1[i], dgamma1[i], dbeta1[i]),
+                       .layer2 = chain.shapes2[i].grads(dweight2[i], dgamma2[i], dbeta2[i])});
+    device::blocks_grad(chain.blocks, chain.maps.back().like(grad, "grad"), grads);
   });
 }
 
-template <class T>
-Layer<T> stem_layer(const Map<T>& x, const Tensors& list, bool measure, double eps) {
-  STD_TORCH_CHECK(list.size() == 5, "the stem has the wrong number of tensors");
-  return Layer<T>(list, x.channels, 1, 3, measure, eps).with_memo(list[4], x, x.grid.stride);
-}
-
-void stem(Tensor x, Tensors layer, Index stride, bool measure, double eps, Tensor out, bool tf32) {
-  with_map(x, "x", stride, [&](const auto& in) {
-    const auto conv = stem_layer(in, layer, measure, eps);
-    device::stem({in.batch, in.channels, conv.out, in.grid, tf32}, in.data, conv.values,
-                 in.result(out, "out", conv.out));
+void stem(Tensor x, Tensor weight, Tensor gamma, Tensor beta, Index stride, bool use_batch_stats, double eps,
+          Tensor stats, Tensor saved, Tensor out, bool tf32) {
+  with_map(x, "x", stride, [&]<class T>(const FeatureMap<T>& in) {
+    const ConvBnShape conv(weight, in.channels, 1, 3, "");
+    auto layer = conv.layer<T>(weight, gamma, beta, stats, use_batch_stats, eps);
+    attach_saved(layer, saved, in, stride);
+    device::stem({in.batch, in.channels, conv.out, in.grid, tf32}, in.data, layer, in.result(out, "out", conv.out));
   });
 }
 
-void stem_grad(Tensor x, Tensors layer, Index stride, bool measure, double eps, Tensor out,
-               Tensor grad, Tensors grads, bool tf32) {
-  with_map(x, "x", stride, [&](const auto& in) {
-    const auto conv = stem_layer(in, layer, measure, eps);
-    device::stem_grad({in.batch, in.channels, conv.out, in.grid, tf32},
-                      in.result(grad, "grad", conv.out), in.result(out, "out", conv.out), in.data,
-                      conv.values, conv.parameters(grads));
+void stem_grad(Tensor grad, Tensor x, Tensor weight, Tensor gamma, Tensor beta, Index stride, bool use_batch_stats,
+               double eps, Tensor stats, Tensor saved, Tensor out, Tensor dweight, Tensor dgamma, Tensor dbeta,
+               bool tf32) {
+  with_map(x, "x", stride, [&]<class T>(const FeatureMap<T>& in) {
+    const ConvBnShape conv(weight, in.channels, 1, 3, "");
+    auto layer = conv.layer<T>(weight, gamma, beta, stats, use_batch_stats, eps);
+    attach_saved(layer, saved, in, stride);
+    device::stem_grad({in.batch, in.channels, conv.out, in.grid, tf32}, in.result(grad, "grad", conv.out),
+                      in.result(out, "out", conv.out), in.data, layer, conv.grads(dweight, dgamma, dbeta));
   });
 }
 

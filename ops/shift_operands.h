@@ -5,49 +5,63 @@
 
 namespace lit_shift {
 
-// Batch-norm. `stats` is [2, channels], the mean and the biased variance. With `measure` they are
-// the batch's, which the forward pass writes; otherwise they are given.
-struct Norm {
+// `stats` is [2, channels], the mean and the biased variance. With `use_batch_stats` the forward pass
+// writes the batch's there; otherwise it holds the running ones.
+struct BatchNorm {
   Index channels;
   const float *gamma, *beta;
   float* stats;
-  bool measure;
+  bool use_batch_stats;
   double eps;
 };
 
-// A convolution with `depth` inputs to each output, and the batch-norm after it. For the backward
-// pass of a first layer, the CPU saves the inputs' mean [groups, depth] and weight x covariance
-// [out, depth] if the norm measures. A GPU saves the convolution's output, `map`.
+// A convolution with `depth` inputs to each output, and the batch-norm after it.
+//
+// The last three fields point into the operand `saved`, which only the stem and a block's first layer
+// have. Under batch statistics the CPU saves the input's mean, [groups, depth], and below it the
+// product of the weight and the input's covariance, [channels, depth]. A GPU saves the convolution's
+// output, as NCHW.
 template <class T>
-struct ConvNormOf {
+struct ConvBnOf {
   Index groups, depth;
   const float* weight;
-  Norm norm;
-  float *mean = nullptr, *weighted_covariance = nullptr;
-  T* map = nullptr;
+  BatchNorm norm;
+  float *input_mean = nullptr, *weighted_covariance = nullptr;
+  T* conv_out = nullptr;
 };
 
-struct LayerGrads {
+struct ConvBnGrads {
   float *weight, *gamma, *beta;
 };
 
-// A block's operands and results. z is the second convolution's output, and keep[n], if not null,
-// is stochastic depth's factor on sample n's branch. In a chain, each block's x is the previous
-// one's out, and its dx the previous one's dy; all have the same groups.
+// Batch-norm's backward pass for one channel, as an affine map of its output's gradient dy and its
+// input z:  dz = dy_scale * dy + z_scale * (z - mean) + offset.  Over N values, with s = 1 / std,
+//   dy_scale = gamma * s,  z_scale = -dy_scale * s * dgamma / N,  offset = -dy_scale * dbeta / N.
+// The last two come from the batch's statistics, so they are zero under running ones.
+struct alignas(16) BnGradCoefficients {
+  float dy_scale, z_scale, mean, offset;
+};
+
+// A block's operands and results:
+//   z = conv2(shift(relu(norm1(conv1(x)))))
+//   out = relu(x + s * norm2(z)),  or  relu(cat(pool(x), s * norm2(z)))
+// s is branch_scale[n], stochastic depth's factor for sample n, or 1 if that is null. In a chain, each
+// block's x is the previous one's out, and all have the same groups.
 template <class T>
 struct BlockOf {
   BlockShape shape;
   const T* x;
-  const float* keep;
-  ConvNormOf<T> first, second;
+  const float* branch_scale;
+  ConvBnOf<T> layer1, layer2;
   T *z, *out;
 };
 
-// dy is room for the gradient at the block's last ReLU. Where the input is added, dx may be dy.
+// What the backward pass writes. dy is the gradient before the block's last ReLU, shaped as `out`. It may
+// share its memory with the next block's dx, and where the input is added, with this block's dx too.
 template <class T>
 struct BlockGradsOf {
   T *dy, *dx;
-  LayerGrads first, second;
+  ConvBnGrads layer1, layer2;
 };
 
 }  // namespace lit_shift

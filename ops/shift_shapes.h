@@ -1,7 +1,8 @@
 // The sizes of the shift ops, free of torch types and of any one device.
 //
-// Activations are dense NCHW. A shift is one offset per channel: channel c of the shifted
-// map is the P = H*W values that start at c*P + offsets[c], modulo the sample's length C*P.
+// Activations are contiguous NCHW. A plane is one channel of one sample, P = H*W pixels. A shift is one
+// offset per channel: channel c of the shifted map is the P values that start at c*P + offsets[c],
+// modulo the sample's length C*P. In a matrix product, `depth` is BLAS's k.
 #pragma once
 
 #include "index.h"
@@ -18,8 +19,9 @@ struct Grid {
   constexpr Index out_pixels() const { return out_height() * out_width(); }
 };
 
-// Shifted channel c starts at this pixel of this channel. Unshifted channel c is read by these readers.
-struct alignas(16) Reach {
+// What a GPU needs to know of channel c. For the shift: shifted channel c starts at `pixel` of `channel`.
+// For its transpose: unshifted channel c is read by the readers [first_reader, end_reader).
+struct alignas(16) ChannelPlan {
   std::int32_t channel, pixel, first_reader, end_reader;
 };
 
@@ -29,10 +31,10 @@ struct alignas(16) Reader {
   std::int32_t channel, offset, begin, end;
 };
 
-// The CPU takes the offsets. A GPU takes what lit_shift/functional/shift_plan.py makes of them.
-struct Shift {
-  const Index* offsets;
-  const Reach* reaches = nullptr;
+// The CPU takes the offsets. A GPU takes the tables that cuda/shift/plan.h makes of them.
+struct ShiftOffsets {
+  const Index* offsets = nullptr;
+  const ChannelPlan* plans = nullptr;
   const Reader* readers = nullptr;  // two for each channel
 };
 
@@ -41,7 +43,7 @@ struct Shift {
 struct ConvShape {
   Index batch, in, out, groups, shortcut;
   Grid grid;
-  Shift shift;        // of the `in` channels
+  ShiftOffsets shift;        // of the `in` channels
   bool tf32 = false;  // whether a GPU may round float32 factors to TF32
 
   // Where output channel `channel` of sample `n` starts.
@@ -55,7 +57,7 @@ struct ConvShape {
 struct BlockShape {
   Index batch, in, mid, branch, groups, shortcut;
   Grid grid;
-  Shift shift;  // of the `mid` channels
+  ShiftOffsets shift;  // of the `mid` channels
   bool tf32 = false;
 
   constexpr Index in_at(Index n, Index channel) const { return (n * in + channel) * grid.pixels(); }

@@ -2,8 +2,9 @@
 // mismatched argument raises instead of being read out of bounds.
 //
 // Before it includes the bindings, a device defines: the namespace `device` of its kernels;
-// `kOnHost`, whether values can be read; `Call`, which lives as long as an op; `check_place`; and
-// `by_type(tensor, body)`, which calls body(T{}) with the type in which it takes the tensor.
+// `kOnHost`, whether values can be read; `OpScope`, which lives as long as an op;
+// `check_device`; and `dispatch_dtype(tensor, body)`, which calls body(T{}) with the type in which
+// it takes the tensor.
 #pragma once
 
 #include <torch/csrc/stable/library.h>
@@ -33,7 +34,7 @@ inline void check_rank(const Tensor& tensor, const char* name, std::int64_t rank
                   describe(tensor.sizes()));
 }
 
-void check_place(const Tensor& tensor, const char* name);
+void check_device(const Tensor& tensor, const char* name);
 
 template <class T>
 inline constexpr ScalarType kScalarType = torch::headeronly::CppTypeToScalarType<T>::value;
@@ -41,7 +42,7 @@ inline constexpr ScalarType kScalarType = torch::headeronly::CppTypeToScalarType
 template <class T>
 T* checked(const Tensor& tensor, const char* name, Sizes shape) {
   constexpr ScalarType dtype = kScalarType<T>;
-  check_place(tensor, name);
+  check_device(tensor, name);
   const auto sizes = tensor.sizes();
   STD_TORCH_CHECK(tensor.scalar_type() == dtype, name, " must be ", toString(dtype), ", got ",
                   toString(tensor.scalar_type()));

@@ -27,7 +27,7 @@ struct Matrix {
   }
 };
 
-Windows windows_of(const Tensor& coordinates, Index width, Index longest) {
+HashWindows windows_of(const Tensor& coordinates, Index width, Index longest) {
   const Matrix<std::int32_t> places(coordinates, "coordinates");
   STD_TORCH_CHECK(0 < places.rows && places.rows <= 1 << 16 && places.columns <= longest,
                   "coordinates must be up to 2^16 windows of up to ", longest, " places");
@@ -37,10 +37,10 @@ Windows windows_of(const Tensor& coordinates, Index width, Index longest) {
 
 template <class Code>
 Code* codes_of(const Tensor& codes, const CodeLayout& layout) {
-  return checked<Code>(codes, "codes", {layout.blocks(), layout.per_row, 16, 4});
+  return checked<Code>(codes, "codes", {layout.blocks(), layout.codes_per_row, 16, 4});
 }
 
-Tables tables_of(const Tensor& starts, const Tensor& members) {
+HashTables tables_of(const Tensor& starts, const Tensor& members) {
   const Matrix<std::int32_t> edges(starts, "starts"), classes(members, "members");
   STD_TORCH_CHECK(edges.rows == classes.rows && 1 < edges.columns && edges.columns <= 32769,
                   "starts must be [hashes, buckets + 1], with up to 32768 buckets");
@@ -48,53 +48,53 @@ Tables tables_of(const Tensor& starts, const Tensor& members) {
   return {edges.rows, edges.columns - 1, classes.columns, edges.data, classes.data};
 }
 
-// `order` is the multiplier, offset and turn of Choice::rank.
-Choice choice_of(Index classes, const OptionalTensor& forced, const std::vector<Index>& order,
-                 const Tensor& active) {
+Selection selection_of(Index classes, const OptionalTensor& forced, Index tie_multiplier, Index tie_offset,
+                       Index tie_step, const Tensor& active) {
   const Matrix<Index> out(active, "active");
   STD_TORCH_CHECK(out.columns <= classes && classes <= 1 << 30, "cannot choose ", out.columns,
                   " of ", classes, " classes");
-  const auto in_range = [&](Index value) { return 0 <= value && value < classes; };
-  STD_TORCH_CHECK(order.size() == 3 && std::all_of(order.begin(), order.end(), in_range),
-                  "order must be three numbers below the number of classes");
-  const Index count = forced ? Matrix<Index>(*forced, "forced").columns : 0;
-  return {out.rows, classes,  out.columns, count, checked<Index>(forced, "forced", {out.rows, count}),
-          order[0], order[1], order[2],    out.data};
+  for (const Index value : {tie_multiplier, tie_offset, tie_step})
+    STD_TORCH_CHECK(0 <= value && value < classes, "tie_multiplier, tie_offset and tie_step must be in [0, ",
+                    classes, "), got ", value);
+  const Index forced_count = forced ? Matrix<Index>(*forced, "forced").columns : 0;
+  return {.batch = out.rows, .classes = classes, .num_active = out.columns, .forced_count = forced_count,
+          .forced = checked<Index>(forced, "forced", {out.rows, forced_count}),
+          .tie_multiplier = tie_multiplier, .tie_offset = tie_offset, .tie_step = tie_step, .active = out.data};
 }
 
-Pairs pairs_of(const Tensor& active, Index classes, Index width, const OptionalTensor& by_class = {}) {
+ActivePairs pairs_of(const Tensor& active, Index classes, Index width, const OptionalTensor& by_class = {}) {
   const Matrix<Index> chosen(active, "active");
   chosen.check_below(classes, "class");
   return {chosen.rows, chosen.columns, classes, width, chosen.data,
           checked<Index>(by_class, "by_class", {active.numel()})};
 }
 
-float* per_pair(const Pairs& s, const Tensor& tensor, const char* name) {
-  return checked<float>(tensor, name, {s.batch, s.count});
+float* per_pair(const ActivePairs& s, const Tensor& tensor, const char* name) {
+  return checked<float>(tensor, name, {s.batch, s.num_active});
 }
 
-float* per_sample(const Pairs& s, const Tensor& tensor, const char* name) {
+float* per_sample(const ActivePairs& s, const Tensor& tensor, const char* name) {
   return checked<float>(tensor, name, {s.batch, s.width});
 }
 
 // Calls body(matrix) on the tensor's device, with the matrix of the tensor's type.
 template <class Body>
 void with_matrix(const Tensor& tensor, const char* name, Body body) {
-  const Call call(tensor);
-  by_type(tensor, [&](auto zero) { body(Matrix<decltype(zero)>(tensor, name)); });
+  const OpScope scope(tensor);
+  dispatch_dtype(tensor, [&](auto zero) { body(Matrix<decltype(zero)>(tensor, name)); });
 }
 
 void wta_hash(Tensor rows, OptionalTensor centre, Tensor coordinates, OptionalTensor dirty,
-              Index join, Index radix, bool abstain, Tensor codes, OptionalTensor spreads) {
-  STD_TORCH_CHECK(0 < join && join <= 15 && 0 < radix && radix <= 128,
-                  "join must be in [1, 15] and radix in [1, 128]");
+              Index sections_per_code, Index radix, bool abstain, Tensor codes, OptionalTensor rms) {
+  STD_TORCH_CHECK(0 < sections_per_code && sections_per_code <= 15 && 0 < radix && radix <= 128,
+                  "sections_per_code must be in [1, 15] and radix in [1, 128]");
   with_matrix(rows, "rows", [&](const auto& in) {
-    const Windows windows = windows_of(coordinates, in.columns, radix);
-    const CodeLayout layout{in.rows, ceil_div(windows.sections, join), join, radix};
+    const HashWindows windows = windows_of(coordinates, in.columns, radix);
+    const CodeLayout layout{in.rows, ceil_div(windows.sections, sections_per_code), sections_per_code, radix};
     const auto run = [&](auto* out) {
       device::hash(windows, layout, in.data, checked<float>(centre, "centre", {in.columns}),
                    checked<bool>(dirty, "dirty", {in.rows}), abstain, out,
-                   checked<float>(spreads, "spreads", {in.rows}));
+                   checked<float>(rms, "rms", {in.rows}));
     };
     if (codes.scalar_type() == ScalarType::Byte) run(codes_of<std::uint8_t>(codes, layout));
     else run(codes_of<std::int16_t>(codes, layout));
@@ -102,45 +102,45 @@ void wta_hash(Tensor rows, OptionalTensor centre, Tensor coordinates, OptionalTe
 }
 
 void wta_tables(Tensor codes, Tensor starts, Tensor members) {
-  const Call call(codes);
-  const Tables tables = tables_of(starts, members);
+  const OpScope scope(codes);
+  const HashTables tables = tables_of(starts, members);
   const CodeLayout layout{tables.classes, tables.hashes, 0, 0};
   device::fill_tables(layout, codes_of<std::int16_t>(codes, layout), tables);
 }
 
-void wta_lookup(Tensor x, Tensor coordinates, Tensor codes, Tensor terms, Index classes,
-                OptionalTensor forced, std::vector<Index> order, Tensor active, Index sampled,
-                Index lucky, OptionalTensor seed, OptionalTensor probabilities) {
-  const Call call(x);
-  const Choice choice = choice_of(classes, forced, order, active);
-  STD_TORCH_CHECK(sampled == 0 || (0 < sampled && sampled + choice.forced_count <= choice.count),
-                  "cannot draw ", sampled, " of ", choice.count, " classes, with ",
-                  choice.forced_count, " forced");
+void wta_lookup(Tensor x, Tensor coordinates, Tensor codes, Tensor gain, Tensor prior, OptionalTensor forced,
+                Index tie_multiplier, Index tie_offset, Index tie_step, Tensor active, Index num_sampled,
+                Index noise_cap, OptionalTensor seed, OptionalTensor probabilities) {
+  const OpScope scope(x);
+  const Index classes = gain.numel();
+  const Selection selection = selection_of(classes, forced, tie_multiplier, tie_offset, tie_step, active);
+  STD_TORCH_CHECK(num_sampled == 0 || (0 < num_sampled && num_sampled + selection.forced_count <= selection.num_active),
+                  "cannot draw ", num_sampled, " of ", selection.num_active, " classes, with ",
+                  selection.forced_count, " forced");
   STD_TORCH_CHECK(
-      sampled == 0 || (seed && probabilities && 0 <= lucky && lucky <= 31 * Sampling::kOctave),
-      "sampling needs a seed, probabilities, and lucky from 0 to 31 octaves");
-  const Sampling sampling{sampled, std::int32_t(lucky), checked<Index>(seed, "seed", {}),
-                          checked<float>(probabilities, "probabilities", {choice.batch, choice.count})};
-  const Windows windows = windows_of(coordinates, Matrix<float>(x, "x").columns, 16);
+      num_sampled == 0 || (seed && probabilities && 0 <= noise_cap && noise_cap <= 31 * Sampling::kLog2Unit),
+      "sampling needs a seed, probabilities, and a noise_cap of 0 to 31 * 2^16");
+  const Sampling sampling{num_sampled, std::int32_t(noise_cap), checked<Index>(seed, "seed", {}),
+                          checked<float>(probabilities, "probabilities", {selection.batch, selection.num_active})};
+  const HashWindows windows = windows_of(coordinates, Matrix<float>(x, "x").columns, 16);
   const CodeLayout layout{classes, ceil_div(windows.sections, 2), 2, 16};
-  const float* gain = checked<float>(terms, "terms", {2, classes});
-  device::select_by_lookup(windows, layout, checked<float>(x, "x", {choice.batch, windows.width}),
-                           codes_of<std::uint8_t>(codes, layout), {gain, gain + classes}, choice,
-                           sampling);
+  const ScoreTerms terms{checked<float>(gain, "gain", {classes}), checked<float>(prior, "prior", {classes})};
+  device::select_by_lookup(windows, layout, checked<float>(x, "x", {selection.batch, windows.width}),
+                           codes_of<std::uint8_t>(codes, layout), terms, selection, sampling);
 }
 
 void wta_votes(Tensor keys, Tensor starts, Tensor members, OptionalTensor forced,
-               std::vector<Index> order, Tensor active) {
-  const Call call(keys);
-  const Tables tables = tables_of(starts, members);
-  const Choice choice = choice_of(tables.classes, forced, order, active);
-  const CodeLayout layout{choice.batch, tables.hashes, 0, 0};
-  device::select_by_votes(layout, codes_of<std::int16_t>(keys, layout), tables, choice);
+               Index tie_multiplier, Index tie_offset, Index tie_step, Tensor active) {
+  const OpScope scope(keys);
+  const HashTables tables = tables_of(starts, members);
+  const Selection selection = selection_of(tables.classes, forced, tie_multiplier, tie_offset, tie_step, active);
+  const CodeLayout layout{selection.batch, tables.hashes, 0, 0};
+  device::select_by_votes(layout, codes_of<std::int16_t>(keys, layout), tables, selection);
 }
 
 void sparse_linear(Tensor x, Tensor weight, OptionalTensor bias, Tensor active, Tensor out) {
   with_matrix(weight, "weight", [&]<class T>(const Matrix<T>& w) {
-    const Pairs s = pairs_of(active, w.rows, w.columns);
+    const ActivePairs s = pairs_of(active, w.rows, w.columns);
     device::sparse_linear(s, per_sample(s, x, "x"), w.data, checked<T>(bias, "bias", {s.classes}),
                           per_pair(s, out, "out"));
   });
@@ -148,46 +148,46 @@ void sparse_linear(Tensor x, Tensor weight, OptionalTensor bias, Tensor active, 
 
 void sparse_input_grad(Tensor grad, Tensor weight, Tensor active, Tensor dx) {
   with_matrix(weight, "weight", [&](const auto& w) {
-    const Pairs s = pairs_of(active, w.rows, w.columns);
+    const ActivePairs s = pairs_of(active, w.rows, w.columns);
     device::sparse_input_grad(s, per_pair(s, grad, "grad"), w.data, per_sample(s, dx, "dx"));
   });
 }
 
 void sparse_weight_grad(Tensor grad, Tensor x, Tensor active, OptionalTensor by_class, Tensor dw) {
   with_matrix(dw, "dw", [&](const auto& w) {
-    const Pairs s = pairs_of(active, w.rows, w.columns, by_class);
+    const ActivePairs s = pairs_of(active, w.rows, w.columns, by_class);
     device::sparse_weight_grad(s, per_pair(s, grad, "grad"), per_sample(s, x, "x"), w.data);
   });
 }
 
 void sparse_weight_norms(Tensor grad, Tensor x, Tensor active, OptionalTensor by_class,
                          Tensor norms) {
-  const Call call(x);
-  const Pairs s = pairs_of(active, norms.numel(), Matrix<float>(x, "x").columns, by_class);
+  const OpScope scope(x);
+  const ActivePairs s = pairs_of(active, norms.numel(), Matrix<float>(x, "x").columns, by_class);
   device::sparse_weight_norms(s, per_pair(s, grad, "grad"), per_sample(s, x, "x"),
                               checked<float>(norms, "norms", {s.classes}));
 }
 
-void sparse_sgd(Tensor grad, Tensor x, Tensor active, OptionalTensor by_class, double rate,
-                double momentum, double decay, bool nesterov, Tensor weight,
-                OptionalTensor velocity, Tensor dirty) {
+void sparse_sgd(Tensor grad, Tensor x, Tensor active, OptionalTensor by_class, double lr,
+                double momentum, double weight_decay, bool nesterov, Tensor weight,
+                OptionalTensor momentum_buffer, Tensor dirty) {
   with_matrix(weight, "weight", [&]<class T>(const Matrix<T>& w) {
-    const Pairs s = pairs_of(active, w.rows, w.columns, by_class);
+    const ActivePairs s = pairs_of(active, w.rows, w.columns, by_class);
     device::sparse_sgd(s, per_pair(s, grad, "grad"), per_sample(s, x, "x"),
-                       {float(rate), float(momentum), float(decay), nesterov}, w.data,
-                       checked<T>(velocity, "velocity", {s.classes, s.width}),
+                       {float(lr), float(momentum), float(weight_decay), nesterov}, w.data,
+                       checked<T>(momentum_buffer, "momentum_buffer", {s.classes, s.width}),
                        checked<bool>(dirty, "dirty", {s.classes}));
   });
 }
 
-void sparse_adamw(Tensor grad, Tensor x, Tensor active, OptionalTensor by_class, double rate,
-                  double beta1, double beta2, double eps, double decay, Tensor weight,
+void sparse_adamw(Tensor grad, Tensor x, Tensor active, OptionalTensor by_class, double lr,
+                  double beta1, double beta2, double eps, double weight_decay, Tensor weight,
                   Tensor exp_avg, Tensor exp_avg_sq, Tensor step, Tensor last_steps, Tensor dirty) {
   with_matrix(weight, "weight", [&]<class T>(const Matrix<T>& w) {
-    const Pairs s = pairs_of(active, w.rows, w.columns, by_class);
-    const Adam rule{rate, beta1, beta2, eps, decay, checked<float>(step, "step", {}),
-                    checked<float>(last_steps, "last_steps", {s.classes})};
-    device::sparse_adamw(s, per_pair(s, grad, "grad"), per_sample(s, x, "x"), rule, w.data,
+    const ActivePairs s = pairs_of(active, w.rows, w.columns, by_class);
+    const AdamWOptions options{lr, beta1, beta2, eps, weight_decay, checked<float>(step, "step", {}),
+                               checked<float>(last_steps, "last_steps", {s.classes})};
+    device::sparse_adamw(s, per_pair(s, grad, "grad"), per_sample(s, x, "x"), options, w.data,
                          checked<T>(exp_avg, "exp_avg", {s.classes, s.width}),
                          checked<T>(exp_avg_sq, "exp_avg_sq", {s.classes, s.width}),
                          checked<bool>(dirty, "dirty", {s.classes}));

@@ -16,64 +16,64 @@
 namespace lit_shift {
 
 // Section s looks at a row's `window` values at coordinates[s], and records which is largest.
-struct Windows {
+struct HashWindows {
   Index width, sections, window;
   const std::int32_t* coordinates;  // [sections, window]
 };
 
-// A code joins `join` sections' winners as digits in base `radix`, the first one lowest.
+// A code joins several sections' winners as digits in base `radix`, the first one lowest.
 //
-// Codes lie as [blocks, per_row, 16, 4], and row 64*b + 16*t + j is at [b, :, j, t]. So one load
+// Codes lie as [blocks, codes_per_row, 16, 4], and row 64*b + 16*t + j is at [b, :, j, t]. So one load
 // brings a code for each of 64 rows, and byte t of the 32-bit lanes is 16 consecutive rows.
 struct CodeLayout {
   static constexpr Index kBlock = 64;
-  Index rows, per_row, join, radix;
+  Index rows, codes_per_row, sections_per_code, radix;
 
   constexpr Index blocks() const { return ceil_div(rows, kBlock); }
   constexpr Index at(Index row, Index code) const {
-    return (row / kBlock * per_row + code) * kBlock + row % 16 * 4 + row % kBlock / 16;
+    return (row / kBlock * codes_per_row + code) * kBlock + row % 16 * 4 + row % kBlock / 16;
   }
 };
 
 // For each hash, the classes in bucket b are members[starts[b]] up to members[starts[b + 1]].
-struct Tables {
+struct HashTables {
   Index hashes, buckets, classes;
   std::int32_t* starts;   // [hashes, buckets + 1]
   std::int32_t* members;  // [hashes, classes]
 };
 
-// Each sample takes its `count` best classes, listed in rising order. Its forced classes beat all
-// others; entries out of range force nothing. Among equal scores the lowest rank wins.
-struct Choice {
-  Index batch, classes, count, forced_count;
+// Each sample takes its `num_active` best classes, listed in ascending order. Its forced classes
+// beat all others; entries out of range force nothing. Among equal scores the lowest rank wins.
+struct Selection {
+  Index batch, classes, num_active, forced_count;
   const Index* forced;  // [batch, forced_count]
-  Index multiplier, offset, turn;
-  Index* active;  // [batch, count]
+  Index tie_multiplier, tie_offset, tie_step;
+  Index* active;  // [batch, num_active]
 
   constexpr Index rank(Index sample, Index label) const {
-    return (label * multiplier + offset + sample % classes * turn) % classes;
+    return (label * tie_multiplier + tie_offset + sample % classes * tie_step) % classes;
   }
 };
 
 // Look-up scoring rounds a sample down to kLevels levels, so that two values add up within a byte.
-// They span the sample's range. If it has negative values, they reach at most kReach mean deviations
-// from its mean: there, huge features are outliers, while behind a ReLU they are the signal.
+// They span the sample's range. If it has negative values, they reach at most kMaxDeviations mean
+// deviations from its mean: there, huge features are outliers, while behind a ReLU they are the signal.
 constexpr int kLevels = 128;
-constexpr float kReach = 32;
-constexpr float kLargestTerm = 1 << 28;
+constexpr float kMaxDeviations = 32;
+constexpr float kMaxTerm = 1 << 28;
 constexpr std::int32_t kForcedScore = 1 << 30;
 
-struct Quantiser {
+struct Quantizer {
   float low, scale;
   float gain_scale, prior_scale;
-  std::int32_t chance = 0;  // the sum of levels that random winners get, rounded down
+  std::int32_t expected_sum = 0;  // the sum of levels that random winners get, rounded down
 
   // A sample that is constant or not finite gets level 0 throughout. Scores that only rank are in
   // the sample's own levels. Those for sampling are `absolute`: in the units of the priors.
-  static constexpr Quantiser fit(float least, float most, float mean, float deviation, bool absolute) {
-    const float reach = least < 0 ? kReach * deviation : most;
-    const float low = least > mean - reach ? least : mean - reach;
-    const float high = most < mean + reach ? most : mean + reach;
+  static constexpr Quantizer fit(float min, float max, float mean, float deviation, bool absolute) {
+    const float radius = min < 0 ? kMaxDeviations * deviation : max;
+    const float low = min > mean - radius ? min : mean - radius;
+    const float high = max < mean + radius ? max : mean + radius;
     const float span = high - low > 1e-30f ? high - low : 0, scale = span ? kLevels / span : 0;
     return {low, scale, absolute ? span / kLevels : 1, absolute ? 1 : scale};
   }
@@ -84,35 +84,37 @@ struct Quantiser {
   }
 
   static constexpr int term(float y) {
-    return int(y > -kLargestTerm ? (y < kLargestTerm ? y : kLargestTerm) : -kLargestTerm);
+    return int(y > -kMaxTerm ? (y < kMaxTerm ? y : kMaxTerm) : -kMaxTerm);
   }
 
   // A class's score, from the sum of the levels at its winners.
   constexpr int score(int sum, float gain, float prior) const {
-    return term(float(sum - chance) * gain * gain_scale) + term(prior * prior_scale);
+    return term(float(sum - expected_sum) * gain * gain_scale) + term(prior * prior_scale);
   }
 };
 
 // For each class, a gain that stands for its row's norm, and a prior that stands for its bias.
-struct Terms {
+struct ScoreTerms {
   const float *gain, *prior;
 };
 
-// Priority sampling fills `count` of a Choice's places; the others go to the best scores, as ever.
+// Priority sampling (Duffield, Lund and Thorup) fills `num_sampled` of a Selection's places. The others
+// go to the best scores.
 //
-// A score counts kOctave to a doubling of the class's probability. Each of the remaining classes gets
-// the key score + noise, where noise = -log2(u) * kOctave for a uniform u, and the highest keys are
-// drawn. Given the next key, a class had a known probability of beating it. So that no probability
-// is tiny, however wrong the score, noise above `lucky` beats all keys whose noise is not.
+// Scores are log2 of a class's probability, in fixed point with kLog2Unit as 1. Each remaining class gets
+// the key score + noise, where noise = -log2(u) * kLog2Unit for a uniform u, and the highest keys are
+// drawn. Given the next key, a class had a known probability of beating it. So that no probability is
+// tiny, however wrong the score, a class whose noise exceeds `noise_cap` gets kCappedScore as its score,
+// which beats every other key.
 //
-// The logarithm is the piecewise linear one of a float's bits, and `tail` is its exact inverse.
+// The logarithm is the piecewise linear one of a float's bits, and `tail_probability` is its exact inverse.
 struct Sampling {
-  static constexpr std::int32_t kOctave = 1 << 16, kLuckyScore = (1 << 29) + (1 << 24);
-  static constexpr std::int32_t kNoiseOfZero = (127 + 31) * kOctave;
-  Index count;           // 0 draws nothing, and leaves the rest unused
-  std::int32_t lucky;    // from 0 to 31 octaves
-  const Index* seed;     // one number, which a captured CUDA graph can advance
-  float* probabilities;  // [batch, Choice::count]: of being active
+  static constexpr std::int32_t kLog2Unit = 1 << 16, kCappedScore = (1 << 29) + (1 << 24);
+  static constexpr std::int32_t kNoiseOfZero = (127 + 31) * kLog2Unit;
+  Index num_sampled;       // 0 draws nothing, and leaves the rest unused
+  std::int32_t noise_cap;  // from 0 to 31 * kLog2Unit
+  const Index* seed;       // one number, which a captured CUDA graph can advance
+  float* probabilities;    // [batch, num_active]: each one's chance of being active
 
   // An odd hash, for one word or a vector of them. The constants are MurmurHash3's.
   template <class Word>
@@ -132,64 +134,70 @@ struct Sampling {
   }
 
   constexpr std::int32_t key(std::int32_t score, std::int32_t noise) const {
-    return (noise > lucky ? kLuckyScore : score) + noise;
+    return (noise > noise_cap ? kCappedScore : score) + noise;
   }
 
   // The probability that noise exceeds the gap.
-  static constexpr float tail(std::int32_t gap) {
-    gap = gap < 0 ? 0 : gap > 31 * kOctave ? 31 * kOctave : gap;
-    return std::bit_cast<float>((127 * kOctave - gap) << 7);
+  static constexpr float tail_probability(std::int32_t gap) {
+    gap = gap < 0 ? 0 : gap > 31 * kLog2Unit ? 31 * kLog2Unit : gap;
+    return std::bit_cast<float>((127 * kLog2Unit - gap) << 7);
   }
 
   // Of a drawn class. If every class is active, there is no next key, and this is 1.
   constexpr float probability(std::int32_t score, std::int32_t next_key) const {
-    if (next_key >= kLuckyScore) return tail(next_key - kLuckyScore);
-    return tail(next_key - score < lucky ? next_key - score : lucky);
+    if (next_key >= kCappedScore) return tail_probability(next_key - kCappedScore);
+    return tail_probability(next_key - score < noise_cap ? next_key - score : noise_cap);
   }
 };
 
 // The (sample, class) pairs of a [batch, width] input and a [classes, width] weight.
-struct Pairs {
-  Index batch, count, classes, width;
-  const Index* active;              // [batch, count]
+struct ActivePairs {
+  Index batch, num_active, classes, width;
+  const Index* active;              // [batch, num_active]
   const Index* by_class = nullptr;  // for a GPU: the pairs' numbers, stably sorted by class
 
-  constexpr Index size() const { return batch * count; }
+  constexpr Index size() const { return batch * num_active; }
   constexpr bool in_range(Index label) const { return 0 <= label && label < classes; }
 };
 
-// d = gradient + decay*w;  m = momentum*m + d;  w -= rate * (nesterov ? d + momentum*m : m)
-struct Descent {
-  float rate, momentum, decay;
+// As in torch.optim.SGD, with the momentum buffer m:
+//   d = gradient + weight_decay * w;  m = momentum * m + d;  w -= lr * (nesterov ? d + momentum * m : m)
+struct SgdOptions {
+  float lr, momentum, weight_decay;
   bool nesterov;
 };
 
-// AdamW for a row that was last updated some steps ago; functional/sparse_adamw.py explains it.
-//   w = keep*w - coast * m/(sqrt(v)*old_correction + eps), the last term only where v != 0
-//   m = fade1*m + (1 - beta1)*gradient;  v = fade2*v + (1 - beta2)*gradient^2
-//   w -= rate * m/(sqrt(v)*correction + eps)
-struct AdamRow {
-  float keep, coast, old_correction, fade1, fade2, rate, correction, share1, share2, eps;
+// The factors of AdamW for a row that was last updated `gap` steps ago. The first line takes the steps
+// that it skipped, all at once, as lit_shift/functional/sparse_adamw.py explains.
+//   w = decay_factor * w - skipped_lr * m / (sqrt(v) * skipped_correction2 + eps), the last term where v != 0
+//   m = beta1_power * m + (1 - beta1) * gradient;  v = beta2_power * v + (1 - beta2) * gradient^2
+//   w -= step_size * m / (sqrt(v) * correction2 + eps)
+struct AdamWRow {
+  float decay_factor;                     // (1 - lr * weight_decay)^gap
+  float skipped_lr, skipped_correction2;  // 0 if the gap is 1
+  float beta1_power, beta2_power;         // beta^gap
+  float step_size, correction2;           // lr / (1 - beta1^step), and 1 / sqrt(1 - beta2^step)
+  float one_minus_beta1, one_minus_beta2, eps;
 };
 
-struct Adam {
-  double rate, beta1, beta2, eps, decay;
+struct AdamWOptions {
+  double lr, beta1, beta2, eps, weight_decay;
   const float* step;  // one number, which counts this step too
   float* last_steps;  // [classes]: at which each row was last updated, or 0
 
-  LIT_SHIFT_SHARED AdamRow row(float last) const {
+  LIT_SHIFT_SHARED AdamWRow row(float last) const {
     // 1 - base^exponent, without cancellation.
-    const auto rest = [](double base, float exponent) {
+    const auto one_minus_power = [](double base, float exponent) {
       return -expm1f(exponent * log1pf(float(base - 1)));
     };
-    const float now = *step, gap = fmaxf(now - last, 1), shrink = 1 - rate * decay;
-    AdamRow r{shrink, 0, 0, float(beta1), float(beta2), float(rate) / rest(beta1, now),
-              1 / sqrtf(rest(beta2, now)), float(1 - beta1), float(1 - beta2), float(eps)};
+    const float now = *step, gap = fmaxf(now - last, 1), shrink = 1 - lr * weight_decay;
+    AdamWRow r{shrink, 0, 0, float(beta1), float(beta2), float(lr) / one_minus_power(beta1, now),
+               1 / sqrtf(one_minus_power(beta2, now)), float(1 - beta1), float(1 - beta2), float(eps)};
     if (gap == 1) return r;
-    r.keep = shrink > 0 ? 1 - rest(1 - rate * decay, gap) : 0;
-    r.fade1 = 1 - rest(beta1, gap), r.fade2 = 1 - rest(beta2, gap);
-    r.coast = float(rate * beta1 / (1 - beta1)) * rest(beta1, gap - 1) / rest(beta1, last + 1);
-    r.old_correction = sqrtf(float(beta2) / rest(beta2, last + 1));
+    r.decay_factor = shrink > 0 ? 1 - one_minus_power(1 - lr * weight_decay, gap) : 0;
+    r.beta1_power = 1 - one_minus_power(beta1, gap), r.beta2_power = 1 - one_minus_power(beta2, gap);
+    r.skipped_lr = float(lr * beta1 / (1 - beta1)) * one_minus_power(beta1, gap - 1) / one_minus_power(beta1, last + 1);
+    r.skipped_correction2 = sqrtf(float(beta2) / one_minus_power(beta2, last + 1));
     return r;
   }
 };

@@ -4,7 +4,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from lit_shift.native import backend, build, loaders
+from lit_shift.native import backend, build
 from tests.support import DEVICE, KERNELS
 
 settings.register_profile(
@@ -25,7 +25,7 @@ if KERNELS == "emulated":
     emulation.install()
 elif KERNELS == "cuda":
     # Without the first-use check, a wrong kernel fails its own tests and not all of them.
-    backend.LOADERS["cuda"] = loaders.UncheckedLoader(build.cuda_library().load())
+    backend.use_cuda_library("cuda", build.cuda_library().load())
     torch.set_default_device("cuda")
 if KERNELS != "cpu":
     torch.backends.cudnn.allow_tf32 = False

@@ -8,7 +8,7 @@ import torch
 from lit_shift import native
 from lit_shift.functional import self_check
 from lit_shift.inference.self_check import network_faults
-from lit_shift.native import backend, first_use, loaders
+from lit_shift.native import backend, first_use
 
 
 def faults(device: torch.device) -> list[str]:
@@ -16,7 +16,7 @@ def faults(device: torch.device) -> list[str]:
     found = self_check.faults(device)
     with self_check.using_tf32(False):
         found += network_faults(device)
-    if native.on_gpu(torch.empty(0, device=device)):
+    if native.uses_cuda_kernels(torch.empty(0, device=device)):
         with self_check.using_tf32(True):
             found += [f"{fault} with TF32 allowed" for fault in network_faults(device)]
     return found
@@ -27,5 +27,5 @@ def print_verdict(library: str, device_name: str) -> None:
     device = torch.device(device_name)
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    backend.LOADERS[device.type] = loaders.UncheckedLoader(Path(library))
+    backend.use_cuda_library(device.type, Path(library))
     print(f"\n{first_use.VERDICT}{json.dumps(faults(device))}", flush=True)

@@ -1,7 +1,7 @@
 """Batch-norm inside the fused ops.
 
-Its `stats` are a [2, channels] tensor of means and biased variances. An op that is given none
-measures the batch's. Either way it returns those it used, in float32.
+Its `stats` are a [2, channels] tensor of means and biased variances. An op that is given no
+`running_stats` uses the batch's. Either way it returns those it used, in float32.
 
 The kernels take parameters, and give their gradients, in float32 too. 16-bit ones are converted on
 the way, all in one launch.
@@ -17,40 +17,39 @@ from lit_shift import native
 
 
 def batch_norm_reference(
-    x: Tensor, gamma: Tensor, beta: Tensor, stats: Tensor | None, eps: float
+    x: Tensor, gamma: Tensor, beta: Tensor, running_stats: Tensor | None, eps: float
 ) -> Tensor:
-    mean, variance = (None, None) if stats is None else stats.to(gamma.dtype)
-    return F.batch_norm(x, mean, variance, gamma, beta, training=stats is None, eps=eps)
+    mean, variance = (None, None) if running_stats is None else running_stats.to(gamma.dtype)
+    return F.batch_norm(x, mean, variance, gamma, beta, training=running_stats is None, eps=eps)
 
 
-def stats_for(weight: Tensor, given: Tensor | None) -> Tensor:
-    """A copy of the given statistics, or room for measured ones."""
-    if given is None:
+def allocate_stats(weight: Tensor, running_stats: Tensor | None) -> Tensor:
+    """A copy of the running statistics, or an empty tensor for the batch's."""
+    if running_stats is None:
         return weight.new_empty(2, weight.size(0), dtype=torch.float32)
-    return given.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
+    return running_stats.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
 
 
-def room_for_memo(
-    x: Tensor, weight: Tensor, groups: int, size: Sequence[int], given: Tensor | None
+def allocate_saved(
+    x: Tensor, weight: Tensor, groups: int, size: Sequence[int], running_stats: Tensor | None
 ) -> Tensor:
-    """What a first layer, whose output has this size, keeps for its gradient; see `ConvNormOf`."""
-    if native.on_gpu(x):
+    """What a first layer, whose output has this size, saves for its backward pass.
+
+    Its content depends on the device; see `ConvBnOf` in ops/shift_operands.h.
+    """
+    if native.uses_cuda_kernels(x):
         return x.new_empty(x.size(0), weight.size(0), *size)
     depth = weight.shape[1:].numel()
-    return weight.new_empty(groups + weight.size(0), depth if given is None else 0)
+    return weight.new_empty(groups + weight.size(0), depth if running_stats is None else 0)
 
 
-def dense(*tensors: Tensor) -> list[Tensor]:
-    return [tensor.contiguous() for tensor in tensors]
-
-
-def room_for_grads(*tensors: Tensor, dtype: torch.dtype | None = None) -> list[Tensor]:
+def allocate_grads(*tensors: Tensor, dtype: torch.dtype | None = None) -> list[Tensor]:
     return [tensor.new_empty(tensor.shape, dtype=dtype) for tensor in tensors]
 
 
-def converted(tensors: Sequence[Tensor], dtypes: Sequence[torch.dtype]) -> list[Tensor]:
-    """Dense, and each in its type."""
-    results = dense(*tensors)
+def cast_each(tensors: Sequence[Tensor], dtypes: Sequence[torch.dtype]) -> list[Tensor]:
+    """Contiguous, and each in its type."""
+    results = [tensor.contiguous() for tensor in tensors]
     groups: dict[tuple[torch.dtype, torch.dtype], list[int]] = {}
     for i, (tensor, dtype) in enumerate(zip(tensors, dtypes, strict=True)):
         if tensor.dtype != dtype:
@@ -61,8 +60,8 @@ def converted(tensors: Sequence[Tensor], dtypes: Sequence[torch.dtype]) -> list[
     return results
 
 
-def widened(*parameters: Tensor) -> list[Tensor]:
-    """Dense, and float32 in place of 16 bits."""
-    return converted(
+def as_float32(*parameters: Tensor) -> list[Tensor]:
+    """Contiguous, and float32 in place of 16 bits."""
+    return cast_each(
         parameters, [torch.float32 if p.itemsize == 2 else p.dtype for p in parameters]
     )

@@ -1,15 +1,16 @@
-"""A chain of AddressNet blocks as one op.
+"""A chain of AddressNet blocks as one op. Each block computes
 
-It saves each block's output and its second convolution's result `z`. On the CPU the wide map
-between the convolutions exists only in cache, and the backward pass computes it again. A GPU saves
-it once, as the memo.
+    mid = relu(batch_norm1(conv1(x)))
+    z = conv2(shift(mid))
+    out = relu(x + batch_norm2(z)),  or  relu(cat([pool(x), batch_norm2(z)]))
 
-The op takes the input; six `parameters` for each block (weight, gamma and beta of both layers);
-the `fixed` statistics of the batch-norms that do not measure, in order; `keep`, stochastic depth's
-[blocks, batch] factors on the branches; and then the fields of `Settings`.
+The backward pass reads each block's `z` and `out`. On the CPU `mid` exists only in cache, and the
+backward pass computes it again; a GPU saves `conv1(x)`. The kernels start in
+ops/cpu/shift/block_forward.cpp and block_backward.cpp, and in ops/cuda/shift/blocks.cu.
 """
 
 from collections.abc import Sequence
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
@@ -22,190 +23,216 @@ from lit_shift.functional.higher_order import reference_backward
 from lit_shift.functional.shift_conv import shift_conv_reference, strided_size
 from lit_shift.functional.shift_plan import kernel_offsets
 
+PARAMETERS = ("weight1", "gamma1", "beta1", "weight2", "gamma2", "beta2")
+_SETTINGS = ("rolls", "strides", "concats", "moves", "groups", "eps1", "eps2")
 
-class Settings(NamedTuple):
+
+class Operands(NamedTuple):
+    """The op's arguments. A list has an entry for each block, except `moves`, which all share."""
+
+    x: Tensor
+    weight1: list[Tensor]
+    gamma1: list[Tensor]
+    beta1: list[Tensor]
+    weight2: list[Tensor]
+    gamma2: list[Tensor]
+    beta2: list[Tensor]
+    running_stats1: list[Tensor]  # or empty, to use the batch's statistics
+    running_stats2: list[Tensor]
+    branch_scale: Tensor | None  # [blocks, batch]: stochastic depth's factors
     rolls: list[int]
     strides: list[int]
     concats: list[bool]
     moves: list[int]
     groups: int
-    measure1: bool
-    measure2: bool
     eps1: float
     eps2: float
 
+    def parameters(self) -> list[Tensor]:
+        """Block by block, in the order of `PARAMETERS`."""
+        return list(chain(*zip(*(getattr(self, name) for name in PARAMETERS), strict=True)))
 
-_SETTINGS_SCHEMA = """int[] rolls, int[] strides, bool[] concats, int[] moves, int groups,
-    bool measure1, bool measure2, float eps1, float eps2"""
+    def with_inputs(self, x: Tensor, *parameters: Tensor) -> "Operands":
+        """With another input, and others in place of `parameters()`."""
+        return self._replace(x=x, **by_name(parameters))
 
 
 class Results(NamedTuple):
-    """What the op returns for each block. The last block's `out` alone is differentiable."""
+    """Each list has an entry for each block. Only the last `out` is differentiable."""
 
-    stats1: Tensor
-    memo: Tensor
-    stats2: Tensor
-    z: Tensor
-    out: Tensor
-
-
-def split_results(results: Sequence[Tensor]) -> list[Results]:
-    return [Results(*results[i : i + 5]) for i in range(0, len(results), 5)]
+    stats1: list[Tensor]
+    saved: list[Tensor]  # by the first layer, for its backward pass
+    stats2: list[Tensor]
+    z: list[Tensor]
+    out: list[Tensor]
 
 
-def _given_stats(fixed: Sequence[Tensor], s: Settings) -> list[list[Tensor | None]]:
-    left = iter(fixed)
-    return [[None if m else next(left) for m in (s.measure1, s.measure2)] for _ in s.strides]
+_OPERANDS = """Tensor x, Tensor[] weight1, Tensor[] gamma1, Tensor[] beta1, Tensor[] weight2,
+    Tensor[] gamma2, Tensor[] beta2, Tensor[] running_stats1, Tensor[] running_stats2,
+    Tensor? branch_scale, int[] rolls, int[] strides, bool[] concats, int[] moves, int groups,
+    float eps1, float eps2"""
+_RESULTS = "Tensor[] stats1, Tensor[] saved, Tensor[] stats2, Tensor[] z, Tensor[] out"
+_GRADS = """Tensor dx, Tensor[] dweight1, Tensor[] dgamma1, Tensor[] dbeta1, Tensor[] dweight2,
+    Tensor[] dgamma2, Tensor[] dbeta2"""
 
 
-def blocks_reference(
-    x: Tensor,
-    parameters: Sequence[Tensor],
-    fixed: Sequence[Tensor],
-    keep: Tensor | None,
-    *settings: Any,
-) -> Tensor:
-    s = Settings(*settings)
-    for i, (stats1, stats2) in enumerate(_given_stats(fixed, s)):
-        w1, gamma1, beta1, w2, gamma2, beta2 = parameters[6 * i : 6 * i + 6]
-        y = F.conv2d(x, w1.to(x.dtype), groups=s.groups)
-        y = bn.batch_norm_reference(y, gamma1, beta1, stats1, s.eps1).relu()
-        y = shift_conv_reference(
-            y, w2.to(x.dtype), None, None, s.moves, s.rolls[i], s.groups, s.strides[i]
-        )
-        y = bn.batch_norm_reference(y, gamma2, beta2, stats2, s.eps2)
-        if keep is not None:
-            y = y * keep[i].to(y.dtype).view(-1, 1, 1, 1)
-        if s.strides[i] == 2:
+def by_name(parameters: Sequence[Any]) -> dict[str, Any]:
+    """From the order of `Operands.parameters` to a list for each name."""
+    return {name: list(parameters[i :: len(PARAMETERS)]) for i, name in enumerate(PARAMETERS)}
+
+
+def fused_blocks(operands: Operands) -> Results:
+    return Results(*blocks_op(*operands))
+
+
+def blocks_reference(a: Operands) -> Tensor:
+    """The last block's output."""
+    x = a.x
+    for i, stride in enumerate(a.strides):
+        stats1, stats2 = _running_stats(a, i)
+        y = F.conv2d(x, a.weight1[i].to(x.dtype), groups=a.groups)
+        mid = bn.batch_norm_reference(y, a.gamma1[i], a.beta1[i], stats1, a.eps1).relu()
+        weight2 = a.weight2[i].to(x.dtype)
+        z = shift_conv_reference(mid, weight2, None, None, a.moves, a.rolls[i], a.groups, stride)
+        y = bn.batch_norm_reference(z, a.gamma2[i], a.beta2[i], stats2, a.eps2)
+        if a.branch_scale is not None:
+            y = y * a.branch_scale[i].to(y.dtype).view(-1, 1, 1, 1)
+        if stride == 2:
             x = F.avg_pool2d(x, 3, 2, 1)
-        x = (torch.cat([x, y], 1) if s.concats[i] else x + y).relu()
+        x = (torch.cat([x, y], 1) if a.concats[i] else x + y).relu()
     return x
 
 
-def _allocate(
-    x: Tensor,
-    parameters: Sequence[Tensor],
-    fixed: Sequence[Tensor],
-    keep: Tensor | None,
-    *settings: Any,
-) -> list[Tensor]:
-    s, results = Settings(*settings), []
-    for i, (stats1, stats2) in enumerate(_given_stats(fixed, s)):
-        w1, w2 = parameters[6 * i], parameters[6 * i + 3]
-        memo = bn.room_for_memo(x, w1, s.groups, x.shape[2:], stats1)
-        z = x.new_empty(x.size(0), w2.size(0), *strided_size(x, s.strides[i]))
-        x = x.new_empty(z.size(0), z.size(1) + (x.size(1) if s.concats[i] else 0), *z.shape[2:])
-        results += [bn.stats_for(w1, stats1), memo, bn.stats_for(w2, stats2), z, x]
+def _running_stats(a: Operands, block: int) -> list[Tensor | None]:
+    return [stats[block] if stats else None for stats in (a.running_stats1, a.running_stats2)]
+
+
+def _allocate_results(a: Operands) -> Results:
+    x, results = a.x, Results([], [], [], [], [])
+    for i, (weight1, weight2) in enumerate(zip(a.weight1, a.weight2, strict=True)):
+        stats1, stats2 = _running_stats(a, i)
+        results.stats1.append(bn.allocate_stats(weight1, stats1))
+        results.saved.append(bn.allocate_saved(x, weight1, a.groups, x.shape[2:], stats1))
+        results.stats2.append(bn.allocate_stats(weight2, stats2))
+        z = x.new_empty(x.size(0), weight2.size(0), *strided_size(x, a.strides[i]))
+        x = x.new_empty(z.size(0), z.size(1) + (x.size(1) if a.concats[i] else 0), *z.shape[2:])
+        results.z.append(z)
+        results.out.append(x)
     return results
 
 
-def _operands(
-    x: Tensor,
-    parameters: Sequence[Tensor],
-    results: Sequence[Tensor],
-    keep: Tensor | None,
-    s: Settings,
-) -> tuple:
-    """The leading arguments of both kernels."""
-    tensors, source, parameters = [], x, bn.widened(*parameters)
-    for i, own in enumerate(split_results(results)):
-        learned = parameters[6 * i : 6 * i + 6]
-        offsets = kernel_offsets(source, learned[0].size(0), s.moves, s.rolls[i])
-        tensors += [*learned[:3], *own[:2], *learned[3:], *own[2:], offsets]
-        source = own.out
-    return (
-        x.contiguous(),
-        tensors,
-        keep,
-        s.groups,
-        s.strides,
-        s.measure1,
-        s.measure2,
-        s.eps1,
-        s.eps2,
-    )
+def _kernel_arguments(a: Operands, results: Results) -> dict[str, Any]:
+    """What the raw kernels `blocks` and `blocks_grad` both take."""
+    layers = zip([a.x, *results.out[:-1]], a.weight1, a.rolls, strict=True)
+    return {
+        "x": a.x.contiguous(),
+        **by_name(bn.as_float32(*a.parameters())),
+        "offsets": [kernel_offsets(x, weight.size(0), a.moves, roll) for x, weight, roll in layers],
+        "branch_scale": a.branch_scale,
+        "strides": a.strides,
+        "groups": a.groups,
+        "use_batch_stats1": not a.running_stats1,
+        "use_batch_stats2": not a.running_stats2,
+        "eps1": a.eps1,
+        "eps2": a.eps2,
+        **results._asdict(),
+        "tf32": native.allows_tf32(),
+    }
 
 
 @torch.library.custom_op(
-    "lit_shift::blocks",
-    mutates_args=(),
-    schema=f"""(Tensor x, Tensor[] parameters, Tensor[] fixed, Tensor? keep,
-        {_SETTINGS_SCHEMA}) -> Tensor[]""",
+    "lit_shift::blocks", mutates_args=(), schema=f"({_OPERANDS}) -> ({_RESULTS})"
 )
-def blocks_op(
-    x: Tensor,
-    parameters: Sequence[Tensor],
-    fixed: Sequence[Tensor],
-    keep: Tensor | None,
-    *settings: Any,
-) -> list[Tensor]:
-    results = _allocate(x, parameters, fixed, keep, *settings)
-    operands = _operands(x, parameters, results, keep, Settings(*settings))
-    native.kernels(x).blocks(*operands, native.allows_tf32())
-    return results
+def blocks_op(*operands: Any) -> tuple:
+    a = Operands(*operands)
+    results = _allocate_results(a)
+    native.kernels(a.x).blocks(**_kernel_arguments(a, results))
+    return tuple(results)
 
 
-blocks_op.register_fake(_allocate)
+@blocks_op.register_fake
+def _(*operands: Any) -> tuple:
+    return tuple(_allocate_results(Operands(*operands)))
 
 
 @torch.library.custom_op(
     "lit_shift::blocks_grad",
     mutates_args=(),
-    schema=f"""(Tensor grad, Tensor x, Tensor[] parameters, Tensor[] results, Tensor? keep,
-        {_SETTINGS_SCHEMA}) -> Tensor[]""",
+    schema=f"(Tensor grad, {_RESULTS}, {_OPERANDS}) -> ({_GRADS})",
 )
 def blocks_grad_op(
     grad: Tensor,
-    x: Tensor,
-    parameters: Sequence[Tensor],
-    results: Sequence[Tensor],
-    keep: Tensor | None,
-    *settings: Any,
-) -> list[Tensor]:
-    """The gradients of the input and of the parameters."""
-    s = Settings(*settings)
-    # A block that adds its input turns its output's gradient into its input's in place.
-    flows = bn.room_for_grads(x)
-    for concat, own in zip(s.concats, split_results(results), strict=True):
-        flows += bn.room_for_grads(own.out) if concat else flows[-1:]
-    grads = bn.room_for_grads(*parameters, dtype=torch.float32)
-    operands = _operands(x, parameters, results, keep, s)
-    native.kernels(x).blocks_grad(*operands, grad.contiguous(), flows, grads, native.allows_tf32())
-    return [flows[0], *bn.converted(grads, [p.dtype for p in parameters])]
+    stats1: list[Tensor],
+    saved: list[Tensor],
+    stats2: list[Tensor],
+    z: list[Tensor],
+    out: list[Tensor],
+    *operands: Any,
+) -> tuple:
+    """From the gradient of the last `out` to those of the input and of the parameters."""
+    a = Operands(*operands)
+    parameters = a.parameters()
+    # One block's dy is the next one's dx. A block that adds its input turns dy into dx in place.
+    map_grads = bn.allocate_grads(a.x)
+    for concat, own in zip(a.concats, out, strict=True):
+        map_grads += bn.allocate_grads(own) if concat else map_grads[-1:]
+    grads = bn.allocate_grads(*parameters, dtype=torch.float32)
+    native.kernels(a.x).blocks_grad(
+        grad.contiguous(),
+        **_kernel_arguments(a, Results(stats1, saved, stats2, z, out)),
+        dy=map_grads[1:],
+        dx=map_grads[:-1],
+        **{f"d{name}": own for name, own in by_name(grads).items()},
+    )
+    return map_grads[0], *by_name(bn.cast_each(grads, [p.dtype for p in parameters])).values()
 
 
 @blocks_grad_op.register_fake
-def _(grad: Tensor, x: Tensor, parameters: Sequence[Tensor], *rest: Any) -> list[Tensor]:
-    return bn.room_for_grads(x, *parameters)
+def _(grad: Tensor, stats1: Any, saved: Any, stats2: Any, z: Any, out: Any, *rest: Any) -> tuple:
+    a = Operands(*rest)
+    dx, *grads = bn.allocate_grads(a.x, *a.parameters())
+    return dx, *by_name(grads).values()
 
 
-def _save(ctx: Any, inputs: tuple, output: list[Tensor]) -> None:
-    x, parameters, fixed, keep, *settings = inputs
-    ctx.settings, ctx.fixed_count = Settings(*settings), len(fixed)
-    ctx.save_for_backward(x, keep, *parameters, *output)
-    ctx.mark_non_differentiable(*output[:-1])
+def _save(ctx: Any, inputs: tuple, output: tuple) -> None:
+    a, results = Operands(*inputs), Results(*output)
+    ctx.settings = {name: getattr(a, name) for name in _SETTINGS}
+    ctx.use_batch_stats1, ctx.use_batch_stats2 = not a.running_stats1, not a.running_stats2
+    per_block = [*(getattr(a, name) for name in PARAMETERS), *results]
+    ctx.save_for_backward(a.x, a.branch_scale, *chain(*per_block))
+    ctx.mark_non_differentiable(*(t for t in chain(*results) if t is not results.out[-1]))
     ctx.set_materialize_grads(False)
 
 
-def _backward(ctx: Any, result_grads: list[Tensor | None]) -> tuple:
-    s, grad = ctx.settings, result_grads[-1]
-    x, keep, *saved = ctx.saved_tensors
-    parameters, results = saved[: 6 * len(s.strides)], saved[6 * len(s.strides) :]
-    grads: Sequence[Tensor | None]
+def _restore(ctx: Any) -> tuple[Operands, Results]:
+    x, branch_scale, *rest = ctx.saved_tensors
+    count = len(ctx.settings["strides"])
+    per_block = (rest[i : i + count] for i in range(0, len(rest), count))
+    parameters = {name: next(per_block) for name in PARAMETERS}
+    results = Results(*per_block)
+    return Operands(
+        x=x,
+        **parameters,
+        running_stats1=[] if ctx.use_batch_stats1 else results.stats1,
+        running_stats2=[] if ctx.use_batch_stats2 else results.stats2,
+        branch_scale=branch_scale,
+        **ctx.settings,
+    ), results
+
+
+def _backward(ctx: Any, *result_grads: list) -> tuple:
+    (a, results), grad = _restore(ctx), Results(*result_grads).out[-1]
     if grad is None:
-        grads = [None] * (1 + len(parameters))
+        dx, grads = None, [[None] * len(a.strides)] * len(PARAMETERS)
     elif torch.is_grad_enabled():
-        fixed = []
-        for own in split_results(results):
-            fixed += [own.stats1] * (not s.measure1) + [own.stats2] * (not s.measure2)
-        grads = reference_backward(
-            lambda x, *learned: blocks_reference(x, learned, fixed, keep, *s),
-            [x, *parameters],
-            grad,
+        dx, *flat = reference_backward(
+            lambda *inputs: blocks_reference(a.with_inputs(*inputs)), [a.x, *a.parameters()], grad
         )
+        grads = list(by_name(flat).values())
     else:
-        grads = blocks_grad_op(grad, x, parameters, results, keep, *s)
-    return grads[0], list(grads[1:]), [None] * ctx.fixed_count, None, *[None] * len(s)
+        dx, *grads = blocks_grad_op(grad, *results, *a)
+    of_stats = [None] * len(a.running_stats1), [None] * len(a.running_stats2)
+    return dx, *grads, *of_stats, None, *[None] * len(_SETTINGS)
 
 
 blocks_op.register_autograd(_backward, setup_context=_save)

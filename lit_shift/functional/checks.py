@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 
-def refuse(wrong: Tensor, message: str, detail: Callable[[], str] = str) -> None:
+def raise_if_any(wrong: Tensor, message: str, detail: Callable[[], str] = str) -> None:
     """Raises if any of `wrong` is set. A GPU asserts by itself, so the host never waits."""
     if wrong.device.type != "cpu":
         torch._assert_async(~wrong.any(), message)

@@ -32,7 +32,7 @@ class Factors(NamedTuple):
 
     def operands(self) -> tuple:
         """For the kernels. Those of a GPU also take the pairs' order by class."""
-        if not native.on_gpu(self.x):
+        if not native.uses_cuda_kernels(self.x):
             return *self, None
         # Keys of half the size halve the passes of torch's radix sort.
         return *self, self.active.flatten().int().argsort(stable=True)
@@ -49,7 +49,7 @@ class Factors(NamedTuple):
         return squares.sum().sqrt()
 
 
-def joined(parts: Sequence[Factors]) -> Factors:
+def concatenated(parts: Sequence[Factors]) -> Factors:
     """The factors of the parts' sum."""
     if len(parts) == 1:
         return parts[0]
@@ -63,7 +63,7 @@ class _Content:
     """Shared by a gradient and its detached aliases."""
 
     parts: list[Factors]
-    refusal: str
+    read_error: str
     dense: Tensor | None = None
 
 
@@ -71,7 +71,7 @@ class RowGrad(Tensor):
     """Stands in `weight.grad`. Accumulating two only lists their factors.
 
     Any other operation first turns it into the dense gradient, so clipping, GradScaler, DDP and
-    other optimizers see the right values. With a `refusal`, that is an error with this message.
+    other optimizers see the right values. With a `read_error`, it raises that message instead.
     """
 
     content: _Content
@@ -84,19 +84,19 @@ class RowGrad(Tensor):
         return self
 
     @staticmethod
-    def of(weight: Tensor, factors: Factors, refusal: str) -> "RowGrad":
-        return RowGrad(weight, _Content([factors], refusal))
+    def of(weight: Tensor, factors: Factors, read_error: str) -> "RowGrad":
+        return RowGrad(weight, _Content([factors], read_error))
 
     def factors(self) -> Factors | None:
         """None once it has become dense."""
-        return joined(self.content.parts) if self.content.parts else None
+        return concatenated(self.content.parts) if self.content.parts else None
 
     def densified(self) -> Tensor:
         content = self.content
         if content.dense is None:
-            if content.refusal:
-                raise RuntimeError(content.refusal)
-            content.dense = joined(content.parts).dense(self)
+            if content.read_error:
+                raise RuntimeError(content.read_error)
+            content.dense = concatenated(content.parts).dense(self)
             content.parts = []
         return content.dense
 
@@ -105,7 +105,7 @@ class RowGrad(Tensor):
         if not (isinstance(other, RowGrad) and self.content.parts and other.content.parts):
             return False
         samples = sum(len(part.x) for part in self.content.parts + other.content.parts)
-        return samples <= len(self) or bool(self.content.refusal)
+        return samples <= len(self) or bool(self.content.read_error)
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -116,7 +116,7 @@ class RowGrad(Tensor):
         if adds and isinstance(first, RowGrad) and first._can_list(args[1]):
             parts = first.content.parts + args[1].content.parts
             if func is aten.add.Tensor:
-                return RowGrad(first, _Content(parts, first.content.refusal))
+                return RowGrad(first, _Content(parts, first.content.read_error))
             first.content.parts = parts
             return first
         args, kwargs = tree_map_only(RowGrad, RowGrad.densified, (args, kwargs or {}))

@@ -7,30 +7,32 @@ import torch
 from torch import Tensor
 
 from lit_shift import native
-from lit_shift.functional.wta_hash import PIECE
+from lit_shift.functional.wta_hash import CHUNK_ELEMENTS
 
 
-class ByteRows(NamedTuple):
-    """Row n of a weight, less a common row, is within half a step of `steps[n] * bytes[n]`."""
+class Int8Rows(NamedTuple):
+    """A weight's row, less a common row, is within `scales / 2` of `scales * quantized`."""
 
-    bytes: Tensor
-    steps: Tensor
+    quantized: Tensor
+    scales: Tensor
 
     @staticmethod
-    def of(weight: Tensor, centre: Tensor) -> "ByteRows":
+    def of(weight: Tensor, centre: Tensor) -> "Int8Rows":
         # NumPy asks for huge pages, without which each scattered row costs a miss in the TLB.
-        levels = torch.from_numpy(np.empty(weight.shape, np.int8))
-        rounded = ByteRows(levels, weight.new_empty(len(weight)))
-        size = max(PIECE // 8 // weight.size(1), 1)
-        for rows, levels, steps in zip(*(t.split(size) for t in (weight, *rounded)), strict=True):
+        quantized = torch.from_numpy(np.empty(weight.shape, np.int8))
+        int8_rows = Int8Rows(quantized, weight.new_empty(len(weight)))
+        size = max(CHUNK_ELEMENTS // 8 // weight.size(1), 1)
+        for rows, quantized, scales in zip(
+            *(t.split(size) for t in (weight, *int8_rows)), strict=True
+        ):
             rows = rows - centre
-            steps.copy_(rows.abs().amax(1).clamp_(min=1e-30) / 127)
-            levels.copy_(rows.div_(steps[:, None]).round_().nan_to_num_(0, 0, 0))
-        return rounded
+            scales.copy_(rows.abs().amax(1).clamp_(min=1e-30) / 127)
+            quantized.copy_(rows.div_(scales[:, None]).round_().nan_to_num_(0, 0, 0))
+        return int8_rows
 
 
 def screened_topk(
-    x: Tensor, weight: Tensor, bias: Tensor | None, rounded: ByteRows, active: Tensor, k: int
+    x: Tensor, weight: Tensor, bias: Tensor | None, int8_rows: Int8Rows, active: Tensor, k: int
 ) -> tuple[Tensor, Tensor]:
     """The `k` highest logits among the active classes, and those classes.
 
@@ -38,5 +40,5 @@ def screened_topk(
     """
     shape = x.size(0), k
     values, classes = x.new_empty(shape), active.new_empty(shape)
-    native.kernels(x).screened_topk(x, weight, bias, *rounded, active, values, classes)
+    native.kernels(x).screened_topk(x, weight, bias, *int8_rows, active, values, classes)
     return values, classes

@@ -7,18 +7,19 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from lit_shift import native
 from lit_shift.functional import wta_hash, wta_sample, wta_select
-from lit_shift.functional.blocks import Settings, blocks_op, blocks_reference
+from lit_shift.functional.blocks import Operands, blocks_reference, by_name, fused_blocks
 from lit_shift.functional.moves import FOUR_WAYS, moves_for
 from lit_shift.functional.row_grad import Factors
-from lit_shift.functional.screened_topk import ByteRows, screened_topk
+from lit_shift.functional.screened_topk import Int8Rows, screened_topk
 from lit_shift.functional.shift import shift_op, shift_reference
 from lit_shift.functional.shift_conv import shift_conv_op, shift_conv_reference, strided_size
-from lit_shift.functional.sparse_adamw import Adam, Moments, sparse_adamw
+from lit_shift.functional.sparse_adamw import AdamWOptions, AdamWState, sparse_adamw
 from lit_shift.functional.sparse_linear import sparse_linear_op, sparse_linear_reference
-from lit_shift.functional.sparse_sgd import Descent, sparse_sgd
+from lit_shift.functional.sparse_sgd import SgdOptions, sparse_sgd
 from lit_shift.functional.stem import stem_op, stem_reference
 
 Random = Callable[..., Tensor]
@@ -84,7 +85,9 @@ def kernel_errors(device: torch.device) -> dict[tuple[str, str], float]:
     errors: dict[tuple[str, str], float] = {}
     for name, (dtype, *_) in PRECISIONS.items():
         tf32 = name == "tf32"
-        if native.working_type(probe, dtype) != dtype or (tf32 and not native.on_gpu(probe)):
+        if native.compute_dtype(probe, dtype) != dtype or (
+            tf32 and not native.uses_cuda_kernels(probe)
+        ):
             continue
         generator.manual_seed(0)
         with using_tf32(tf32):
@@ -93,7 +96,7 @@ def kernel_errors(device: torch.device) -> dict[tuple[str, str], float]:
                 errors |= {(op, f"{name}, {kind}"): error for op, error in found.items()}
         for family in () if tf32 else (_selection_errors, _sparse_errors):
             errors |= {(op, name): error for op, error in family(random, dtype).items()}
-    if not native.on_gpu(probe):
+    if not native.uses_cuda_kernels(probe):
         errors["screened_topk", "float32"] = _screened_topk_error(random)
     return errors
 
@@ -101,7 +104,7 @@ def kernel_errors(device: torch.device) -> dict[tuple[str, str], float]:
 def _screened_topk_error(random: Random) -> float:
     x, weight, bias = random(11, 83), random(40, 83), random(40)
     active = random(11, 40).argsort()[:, :20].contiguous()
-    values, _ = screened_topk(x, weight, bias, ByteRows.of(weight, weight.mean(0)), active, 3)
+    values, _ = screened_topk(x, weight, bias, Int8Rows.of(weight, weight.mean(0)), active, 3)
     expected = sparse_linear_reference(x, weight, bias, active).topk(3).values
     return _distance(values, expected).item()
 
@@ -142,22 +145,38 @@ def _shift_errors(random: Random, dtype: torch.dtype, shape: tuple[int, ...]) ->
             *layer(channels - 1, 3, 3),
         )
     wide, roll = 3 * channels, 3 * channels // 4
-    learned = [*layer(wide, depth), *layer(channels, wide // 2)]
-    learned += [*layer(wide, depth), *layer(channels - 2, wide // 2)]
-    chain = Settings([roll] * 2, [1, 2], [False, True], moves, 2, True, True, 1e-5, 1e-5)
-    errors["blocks"] = _error(
-        lambda x, *p: blocks_op(x, list(p), [], None, *chain)[-1],
-        lambda x, *p: blocks_reference(x, p, [], None, *chain),
-        *[x, *learned],
+    added = [*layer(wide, depth), *layer(channels, wide // 2)]
+    concatenated = [*layer(wide, depth), *layer(channels - 2, wide // 2)]
+    training = Operands(
+        x=x,
+        **by_name(added + concatenated),
+        running_stats1=[],
+        running_stats2=[],
+        branch_scale=None,
+        rolls=[roll] * 2,
+        strides=[1, 2],
+        concats=[False, True],
+        moves=moves,
+        groups=2,
+        eps1=1e-5,
+        eps2=1e-5,
     )
-    fixed = [torch.stack([random(n) / 4, 4 + random(n).abs()]) for n in (wide, channels)]
-    keep = random(1, batch).abs()
-    frozen = Settings([roll], [1], [False], moves, 2, False, False, 1e-5, 1e-5)
-    errors["blocks with running statistics"] = _error(
-        lambda x, *p: blocks_op(x, list(p), fixed, keep, *frozen)[-1],
-        lambda x, *p: blocks_reference(x, p, [*map(_exact, fixed)], _exact(keep), *frozen),
-        *[x, *learned[:6]],
+    stats1, stats2 = (torch.stack([random(n) / 4, 4 + random(n).abs()]) for n in (wide, channels))
+    frozen = training.with_inputs(x, *added)._replace(
+        running_stats1=[stats1],
+        running_stats2=[stats2],
+        branch_scale=random(1, batch).abs(),
+        rolls=[roll],
+        strides=[1],
+        concats=[False],
     )
+    for name, operands in (("blocks", training), ("blocks with running statistics", frozen)):
+        exact = tree_map_only(Tensor, _exact, operands)
+        errors[name] = _error(
+            lambda *t, a=operands: fused_blocks(a.with_inputs(*t)).out[-1],
+            lambda *t, a=exact: blocks_reference(a.with_inputs(*t)),
+            *[x, *operands.parameters()],
+        )
     return errors
 
 
@@ -165,24 +184,29 @@ def _selection_errors(random: Random, dtype: torch.dtype) -> dict[str, float]:
     """Codes and chosen classes must be equal, so each error is 0 or 1."""
     x, weight, terms = random(11, 37), random(150, 37).to(dtype), random(2, 150)
     windows = random(18, 37).argsort()[:, :7].int()
-    choice = wta_select.Choice(150, 9, random(11, 150).argsort()[:, :1].contiguous(), (7, 3, 9))
+    selection = wta_select.Selection(150, 9, random(11, 150).argsort()[:, :1].contiguous(), 7, 3, 9)
     lookup, votes = wta_hash.lookup_hasher(windows), wta_hash.votes_hasher(windows, 2)
-    pairs, keys = (wta_hash.hash_into(h.room_for_codes(150), weight, h) for h in (lookup, votes))
-    tables = wta_hash.fill_tables(votes.room_for_tables(150), keys)
-    expected = partial(wta_select.choose_reference, x=x, choice=choice)
+    lookup_codes, keys = (
+        wta_hash.hash_into(h.allocate_codes(150), weight, h) for h in (lookup, votes)
+    )
+    tables = wta_hash.fill_tables(votes.allocate_tables(150), keys)
+    expected = partial(wta_select.select_reference, x=x, selection=selection)
     results = {
-        "wta_hash": (wta_hash.unpack(pairs, 150), wta_hash.hash_reference(weight.float(), lookup)),
+        "wta_hash": (
+            wta_hash.unpack(lookup_codes, 150),
+            wta_hash.hash_reference(weight.float(), lookup),
+        ),
         "wta_lookup": (
-            wta_select.select_by_lookup(x, lookup, pairs, terms, choice),
-            expected(lambda x: wta_select.lookup_scores_reference(x, lookup, pairs, terms)),
+            wta_select.select_by_lookup(x, lookup, lookup_codes, terms, selection),
+            expected(lambda x: wta_select.lookup_scores_reference(x, lookup, lookup_codes, terms)),
         ),
         "wta_votes": (
-            wta_select.select_by_votes(x, votes, keys, tables, choice),
+            wta_select.select_by_votes(x, votes, keys, tables, selection),
             expected(lambda x: wta_select.votes_reference(x, votes, keys, 150)),
         ),
     }
     sampling = wta_sample.Sampling(5, 0.01, torch.tensor(7, device=x.device))
-    drawing = (x, lookup, pairs, terms * wta_sample.OCTAVE, choice, sampling)
+    drawing = (x, lookup, lookup_codes, terms * wta_sample.LOG2_UNIT, selection, sampling)
     results["wta_lookup with sampling"] = (
         torch.stack(wta_sample.sample_by_lookup(*drawing)),
         torch.stack(wta_sample.sample_reference(*drawing)),
@@ -194,18 +218,18 @@ def _sparse_errors(random: Random, dtype: torch.dtype) -> dict[str, float]:
     x, active = random(11, 83), random(11, 40).argsort()[:, :5].contiguous()
     factors, states = Factors(random(11, 5), x, active), random(2, 40, 83).to(dtype)
     linear = _error(
-        lambda x, weight, bias: sparse_linear_op(x, weight, bias, active, None),
+        lambda x, weight, bias: sparse_linear_op(x, weight, bias, active),
         lambda x, weight, bias: sparse_linear_reference(x, weight, bias, active.cpu()),
         *[x, states[0], random(40).to(dtype)],
     )
     dense, expected = factors.dense(states[0]), states.clone()
     for grad, state in ((factors, states), (dense, expected)):
         dirty = x.new_zeros(40, dtype=torch.bool)
-        sparse_sgd(grad, Descent(0.5, 0.9, 0.1, False), state[0], state[1], dirty)
+        sparse_sgd(grad, SgdOptions(0.5, 0.9, 0.1, False), state[0], state[1], dirty)
     adam, adam_expected = random(3, 40, 83).abs().to(dtype).expand(2, -1, -1, -1).clone()
     for grad, state in ((factors, adam), (dense, adam_expected)):
-        moments = Moments(state[1], state[2], x.new_tensor(5), torch.arange(40).to(x) % 5)
-        sparse_adamw(grad, Adam(0.5, 0.9, 0.99, 1e-3, 0.1), state[0], moments, dirty)
+        moments = AdamWState(state[1], state[2], x.new_tensor(5), torch.arange(40).to(x) % 5)
+        sparse_adamw(grad, AdamWOptions(0.5, 0.9, 0.99, 1e-3, 0.1), state[0], moments, dirty)
     return {
         "sparse_adamw": _distance(adam, adam_expected).item(),
         "sparse_linear": linear,

@@ -45,7 +45,7 @@ def check_map(x: Tensor) -> None:
 
 
 def shift(x: Tensor, moves: list[int], roll: int) -> Tensor:
-    if native.serves(x) and x.dtype == native.working_type(x, x.dtype):
+    if native.has_kernels(x) and x.dtype == native.compute_dtype(x, x.dtype):
         return shift_op(x, moves, roll)
     return shift_reference(x, moves, roll)
 

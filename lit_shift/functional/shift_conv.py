@@ -42,13 +42,13 @@ def shift_conv(
                 f"got {list(shortcut.shape)}"
             )
     if not torch.jit.is_scripting():  # noqa: SIM102  (TorchScript skips only this exact form)
-        if _serves(x, weight, shortcut):
+        if _has_kernels(x, weight, shortcut):
             dtype = x.dtype
             if torch.is_autocast_enabled(x.device.type):
                 dtype = torch.get_autocast_dtype(x.device.type)
             if shortcut is not None:
                 dtype = torch.promote_types(dtype, shortcut.dtype)
-            x = x.to(native.working_type(x, dtype))
+            x = x.to(native.compute_dtype(x, dtype))
             shortcut = None if shortcut is None else shortcut.to(x.dtype)
             bias = None if bias is None else bias.float()
             out = shift_conv_op(x, weight.float(), bias, shortcut, moves, roll, groups, stride)
@@ -56,8 +56,10 @@ def shift_conv(
     return shift_conv_reference(x, weight, bias, shortcut, moves, roll, groups, stride)
 
 
-def _serves(x: Tensor, weight: Tensor, shortcut: Tensor | None) -> bool:
-    if not native.serves(x) or not all(t is None or native.serves(t) for t in (weight, shortcut)):
+def _has_kernels(x: Tensor, weight: Tensor, shortcut: Tensor | None) -> bool:
+    if not native.has_kernels(x) or not all(
+        t is None or native.has_kernels(t) for t in (weight, shortcut)
+    ):
         return False
     return x.dtype == weight.dtype or torch.is_autocast_enabled(x.device.type)
 

@@ -14,7 +14,7 @@ from lit_shift import native
 from lit_shift.functional.row_grad import Factors
 
 
-class Adam(NamedTuple):
+class AdamWOptions(NamedTuple):
     lr: float
     beta1: float
     beta2: float
@@ -22,7 +22,7 @@ class Adam(NamedTuple):
     weight_decay: float
 
 
-class Moments(NamedTuple):
+class AdamWState(NamedTuple):
     exp_avg: Tensor  # [classes, width]
     exp_avg_sq: Tensor
     step: Tensor  # one float32, which counts this step too
@@ -30,43 +30,41 @@ class Moments(NamedTuple):
 
 
 def sparse_adamw_reference(
-    grad: Tensor, rule: Adam, weight: Tensor, moments: Moments, dirty: Tensor
+    grad: Tensor, options: AdamWOptions, weight: Tensor, state: AdamWState, dirty: Tensor
 ) -> None:
     """`grad` is dense. Rows where it is not all zero are updated, and flagged in `dirty`."""
-    lr, beta1, beta2, eps, decay = rule
+    lr, beta1, beta2, eps, weight_decay = options
     touched = grad.any(1, keepdim=True)
-    now, last = moments.step.double(), moments.last_steps.double()[:, None]
+    now, last = state.step.double(), state.last_steps.double()[:, None]
     gap = (now - last).clamp(min=1)
-    factors = (
-        torch.where(gap > 1, max(1 - lr * decay, 0) ** gap, 1 - lr * decay),
-        lr * beta1 / (1 - beta1) * (1 - beta1 ** (gap - 1)) / (1 - beta1 ** (last + 1)),
-        (beta2 / (1 - beta2 ** (last + 1))).sqrt(),
-        beta1**gap,
-        beta2**gap,
-        lr / (1 - beta1**now),
-        (1 - beta2**now).rsqrt(),
-    )
     dtype = torch.promote_types(weight.dtype, torch.float32)
-    keep, coast, old_correction, fade1, fade2, rate, correction = (f.to(dtype) for f in factors)
-    g, w, m, v = (t.to(dtype) for t in (grad, weight, moments.exp_avg, moments.exp_avg_sq))
-    coasted = coast * m / (v.sqrt() * old_correction + eps)
-    w = keep * w - coasted.masked_fill_((gap == 1) | (v == 0), 0)
-    m, v = fade1 * m + (1 - beta1) * g, fade2 * v + (1 - beta2) * g * g
-    w -= rate * m / (v.sqrt() * correction + eps)
-    for old, new in ((weight, w), (moments.exp_avg, m), (moments.exp_avg_sq, v)):
+    shrink = 1 - lr * weight_decay
+    # These have the names of `AdamWRow` in ops/wta_shapes.h.
+    decay_factor = torch.where(gap > 1, max(shrink, 0) ** gap, shrink).to(dtype)
+    momentum_left = beta1 / (1 - beta1) * (1 - beta1 ** (gap - 1))
+    skipped_lr = (lr * momentum_left / (1 - beta1 ** (last + 1))).to(dtype)
+    skipped_correction2 = (beta2 / (1 - beta2 ** (last + 1))).sqrt().to(dtype)
+    beta1_power, beta2_power = (beta1**gap).to(dtype), (beta2**gap).to(dtype)
+    step_size, correction2 = (lr / (1 - beta1**now)).to(dtype), (1 - beta2**now).rsqrt().to(dtype)
+    g, w, m, v = (t.to(dtype) for t in (grad, weight, state.exp_avg, state.exp_avg_sq))
+    skipped_steps = skipped_lr * m / (v.sqrt() * skipped_correction2 + eps)
+    w = decay_factor * w - skipped_steps.masked_fill_((gap == 1) | (v == 0), 0)
+    m, v = beta1_power * m + (1 - beta1) * g, beta2_power * v + (1 - beta2) * g * g
+    w -= step_size * m / (v.sqrt() * correction2 + eps)
+    for old, new in ((weight, w), (state.exp_avg, m), (state.exp_avg_sq, v)):
         old.copy_(torch.where(touched, new, old))
-    moments.last_steps.copy_(torch.where(touched, now, last)[:, 0])
+    state.last_steps.copy_(torch.where(touched, now, last)[:, 0])
     dirty |= touched[:, 0]
 
 
 def sparse_adamw(
-    grad: Tensor | Factors, rule: Adam, weight: Tensor, moments: Moments, dirty: Tensor
+    grad: Tensor | Factors, options: AdamWOptions, weight: Tensor, state: AdamWState, dirty: Tensor
 ) -> None:
     """`weight` is [classes, width]. From factors, the gradient is never stored."""
     if not isinstance(grad, Factors):
-        sparse_adamw_reference(grad.flatten(1), rule, weight, moments, dirty)
-    elif all(tensor.is_contiguous() for tensor in (weight, *moments)):
-        native.kernels(weight).sparse_adamw(*grad.operands(), *rule, weight, *moments, dirty)
+        sparse_adamw_reference(grad.flatten(1), options, weight, state, dirty)
+    elif all(tensor.is_contiguous() for tensor in (weight, *state)):
+        native.kernels(weight).sparse_adamw(*grad.operands(), *options, weight, *state, dirty)
         torch.autograd.graph.increment_version(weight)
     else:
-        sparse_adamw_reference(grad.dense(weight), rule, weight, moments, dirty)
+        sparse_adamw_reference(grad.dense(weight), options, weight, state, dirty)

@@ -14,28 +14,37 @@ from lit_shift.functional.row_grad import Factors, RowGrad
 
 
 def sparse_linear(
-    x: Tensor, weight: Tensor, bias: Tensor | None, active: Tensor, factored: str | None = None
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    active: Tensor,
+    factored_grad: bool = False,
+    read_error: str = "",
 ) -> Tensor:
-    """With `factored`, the weight's gradient is a `RowGrad` that has this refusal."""
-    if not (native.serves(x) and weight.dtype == native.working_type(x, weight.dtype)):
+    """With `factored_grad`, the weight's gradient is a `RowGrad` that has this `read_error`."""
+    if not (native.has_kernels(x) and weight.dtype == native.compute_dtype(x, weight.dtype)):
         return sparse_linear_reference(x, weight, bias, active)
     # Without gradients, the dispatcher's round trip through Python is a large part of a call.
     op = sparse_linear_op if torch.is_grad_enabled() else _forward
-    return op(x.float(), weight, bias, active, factored)
+    return op(x.float(), weight, bias, active, factored_grad, read_error)
 
 
 def sparse_linear_reference(
     x: Tensor, weight: Tensor, bias: Tensor | None, active: Tensor
 ) -> Tensor:
     with torch.autocast(x.device.type, enabled=False):
-        out = (torch.embedding(weight.flatten(1), active) @ x.to(weight.dtype)[:, :, None]).squeeze(
-            2
-        )
+        rows = torch.embedding(weight.flatten(1), active)
+        out = (rows @ x.to(weight.dtype)[:, :, None]).squeeze(2)
     return out if bias is None else out + bias[active]
 
 
 def _forward(
-    x: Tensor, weight: Tensor, bias: Tensor | None, active: Tensor, factored: str | None
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    active: Tensor,
+    factored_grad: bool = False,
+    read_error: str = "",
 ) -> Tensor:
     out = x.new_empty(active.shape)
     bias = None if bias is None else bias.contiguous()
@@ -48,7 +57,7 @@ sparse_linear_op = torch.library.custom_op("lit_shift::sparse_linear", _forward,
 
 
 @sparse_linear_op.register_fake
-def _(x: Tensor, weight: Tensor, bias: Tensor | None, active: Tensor, factored: Any) -> Tensor:
+def _(x: Tensor, weight: Tensor, bias: Tensor | None, active: Tensor, *options: Any) -> Tensor:
     return x.new_empty(active.shape)
 
 
@@ -71,7 +80,7 @@ def _(grad: Tensor, x: Tensor, weight: Tensor, active: Tensor, of_weight: bool) 
 
 
 def _save(ctx: Any, inputs: tuple, output: Tensor) -> None:
-    *tensors, ctx.factored = inputs
+    *tensors, ctx.factored_grad, ctx.read_error = inputs
     ctx.save_for_backward(*tensors)
 
 
@@ -79,22 +88,23 @@ def _backward(ctx: Any, grad: Tensor) -> tuple:
     x, weight, bias, active = ctx.saved_tensors
     if torch.is_grad_enabled():
         inputs = (x, weight, bias, active)
-        return *reference_backward(sparse_linear_reference, inputs, grad.to(weight.dtype)), None
+        grads = reference_backward(sparse_linear_reference, inputs, grad.to(weight.dtype))
+        return *grads, None, None
     want_x, want_weight, want_bias = ctx.needs_input_grad[:3]
     dx = dw = dbias = None
     if want_x:
         dx = sparse_linear_grad_op(grad, x, weight, active, False)
-    if want_weight and ctx.factored is None:
+    if want_weight and not ctx.factored_grad:
         dw = sparse_linear_grad_op(grad, x, weight, active, True)
     elif want_weight:
         # Copies, because a loader may reuse its buffer before the optimizer steps.
         copies = (
             t.detach().clone(memory_format=torch.contiguous_format) for t in (grad, x, active)
         )
-        dw = RowGrad.of(weight, Factors(*copies), ctx.factored)
+        dw = RowGrad.of(weight, Factors(*copies), ctx.read_error)
     if want_bias:
         dbias = grad.new_zeros(bias.shape).index_add_(0, active.flatten(), grad.flatten())
-    return dx, dw, dbias, None, None
+    return dx, dw, dbias, None, None, None
 
 
 sparse_linear_op.register_autograd(_backward, setup_context=_save)

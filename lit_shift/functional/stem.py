@@ -4,7 +4,6 @@ The kernels give the parameters' gradients. Training never needs the image's, so
 asks for one gets it from the reference.
 """
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -22,18 +21,19 @@ def stem_reference(
     weight: Tensor,
     gamma: Tensor,
     beta: Tensor,
-    stats: Tensor | None,
+    running_stats: Tensor | None,
     stride: int,
     eps: float,
 ) -> Tensor:
     y = F.conv2d(x, weight.to(x.dtype), stride=stride, padding=1)
-    return bn.batch_norm_reference(y, gamma, beta, stats, eps).relu()
+    return bn.batch_norm_reference(y, gamma, beta, running_stats, eps).relu()
 
 
 def _allocate(*inputs: Any) -> tuple[Tensor, Tensor, Tensor]:
-    x, weight, _, _, stats, stride, _ = inputs
+    x, weight, _, _, running_stats, stride, _ = inputs
     out = x.new_empty(x.size(0), weight.size(0), *strided_size(x, stride))
-    return out, bn.stats_for(weight, stats), bn.room_for_memo(x, weight, 1, out.shape[2:], stats)
+    saved = bn.allocate_saved(x, weight, 1, out.shape[2:], running_stats)
+    return out, bn.allocate_stats(weight, running_stats), saved
 
 
 @torch.library.custom_op("lit_shift::stem", mutates_args=())
@@ -42,15 +42,24 @@ def stem_op(
     weight: Tensor,
     gamma: Tensor,
     beta: Tensor,
-    stats: Tensor | None,
+    running_stats: Tensor | None,
     stride: int,
     eps: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Returns the output, batch-norm's statistics, and a memo for the gradient."""
-    results = _allocate(x, weight, gamma, beta, stats, stride, eps)
-    layer, tf32 = [*bn.widened(weight, gamma, beta), *results[1:]], native.allows_tf32()
-    native.kernels(x).stem(x.contiguous(), layer, stride, stats is None, eps, results[0], tf32)
-    return results
+    """Returns the output, batch-norm's statistics, and what is saved for the backward pass."""
+    out, stats, saved = _allocate(x, weight, gamma, beta, running_stats, stride, eps)
+    native.kernels(x).stem(
+        x.contiguous(),
+        *bn.as_float32(weight, gamma, beta),
+        stride=stride,
+        use_batch_stats=running_stats is None,
+        eps=eps,
+        stats=stats,
+        saved=saved,
+        out=out,
+        tf32=native.allows_tf32(),
+    )
+    return out, stats, saved
 
 
 stem_op.register_fake(_allocate)
@@ -58,37 +67,63 @@ stem_op.register_fake(_allocate)
 
 @torch.library.custom_op("lit_shift::stem_grad", mutates_args=())
 def stem_grad_op(
-    grad: Tensor, saved: Sequence[Tensor], measured: bool, stride: int, eps: float
-) -> list[Tensor]:
-    """`saved` is the stem's first four arguments and then its results."""
-    x, *parameters, out, stats, memo = bn.dense(*saved)
-    grads = bn.room_for_grads(*parameters, dtype=torch.float32)
-    operands = (x, [*bn.widened(*parameters), stats, memo], stride, measured, eps, out)
-    native.kernels(x).stem_grad(*operands, grad.contiguous(), grads, native.allows_tf32())
-    return bn.converted(grads, [p.dtype for p in parameters])
+    grad: Tensor,
+    x: Tensor,
+    weight: Tensor,
+    gamma: Tensor,
+    beta: Tensor,
+    out: Tensor,
+    stats: Tensor,
+    saved: Tensor,
+    use_batch_stats: bool,
+    stride: int,
+    eps: float,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The gradients of the weight, gamma and beta."""
+    parameters = weight, gamma, beta
+    dweight, dgamma, dbeta = grads = bn.allocate_grads(*parameters, dtype=torch.float32)
+    native.kernels(x).stem_grad(
+        grad.contiguous(),
+        x.contiguous(),
+        *bn.as_float32(*parameters),
+        stride=stride,
+        use_batch_stats=use_batch_stats,
+        eps=eps,
+        stats=stats.contiguous(),
+        saved=saved.contiguous(),
+        out=out.contiguous(),
+        dweight=dweight,
+        dgamma=dgamma,
+        dbeta=dbeta,
+        tf32=native.allows_tf32(),
+    )
+    dweight, dgamma, dbeta = bn.cast_each(grads, [p.dtype for p in parameters])
+    return dweight, dgamma, dbeta
 
 
 @stem_grad_op.register_fake
-def _(grad: Tensor, saved: Sequence[Tensor], *rest: Any) -> list[Tensor]:
-    return bn.room_for_grads(*saved[1:4])
+def _(grad: Tensor, x: Tensor, weight: Tensor, gamma: Tensor, beta: Tensor, *rest: Any) -> tuple:
+    return tuple(bn.allocate_grads(weight, gamma, beta))
 
 
 def _save(ctx: Any, inputs: tuple, output: tuple) -> None:
-    *learned, stats, ctx.stride, ctx.eps = inputs
-    ctx.measured = stats is None
-    ctx.save_for_backward(*learned, *output)
-    ctx.mark_non_differentiable(*output[1:])
+    x, weight, gamma, beta, running_stats, ctx.stride, ctx.eps = inputs
+    out, stats, saved = output
+    ctx.use_batch_stats = running_stats is None
+    ctx.save_for_backward(x, weight, gamma, beta, out, stats, saved)
+    ctx.mark_non_differentiable(stats, saved)
     ctx.set_materialize_grads(False)
 
 
 def _backward(ctx: Any, grad: Tensor | None, *_: None) -> tuple:
     if grad is None:
         return (None,) * 7
-    saved = ctx.saved_tensors
+    *inputs, out, stats, saved = ctx.saved_tensors
     if torch.is_grad_enabled() or ctx.needs_input_grad[0]:
-        inputs = (*saved[:4], None if ctx.measured else saved[5], ctx.stride, ctx.eps)
+        inputs += [None if ctx.use_batch_stats else stats, ctx.stride, ctx.eps]
         return reference_backward(stem_reference, inputs, grad)
-    return None, *stem_grad_op(grad, saved, ctx.measured, ctx.stride, ctx.eps), None, None, None
+    grads = stem_grad_op(grad, *inputs, out, stats, saved, ctx.use_batch_stats, ctx.stride, ctx.eps)
+    return None, *grads, None, None, None
 
 
 stem_op.register_autograd(_backward, setup_context=_save)

@@ -14,11 +14,11 @@ from torch import Tensor
 from lit_shift import native
 
 BLOCK = 64
-# The references work in pieces of about this many elements.
-PIECE = 1 << 22
+# The references work in chunks of about this many elements.
+CHUNK_ELEMENTS = 1 << 22
 
 
-class Tables(NamedTuple):
+class HashTables(NamedTuple):
     """In table h, bucket b holds the classes `members[h, starts[h, b] : starts[h, b + 1]]`."""
 
     starts: Tensor
@@ -26,18 +26,23 @@ class Tables(NamedTuple):
 
 
 class Hasher(NamedTuple):
+    """A code has `sections_per_code` digits in base `radix`, and is stored as `dtype`."""
+
     coordinates: Tensor  # int32, [sections, window]
-    join: int
+    sections_per_code: int
     radix: int
     dtype: torch.dtype
 
-    def room_for_codes(self, rows: int) -> Tensor:
-        shape = (-(-rows // BLOCK), -(-len(self.coordinates) // self.join), 16, 4)
+    def allocate_codes(self, rows: int) -> Tensor:
+        shape = (-(-rows // BLOCK), -(-len(self.coordinates) // self.sections_per_code), 16, 4)
         return self.coordinates.new_zeros(shape, dtype=self.dtype)
 
-    def room_for_tables(self, rows: int) -> Tables:
-        hashes, buckets = len(self.coordinates) // self.join, self.radix**self.join
-        return Tables(*(self.coordinates.new_empty(hashes, n) for n in (buckets + 1, rows)))
+    def allocate_tables(self, rows: int) -> HashTables:
+        hashes, buckets = (
+            len(self.coordinates) // self.sections_per_code,
+            self.radix**self.sections_per_code,
+        )
+        return HashTables(*(self.coordinates.new_empty(hashes, n) for n in (buckets + 1, rows)))
 
 
 def lookup_hasher(coordinates: Tensor) -> Hasher:
@@ -65,10 +70,10 @@ def codes_of(codes: Tensor, rows: Tensor) -> Tensor:
     return codes[rows // BLOCK, :, rows % 16, rows % BLOCK // 16]
 
 
-def winning_coordinates(hasher: Hasher, pairs: Tensor) -> Tensor:
+def winning_coordinates(hasher: Hasher, lookup_codes: Tensor) -> Tensor:
     """[rows, sections], from a look-up hasher's codes as [rows, codes]."""
-    sections = torch.arange(len(hasher.coordinates), device=pairs.device)
-    winners = torch.stack([pairs & 15, pairs >> 4], 2).flatten(1)[:, : len(sections)]
+    sections = torch.arange(len(hasher.coordinates), device=lookup_codes.device)
+    winners = torch.stack([lookup_codes & 15, lookup_codes >> 4], 2).flatten(1)[:, : len(sections)]
     return hasher.coordinates[sections, winners.long()]
 
 
@@ -80,17 +85,18 @@ def hash_reference(
     best, winners = windows.masked_fill(windows.isnan(), -math.inf).max(2)
 
     def by_code(values: Tensor) -> Tensor:
-        return F.pad(values, (0, -values.size(1) % hasher.join)).unflatten(1, (-1, hasher.join))
+        return F.pad(values, (0, -values.size(1) % hasher.sections_per_code)).unflatten(
+            1, (-1, hasher.sections_per_code)
+        )
 
-    codes = (by_code(winners) * hasher.radix ** torch.arange(hasher.join, device=rows.device)).sum(
-        2
-    )
+    digit_values = hasher.radix ** torch.arange(hasher.sections_per_code, device=rows.device)
+    codes = (by_code(winners) * digit_values).sum(2)
     if abstain:
         codes.masked_fill_(by_code(~(windows < best[..., None]).any(2)).any(2), -1)
     return codes.to(hasher.dtype)
 
 
-def spreads_reference(rows: Tensor, centre: Tensor | None) -> Tensor:
+def rms_reference(rows: Tensor, centre: Tensor | None) -> Tensor:
     """Each row's root mean square distance from the centre."""
     squares = (rows if centre is None else rows - centre).square()
     return squares.mean(1, dtype=torch.float64).sqrt().float()
@@ -103,38 +109,47 @@ def hash_into(
     centre: Tensor | None = None,
     dirty: Tensor | None = None,
     abstain: bool = False,
-    spreads: Tensor | None = None,
+    rms: Tensor | None = None,
 ) -> Tensor:
-    """Writes the codes and spreads of the rows that the mask `dirty` flags, or of all."""
+    """Writes the codes and the `rms` of the rows that the mask `dirty` flags, or of all."""
     on_kernels = native.available(rows.device.type, rows.device.index)
-    step = BLOCK * max(PIECE // BLOCK // max(rows.size(1), hasher.coordinates.numel()), 1)
-    dtype = native.working_type(rows, rows.dtype) if on_kernels else torch.float32
+    step = BLOCK * max(CHUNK_ELEMENTS // BLOCK // max(rows.size(1), hasher.coordinates.numel()), 1)
+    dtype = native.compute_dtype(rows, rows.dtype) if on_kernels else torch.float32
     if on_kernels and rows.dtype == dtype:
         step = max(len(rows), 1)
     for first in range(0, len(rows), step):
-        piece, out = rows[first : first + step].to(dtype), codes[first // BLOCK :]
-        out = out[: -(-len(piece) // BLOCK)]
+        chunk, out = rows[first : first + step].to(dtype), codes[first // BLOCK :]
+        out = out[: -(-len(chunk) // BLOCK)]
         flags = None if dirty is None else dirty[first : first + step]
-        own = None if spreads is None else spreads[first : first + step]
+        own = None if rms is None else rms[first : first + step]
         if on_kernels:
-            settings = (hasher.coordinates, flags, hasher.join, hasher.radix, abstain)
-            native.kernels(rows).wta_hash(piece.contiguous(), centre, *settings, out, own)
+            native.kernels(rows).wta_hash(
+                chunk.contiguous(),
+                centre,
+                hasher.coordinates,
+                flags,
+                hasher.sections_per_code,
+                hasher.radix,
+                abstain,
+                codes=out,
+                rms=own,
+            )
             continue
-        fresh = hash_reference(piece, hasher, centre, abstain)
-        flags = piece.new_ones(len(piece), dtype=torch.bool) if flags is None else flags
-        out.copy_(pack(torch.where(flags[:, None], fresh, unpack(out, len(piece)))))
+        fresh = hash_reference(chunk, hasher, centre, abstain)
+        flags = chunk.new_ones(len(chunk), dtype=torch.bool) if flags is None else flags
+        out.copy_(pack(torch.where(flags[:, None], fresh, unpack(out, len(chunk)))))
         if own is not None:
-            own.copy_(torch.where(flags, spreads_reference(piece, centre), own))
+            own.copy_(torch.where(flags, rms_reference(chunk, centre), own))
     return codes
 
 
-def tables_reference(codes: Tensor, classes: int, buckets: int) -> Tables:
+def tables_reference(codes: Tensor, classes: int, buckets: int) -> HashTables:
     keys, members = unpack(codes, classes).T.int().contiguous().sort(stable=True)
     edges = torch.arange(buckets + 1, dtype=torch.int32, device=codes.device).repeat(len(keys), 1)
-    return Tables(torch.searchsorted(keys, edges, out_int32=True), members.int())
+    return HashTables(torch.searchsorted(keys, edges, out_int32=True), members.int())
 
 
-def fill_tables(tables: Tables, codes: Tensor) -> Tables:
+def fill_tables(tables: HashTables, codes: Tensor) -> HashTables:
     if native.available(codes.device.type, codes.device.index):
         native.kernels(codes).wta_tables(codes, *tables)
     else:

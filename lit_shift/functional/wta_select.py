@@ -11,9 +11,9 @@ from torch import Tensor
 
 from lit_shift import native
 from lit_shift.functional.wta_hash import (
-    PIECE,
+    CHUNK_ELEMENTS,
     Hasher,
-    Tables,
+    HashTables,
     hash_into,
     hash_reference,
     unpack,
@@ -21,58 +21,70 @@ from lit_shift.functional.wta_hash import (
 )
 
 # As in ops/wta_shapes.h.
-LEVELS, REACH, LARGEST_TERM, FORCED_SCORE = 128, 32, 1 << 28, 1 << 30
+LEVELS, MAX_DEVIATIONS, MAX_TERM, FORCED_SCORE = 128, 32, 1 << 28, 1 << 30
 
 
-class Choice(NamedTuple):
-    """Each sample takes `wanted` of `classes`, and they are listed in rising order.
+class Selection(NamedTuple):
+    """Each sample takes `num_active` of `classes`, and they are listed in ascending order.
 
     `forced` is [batch, any]: these classes beat all others, and negative entries force nothing.
-    With `order` = (multiplier, offset, turn), equal scores go to the lowest
-    `(class * multiplier + offset + sample * turn) % classes`.
+    Equal scores go to the lowest
+    `(class * tie_multiplier + tie_offset + sample * tie_step) % classes`.
     """
 
     classes: int
-    wanted: int
+    num_active: int
     forced: Tensor | None
-    order: tuple[int, int, int]
+    tie_multiplier: int
+    tie_offset: int
+    tie_step: int
+
+    def operands(self) -> tuple:
+        """Those that `wta_lookup` and `wta_votes` take before `active`."""
+        return self.forced, self.tie_multiplier, self.tie_offset, self.tie_step
+
+    def allocate_active(self, x: Tensor) -> Tensor:
+        return x.new_empty(len(x), self.num_active, dtype=torch.int64)
 
 
-def pieces(x: Tensor, choice: Choice) -> tuple[Tensor, ...]:
-    """The samples' numbers, in pieces whose scores take little memory."""
-    return torch.arange(len(x), device=x.device).split(max(PIECE // choice.classes, 16))
+def sample_chunks(x: Tensor, selection: Selection) -> tuple[Tensor, ...]:
+    """The samples' numbers, in chunks whose scores take little memory."""
+    return torch.arange(len(x), device=x.device).split(max(CHUNK_ELEMENTS // selection.classes, 16))
 
 
-def highest(scores: Tensor, count: int, samples: Tensor, choice: Choice) -> Tensor:
+def topk_classes(scores: Tensor, count: int, samples: Tensor, selection: Selection) -> Tensor:
     """The classes with these samples' `count` highest scores, best first."""
-    classes, (multiplier, offset, turn) = choice.classes, choice.order
-    ranks = torch.arange(classes, device=scores.device) * multiplier + offset
-    return (scores * classes - (ranks + samples[:, None] * turn) % classes).topk(count).indices
+    classes = selection.classes
+    ranks = torch.arange(classes, device=scores.device) * selection.tie_multiplier
+    ranks = (ranks + selection.tie_offset + samples[:, None] * selection.tie_step) % classes
+    return (scores * classes - ranks).topk(count).indices
 
 
-def with_forced(scores: Tensor, samples: Tensor, choice: Choice) -> Tensor:
+def with_forced(scores: Tensor, samples: Tensor, selection: Selection) -> Tensor:
     scores = F.pad(scores.long(), (1, 0))
-    if choice.forced is not None:
-        scores.scatter_(1, choice.forced[samples].clamp(min=-1) + 1, FORCED_SCORE)
+    if selection.forced is not None:
+        scores.scatter_(1, selection.forced[samples].clamp(min=-1) + 1, FORCED_SCORE)
     return scores[:, 1:]
 
 
-def choose_reference(scores_of: Callable[[Tensor], Tensor], x: Tensor, choice: Choice) -> Tensor:
+def select_reference(
+    scores_of: Callable[[Tensor], Tensor], x: Tensor, selection: Selection
+) -> Tensor:
     chosen = []
-    for samples in pieces(x, choice):
-        scores = with_forced(scores_of(x[samples]), samples, choice)
-        chosen.append(highest(scores, choice.wanted, samples, choice).sort().values)
+    for samples in sample_chunks(x, selection):
+        scores = with_forced(scores_of(x[samples]), samples, selection)
+        chosen.append(topk_classes(scores, selection.num_active, samples, selection).sort().values)
     return torch.cat(chosen)
 
 
-def quantise_reference(x: Tensor) -> tuple[Tensor, Tensor]:
+def quantize_reference(x: Tensor) -> tuple[Tensor, Tensor]:
     """Each sample's levels, and the range of its values that they span."""
     mean = x.mean(1, keepdim=True, dtype=torch.float64).float()
-    reach = REACH * (x - mean).abs().mean(1, keepdim=True, dtype=torch.float64).float()
-    least, most = x.aminmax(dim=1, keepdim=True)
-    reach = torch.where(least < 0, reach, most)
-    low = torch.maximum(least, mean - reach)
-    span = torch.minimum(most, mean + reach) - low
+    radius = MAX_DEVIATIONS * (x - mean).abs().mean(1, keepdim=True, dtype=torch.float64).float()
+    lowest, highest = x.aminmax(dim=1, keepdim=True)
+    radius = torch.where(lowest < 0, radius, highest)
+    low = torch.maximum(lowest, mean - radius)
+    span = torch.minimum(highest, mean + radius) - low
     span = torch.where(span > 1e-30, span, 0)
     return ((x - low) * _per_unit(span)).nan_to_num(0).clamp(0, LEVELS - 1).floor(), span
 
@@ -84,22 +96,24 @@ def _per_unit(span: Tensor) -> Tensor:
 def lookup_scores_reference(
     x: Tensor, hasher: Hasher, codes: Tensor, terms: Tensor, absolute: bool = False
 ) -> Tensor:
-    """The sample's levels at the class's winners, above chance, times its gain; plus its prior.
+    """The sample's levels at the class's winners, less their mean, times gain; plus prior.
 
     `terms` is [2, classes]: the gains and the priors. The scores are in each sample's own levels,
     or if `absolute` in the priors' units.
     """
-    (levels, span), (gain, prior), classes = quantise_reference(x), terms, terms.size(1)
+    (levels, span), (gain, prior), classes = quantize_reference(x), terms, terms.size(1)
     table, sums = levels.T.contiguous(), []
-    for pairs in unpack(codes, classes).split(max(PIECE // len(hasher.coordinates), 1)):
-        sums.append(F.embedding_bag(winning_coordinates(hasher, pairs), table, mode="sum"))
-    chance = levels.long()[:, hasher.coordinates].sum((1, 2)) // hasher.coordinates.size(1)
-    evidence = (torch.cat(sums).T - chance[:, None]) * gain
+    for lookup_codes in unpack(codes, classes).split(
+        max(CHUNK_ELEMENTS // len(hasher.coordinates), 1)
+    ):
+        sums.append(F.embedding_bag(winning_coordinates(hasher, lookup_codes), table, mode="sum"))
+    expected_sum = levels.long()[:, hasher.coordinates].sum((1, 2)) // hasher.coordinates.size(1)
+    evidence = (torch.cat(sums).T - expected_sum[:, None]) * gain
     if absolute:
         both = torch.stack([evidence * (span / LEVELS), prior.expand_as(evidence)])
     else:
         both = torch.stack([evidence, prior * _per_unit(span)])
-    return both.nan_to_num(-LARGEST_TERM).clamp(-LARGEST_TERM, LARGEST_TERM).long().sum(0)
+    return both.nan_to_num(-MAX_TERM).clamp(-MAX_TERM, MAX_TERM).long().sum(0)
 
 
 def votes_reference(x: Tensor, hasher: Hasher, codes: Tensor, classes: int) -> Tensor:
@@ -112,32 +126,30 @@ def votes_reference(x: Tensor, hasher: Hasher, codes: Tensor, classes: int) -> T
 
 
 def select_by_lookup(
-    x: Tensor, hasher: Hasher, codes: Tensor, terms: Tensor, choice: Choice
+    x: Tensor, hasher: Hasher, codes: Tensor, terms: Tensor, selection: Selection
 ) -> Tensor:
-    """`x` is contiguous float32, [batch, width]. Returns [batch, count] classes."""
-    classes, count, forced, order = choice
+    """`x` is contiguous float32, [batch, width]. Returns [batch, num_active] classes."""
     if not len(x):
-        return x.new_empty(0, count, dtype=torch.int64)
+        return selection.allocate_active(x)
     if not native.available(x.device.type, x.device.index):
-        return choose_reference(
-            lambda rows: lookup_scores_reference(rows, hasher, codes, terms), x, choice
+        return select_reference(
+            lambda rows: lookup_scores_reference(rows, hasher, codes, terms), x, selection
         )
-    active = x.new_empty(len(x), count, dtype=torch.int64)
+    active = selection.allocate_active(x)
     native.kernels(x).wta_lookup(
-        x, hasher.coordinates, codes, terms, classes, forced, order, active
+        x, hasher.coordinates, codes, *terms.unbind(), *selection.operands(), active
     )
     return active
 
 
 def select_by_votes(
-    x: Tensor, hasher: Hasher, codes: Tensor, tables: Tables, choice: Choice
+    x: Tensor, hasher: Hasher, codes: Tensor, tables: HashTables, selection: Selection
 ) -> Tensor:
-    classes, count, forced, order = choice
     if not native.available(x.device.type, x.device.index):
-        return choose_reference(
-            lambda rows: votes_reference(rows, hasher, codes, classes), x, choice
+        return select_reference(
+            lambda rows: votes_reference(rows, hasher, codes, selection.classes), x, selection
         )
-    keys = hash_into(hasher.room_for_codes(len(x)), x, hasher, abstain=True)
-    active = x.new_empty(len(x), count, dtype=torch.int64)
-    native.kernels(x).wta_votes(keys, *tables, forced, order, active)
+    keys = hash_into(hasher.allocate_codes(len(x)), x, hasher, abstain=True)
+    active = selection.allocate_active(x)
+    native.kernels(x).wta_votes(keys, *tables, *selection.operands(), active)
     return active

@@ -3,7 +3,6 @@
 import threading
 import weakref
 from collections import OrderedDict
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,18 +10,18 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lit_shift import native
-from lit_shift.inference.cuda_program import CudaPlanner, fits
-from lit_shift.inference.folding import Block, Conv
+from lit_shift.inference.cuda_program import CudaPlanner, fits_dtype
+from lit_shift.inference.folding import FoldedNetwork
 from lit_shift.inference.head import Head
 from lit_shift.inference.runner import Runner
 
-MOST_GRAPHS = 8
+MAX_GRAPHS = 8
 # Elements of a workspace that is kept. With more work than that, a graph would gain nothing.
-MOST_KEPT = 1 << 25
-# A batch that needs more elements than this runs in pieces.
-MOST_AT_ONCE = 1 << 28
+MAX_CACHED_WORKSPACE = 1 << 25
+# A batch that needs more elements than this runs in chunks.
+MAX_WORKSPACE = 1 << 28
 # The kernels' classifier reads the weights for each sample. A larger batch gets a matrix product.
-MOST_CLASSIFIED = 8
+MAX_NATIVE_BATCH = 8
 
 
 class _Replay:
@@ -36,17 +35,17 @@ class _Replay:
         self.workspace, self.graph = workspace, 0
 
 
-class CudaNetwork(Runner):
-    def __init__(self, model: Any, dtype: torch.dtype, stem: Conv, blocks: Sequence[Block]) -> None:
+class CudaRunner(Runner):
+    def __init__(self, model: Any, network: FoldedNetwork, dtype: torch.dtype) -> None:
         weight = model.stem.conv.weight
         too_old = weight.is_cuda and torch.cuda.get_device_capability(weight.device) < (8, 0)
-        if (dtype == torch.bfloat16 and too_old) or not fits(dtype, blocks):
+        if (dtype == torch.bfloat16 and too_old) or not fits_dtype(dtype, network):
             dtype = torch.float32
         super().__init__(model, dtype)
         self.kernels = native.kernels(weight)
-        self.network = self.kernels.folded_network.default
-        self.head = Head(model.head, stem, blocks)
-        self.program = CudaPlanner(dtype).plan(stem, blocks, self.device)
+        self.op = self.kernels.cuda_network.default
+        self.head = Head(model.head, network)
+        self.program = CudaPlanner(dtype, self.device).plan(network)
         self.replays: OrderedDict[tuple, _Replay] = OrderedDict()
         self.lock = threading.Lock()
         self.is_cuda = weight.is_cuda  # the tests run these kernels on a CPU too
@@ -63,46 +62,54 @@ class CudaNetwork(Runner):
     def run(self, x: Tensor) -> Tensor:
         x, head = x.detach().float().contiguous(), self.head
         weight, bias = head.classifier
-        multiplies = weight is not None and x.size(0) > MOST_CLASSIFIED
-        out = x.new_empty(x.size(0), head.channels) if multiplies else head.new_output(x)
-        classifier = (None, None) if multiplies else head.classifier
+        uses_linear = weight is not None and x.size(0) > MAX_NATIVE_BATCH
+        out = x.new_empty(x.size(0), head.channels) if uses_linear else head.new_output(x)
+        classifier = (None, None) if uses_linear else head.classifier
         tf32 = self.dtype == torch.float32 and native.allows_tf32()
 
         # Threads that share a stream share a workspace, so each queues its whole call in turn.
         with self.lock:
             # In the caller's capture, the workspace has to come from that graph's pool.
             if own := None if self._is_capturing() else self._replay(x, tf32):
-                self.network(x, *self.program, tf32, own.workspace, own.graph, *classifier, out)
+                self.op(x, *self.program, tf32, own.workspace, own.graph, *classifier, out)
             else:
-                samples = max(MOST_AT_ONCE // self._size(x[:1]), 1) if x.size(0) else 1
-                for piece, result in zip(x.split(samples), out.split(samples), strict=True):
-                    self.network(
-                        piece, *self.program, tf32, self._workspace(piece), 0, *classifier, result
+                samples = max(MAX_WORKSPACE // self._workspace_size(x[:1]), 1) if x.size(0) else 1
+                for chunk, result in zip(x.split(samples), out.split(samples), strict=True):
+                    self.op(
+                        chunk,
+                        *self.program,
+                        tf32,
+                        self._allocate_workspace(chunk),
+                        0,
+                        *classifier,
+                        result,
                     )
-            if weight is not None and multiplies:
+            if weight is not None and uses_linear:
                 with torch.autocast(x.device.type, enabled=False):
                     return F.linear(out, weight, bias)
             return head.finish(out)
 
-    def _size(self, x: Tensor) -> int:
-        return self.kernels.folded_workspace_size(x, *self.program)
+    def _workspace_size(self, x: Tensor) -> int:
+        return self.kernels.cuda_network_workspace_size(x, *self.program)
 
-    def _workspace(self, x: Tensor) -> Tensor:
-        return x.new_empty(self._size(x), dtype=self.dtype)
+    def _allocate_workspace(self, x: Tensor) -> Tensor:
+        return x.new_empty(self._workspace_size(x), dtype=self.dtype)
 
     def _replay(self, x: Tensor, tf32: bool) -> _Replay | None:
         """A shape that is small enough gets a workspace, and a graph when it comes again."""
         key = (x.shape, tf32, self._join_stream())
         own = self.replays.get(key)
         if own is None:
-            if not 0 < self._size(x[:1]) * x.size(0) <= MOST_KEPT:
+            if not 0 < self._workspace_size(x[:1]) * x.size(0) <= MAX_CACHED_WORKSPACE:
                 return None
-            if len(self.replays) == MOST_GRAPHS:
+            if len(self.replays) == MAX_GRAPHS:
                 self.replays.popitem(last=False)
-            own = self.replays[key] = _Replay(self._workspace(x))
+            own = self.replays[key] = _Replay(self._allocate_workspace(x))
         elif not own.graph:
-            own.graph = self.kernels.folded_capture(x, *self.program, tf32, own.workspace)
-            release = weakref.finalize(own, self.kernels.folded_release, own.workspace, own.graph)
+            own.graph = self.kernels.cuda_network_capture(x, *self.program, tf32, own.workspace)
+            release = weakref.finalize(
+                own, self.kernels.cuda_network_release, own.workspace, own.graph
+            )
             release.atexit = False
         self.replays.move_to_end(key)
         return own

@@ -1,91 +1,81 @@
-"""Turns folded blocks into the tables of ops/cuda/network/program.h, for any size of image."""
+"""Turns a folded network into the tables of ops/cuda/network/program.h, for any size of image."""
 
 from collections.abc import Sequence
-from dataclasses import astuple, dataclass
+from dataclasses import asdict, dataclass
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lit_shift.inference.folding import Block, Conv, Read, shifted
+from lit_shift import native
+from lit_shift.inference.folding import Block, Conv, FoldedNetwork, ShiftedRead, shifted
+from lit_shift.inference.program import CONV, COPY, STEM, Encoded, table
 
-STEM, CONV, COPY = range(3)
-MIDDLE, COPIED = 2, 3  # regions; the blocks' results take turns in the first two
+MID_REGION, COPY_REGION = 2, 3  # the blocks' results take turns in the first two regions
+# As in program.h.
 PITCH_STEP, QUAD, UNIT, CHUNK_BYTES, STEP_CHUNKS, STEM_COLUMNS = 8, 4, 16, 16, 4, 32
 
 
 @dataclass
-class Map:
-    """`MapSpec` in program.h."""
+class MapSpec:
+    """As in program.h. `max_move` grows as the map's readers are planned."""
 
     region: int
     first: int
     channels: int
     pitch: int
     level: int
-    reach: int = 0
+    max_move: int = 0
 
 
-class Step(NamedTuple):
-    """As in program.h."""
+class CudaProgram(NamedTuple):
+    """The operands of `cuda_network` that follow `x`."""
 
-    kind: int
-    source: int
-    target: int
-    offset: int
-    groups: int = 0
-    steps: int = 0
-    units: int = 0
-    shortcut: int = -1
-    shortcut_column: int = 0
-    joined: int = 0
-
-
-class Program(NamedTuple):
     maps: Tensor
     steps: Tensor
     constants: Tensor
 
 
-def fits(dtype: torch.dtype, blocks: Sequence[Block]) -> bool:
+def fits_dtype(dtype: torch.dtype, network: FoldedNetwork) -> bool:
     """Whether no folded weight overflows this type."""
-    convs = [conv for block in blocks for conv in (block.first, block.second) if conv]
+    convs = [conv for block in network.blocks for conv in (block.conv1, block.conv2) if conv]
     return all(conv.weight.to(dtype).isfinite().all() for conv in convs)
 
 
-def _round_up(size: int, step: int) -> int:
-    return size + -size % step
-
-
-def _read_table(reads: Sequence[Read], size: int) -> Tensor:
-    """Filled up with repeats, so that whatever is read has been written."""
-    rows = [*reads] + [reads[-1]] * (size - len(reads))
-    table = torch.tensor(rows, dtype=torch.int32, device="cpu")
-    return torch.cat([table[:, :1], table[:, 1:].short().contiguous().view(torch.int32)], 1)
-
-
 class CudaPlanner:
-    def __init__(self, dtype: torch.dtype) -> None:
+    def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
+        self.kernels, self.device = native.kernels(device), device
         self.dtype, self.chunk = dtype, CHUNK_BYTES // dtype.itemsize
-        self.maps: list[Map] = []
-        self.steps: list[Step] = []
+        self.maps: list[MapSpec] = []
+        self.steps: list[Encoded] = []
         self.constants: list[Tensor] = []
         self.size = 0
 
-    def plan(self, stem: Conv, blocks: Sequence[Block], device: torch.device) -> Program:
+    def plan(self, network: FoldedNetwork) -> CudaProgram:
+        stem = network.stem
         x = self.new_map(0, len(stem.weight), stem.stride - 1)
-        self.steps.append(Step(STEM, -1, x, self.size))
+        self.add_step(STEM, source=-1, target=x)
         taps = stem.weight.unflatten(1, (9, -1)).mT.flatten(1)
         rows = torch.cat([stem.bias[:, None], taps], 1).T
-        self.add(F.pad(rows, [0, -len(taps) % STEM_COLUMNS]))
-        for block in blocks:
+        self.add_constants(F.pad(rows, [0, -len(taps) % STEM_COLUMNS]))
+        for block in network.blocks:
             x = self.block(x, block)
-        tables = ([astuple(each) for each in self.maps], self.steps)
-        maps, steps = (torch.tensor(table, dtype=torch.int64, device="cpu") for table in tables)
-        return Program(maps, steps, torch.cat(self.constants).to(device))
+        maps = [self.kernels.encode_cuda_map(**asdict(spec)) for spec in self.maps]
+        constants = torch.cat(self.constants).to(self.device)
+        return CudaProgram(table(maps), table(self.steps), constants)
 
-    def add(self, tensor: Tensor) -> None:
+    def add_step(self, kind: int, **fields: int) -> None:
+        """Its constants are those that are added next."""
+        self.steps.append(self.kernels.encode_cuda_step(kind, offset=self.size, **fields))
+
+    def add_reads(self, reads: Sequence[ShiftedRead], size: int) -> None:
+        """Filled up with repeats, so that whatever is read has been written."""
+        encode = self.kernels.encode_cuda_read
+        rows = [encode(column=read.channel, dy=read.dy, dx=read.dx) for read in reads]
+        self.add_constants(table(rows + rows[-1:] * (size - len(rows))))
+
+    def add_constants(self, tensor: Tensor) -> None:
         words = tensor.flatten().contiguous().view(torch.int32)
         self.constants.append(F.pad(words, [0, -len(words) % (CHUNK_BYTES // 4)]))
         self.size += len(self.constants[-1])
@@ -93,71 +83,82 @@ class CudaPlanner:
     def new_map(self, region: int, columns: int, level: int, width: int | None = None) -> int:
         """Its channels are the last `width` of these columns."""
         width = min(width or columns, columns)
-        pitch = _round_up(columns, PITCH_STEP)
-        self.maps.append(Map(region, columns - width, width, pitch, level))
+        pitch = columns + -columns % PITCH_STEP
+        self.maps.append(MapSpec(region, columns - width, width, pitch, level))
         return len(self.maps) - 1
 
     def block(self, x: int, block: Block) -> int:
         source, given = x, self.maps[x]
-        if block.first:
-            source = self.new_map(MIDDLE, len(block.first.weight), given.level)
-            self.conv(x, shifted(given.channels, [0, 0]), block.first, source)
+        if block.conv1:
+            source = self.new_map(MID_REGION, len(block.conv1.weight), given.level)
+            self.conv(x, shifted(given.channels, [0, 0]), block.conv1, source)
         if block.copy:
-            middle, source = source, self.new_map(COPIED, len(block.copy), given.level)
-            self.steps.append(Step(COPY, middle, source, self.size))
-            self.add(_read_table(block.copy, self.maps[source].pitch))
+            mid, source = source, self.new_map(COPY_REGION, len(block.copy), given.level)
+            self.add_step(COPY, source=mid, target=source)
+            self.add_reads(block.copy, self.maps[source].pitch)
 
         # A shortcut keeps its place within the aligned columns, so it brings a few idle ones along.
         idle = given.first % PITCH_STEP if block.shortcut else 0
-        joined = idle + given.channels if block.shortcut == "join" else 0
-        start, level = joined or idle, given.level + block.second.stride - 1
-        out = self.new_map(1 - given.region, start + len(block.second.weight), level, block.width)
-        shortcut = (x, given.first - idle, joined) if block.shortcut else (-1, 0, 0)
-        self.conv(source, block.shift, block.second, out, start, shortcut)
+        concat_columns = idle + given.channels if block.shortcut == "concat" else 0
+        start, level = concat_columns or idle, given.level + block.conv2.stride - 1
+        out = self.new_map(1 - given.region, start + len(block.conv2.weight), level, block.width)
+        shortcut = {"shortcut": x, "shortcut_column": given.first - idle} if block.shortcut else {}
+        self.conv(source, block.shift, block.conv2, out, start, concat_columns, **shortcut)
         return out
 
     def conv(
         self,
         source: int,
-        reads: Sequence[Read],
+        reads: Sequence[ShiftedRead],
         conv: Conv,
         target: int,
         start: int = 0,
-        shortcut: tuple[int, int, int] = (-1, 0, 0),
+        concat_columns: int = 0,
+        **shortcut: int,
     ) -> None:
         """Its output begins at the column `start`. It fills the idle columns on both sides too."""
         x, each, depth = self.maps[source], len(conv.weight) // conv.groups, conv.weight.size(1)
-        x.reach = max(x.reach, *(max(abs(read.dy), abs(read.dx)) for read in reads))
+        x.max_move = max(x.max_move, *(max(abs(read.dy), abs(read.dx)) for read in reads))
         starts = [start + group * each for group in range(conv.groups)]
-        bounds = [shortcut[2], *starts[1:], self.maps[target].pitch]
+        bounds = [concat_columns, *starts[1:], self.maps[target].pitch]
         bases = [bound - bound % QUAD for bound in bounds[:-1]]
         units = max(-((base - end) // UNIT) for base, end in zip(bases, bounds[1:], strict=True))
         gathers = [self.gather(x, reads[g * depth :][:depth]) for g in range(conv.groups)]
-        steps = max(-(-len(chunks) // STEP_CHUNKS) for chunks, _ in gathers)
+        depth_steps = max(-(-len(chunks) // STEP_CHUNKS) for chunks, _ in gathers)
 
-        sizes = (conv.groups, steps, units)
-        self.steps.append(Step(CONV, source, target, self.size, *sizes, *shortcut))
-        self.add(torch.tensor(bounds, dtype=torch.int32, device="cpu"))
+        self.add_step(
+            CONV,
+            source=source,
+            target=target,
+            groups=conv.groups,
+            depth_steps=depth_steps,
+            units=units,
+            concat_columns=concat_columns,
+            **shortcut,
+        )
+        self.add_constants(torch.tensor(bounds, dtype=torch.int32, device="cpu"))
         for group, (chunks, places) in enumerate(gathers):
             own = slice(group * each, (group + 1) * each)
             rows = slice(starts[group] - bases[group], starts[group] - bases[group] + each)
             bias = conv.bias.new_zeros(units * UNIT)
-            weight = conv.weight.new_zeros(units * UNIT, steps * STEP_CHUNKS * self.chunk)
+            weight = conv.weight.new_zeros(units * UNIT, depth_steps * STEP_CHUNKS * self.chunk)
             bias[rows] = conv.bias[own]
             weight[rows].index_add_(1, torch.tensor(places, device="cpu"), conv.weight[own])
-            self.add(_read_table(chunks, steps * STEP_CHUNKS))
-            self.add(bias)
+            self.add_reads(chunks, depth_steps * STEP_CHUNKS)
+            self.add_constants(bias)
             # In product k of a step, lane 4g + t holds words 2k and 2k + 1 of chunk t, for the
             # unit's columns 2g and 2g + 1.
-            words = weight.to(self.dtype).view(torch.int32).view(units, 8, 2, steps, 4, 2, 2)
-            self.add(words.permute(3, 0, 5, 1, 4, 6, 2))
+            words = weight.to(self.dtype).view(torch.int32).view(units, 8, 2, depth_steps, 4, 2, 2)
+            self.add_constants(words.permute(3, 0, 5, 1, 4, 6, 2))
 
-    def gather(self, x: Map, reads: Sequence[Read]) -> tuple[list[Read], list[int]]:
+    def gather(
+        self, x: MapSpec, reads: Sequence[ShiftedRead]
+    ) -> tuple[list[ShiftedRead], list[int]]:
         """The aligned chunks that hold these channels, and each channel's place among them."""
-        chunks: dict[Read, int] = {}
+        chunks: dict[ShiftedRead, int] = {}
         places = []
         for channel, dy, dx in reads:
             within = (x.first + channel) % self.chunk
-            number = chunks.setdefault(Read(x.first + channel - within, dy, dx), len(chunks))
+            number = chunks.setdefault(ShiftedRead(x.first + channel - within, dy, dx), len(chunks))
             places.append(number * self.chunk + within)
         return list(chunks), places

@@ -28,7 +28,7 @@ class Conv(NamedTuple):
         return self.weight.size(1) * self.groups
 
 
-class Read(NamedTuple):
+class ShiftedRead(NamedTuple):
     """Where a channel comes from."""
 
     channel: int
@@ -37,22 +37,29 @@ class Read(NamedTuple):
 
 
 class Block(NamedTuple):
-    """relu(second(shift(copy(relu(first(x))))), with the shortcut), cut to its last channels."""
+    """relu(conv2(shift(copy(relu(conv1(x))))), with the shortcut), cut to its last channels."""
 
-    first: Conv | None
-    copy: list[Read] | None  # with zero padding
-    shift: list[Read]
-    second: Conv
-    shortcut: Literal["add", "join"] | None
-    width: int
+    conv1: Conv | None
+    copy: list[ShiftedRead] | None  # with zero padding
+    shift: list[ShiftedRead]
+    conv2: Conv
+    shortcut: Literal["add", "concat"] | None
+    width: int  # the channels that are kept
 
 
-def shifted(channels: int, moves: list[int], roll: int = 0) -> list[Read]:
+class FoldedNetwork(NamedTuple):
+    stem: Conv
+    blocks: list[Block]
+
+
+def shifted(channels: int, moves: list[int], roll: int = 0) -> list[ShiftedRead]:
     slices = [c * (len(moves) // 2) // channels for c in range(channels)]
-    return [Read((c + roll) % channels, *moves[2 * s : 2 * s + 2]) for c, s in enumerate(slices)]
+    return [
+        ShiftedRead((c + roll) % channels, *moves[2 * s : 2 * s + 2]) for c, s in enumerate(slices)
+    ]
 
 
-def fold(model: nn.Module) -> tuple[Conv, list[Block]]:
+def fold(model: nn.Module) -> FoldedNetwork:
     """The stem and the blocks, as they compute in eval mode."""
     if type(model) is not StagedNet:
         raise InputError(
@@ -61,21 +68,22 @@ def fold(model: nn.Module) -> tuple[Conv, list[Block]]:
         )
     if any(parameter.is_meta for parameter in model.parameters()):
         raise InputError("the model is on the meta device, so it has no weights")
-    reader = _Reader(model)
-    reader.stock(model, StagedNet)
-    stem = reader.stock(model.stem, Stem)
-    reader.stock(stem.act, nn.ReLU)
-    return reader.conv(stem.conv, stem.bn, 3, nn.Conv2d), list(reader.blocks(model.stages))
+    folder = _Folder(model)
+    folder.expect(model, StagedNet)
+    stem = folder.expect(model.stem, Stem)
+    folder.expect(stem.act, nn.ReLU)
+    conv = folder.conv(stem.conv, stem.bn, 3, nn.Conv2d)
+    return FoldedNetwork(conv, list(folder.blocks(model.stages)))
 
 
-class _Reader:
+class _Folder:
     def __init__(self, model: nn.Module) -> None:
         self.names = {module: name or "the model" for name, module in model.named_modules()}
 
     def refuse(self, module: nn.Module, why: str) -> NoReturn:
         raise InputError(f"optimize_for_inference cannot run {self.names[module]}: {why}")
 
-    def stock(self, module: nn.Module, *kinds: type[nn.Module]) -> Any:
+    def expect(self, module: nn.Module, *kinds: type[nn.Module]) -> Any:
         if type(module) not in kinds:
             wanted = " or ".join(kind.__name__ for kind in kinds)
             self.refuse(module, f"it is a {type(module).__name__}, where {wanted} is expected")
@@ -84,8 +92,8 @@ class _Reader:
         return module
 
     def conv(self, conv: Any, norm: Any, size: int, *kinds: type[nn.Module]) -> Conv:
-        self.stock(conv, *kinds)
-        self.stock(norm, nn.BatchNorm2d, nn.SyncBatchNorm)
+        self.expect(conv, *kinds)
+        self.expect(norm, nn.BatchNorm2d, nn.SyncBatchNorm)
         shape = (conv.kernel_size, conv.padding, conv.dilation, conv.padding_mode)
         if shape != ((size, size), (size // 2,) * 2, (1, 1), "zeros") or conv.groups > 1 < size:
             self.refuse(conv, f"it is not a plain {size}×{size} convolution")
@@ -104,14 +112,14 @@ class _Reader:
         return Conv(weight.float(), bias.float(), conv.groups, conv.stride[0])
 
     def blocks(self, module: Any) -> Iterator[Block]:
-        self.stock(module, AddressBlock, SlidingBlock, Chain, nn.Sequential)
+        self.expect(module, AddressBlock, SlidingBlock, Chain, nn.Sequential)
         if isinstance(module, AddressBlock):
             yield self.address_block(module)
         elif isinstance(module, SlidingBlock):
-            inner = self.address_block(self.stock(module.block, AddressBlock))
+            inner = self.address_block(self.expect(module.block, AddressBlock))
             yield inner._replace(width=module.width)
         elif len(module) == 3 and isinstance(module[0], ShiftConv2d):
-            self.stock(module[2], nn.ReLU)
+            self.expect(module[2], nn.ReLU)
             conv = self.conv(module[0], module[1], 1, ShiftConv2d)
             shift = shifted(conv.in_channels, module[0].moves, module[0].roll)
             yield Block(None, None, shift, conv, None, len(conv.weight))
@@ -120,27 +128,24 @@ class _Reader:
                 yield from self.blocks(member)
 
     def address_block(self, block: Any) -> Block:
-        first = self.conv(block.conv1, block.bn1, 1, nn.Conv2d)
-        between = self.stock(block.shift, Shift, FeatureMapShift, nn.ChannelShuffle)
+        conv1 = self.conv(block.conv1, block.bn1, 1, nn.Conv2d)
+        between = self.expect(block.shift, Shift, FeatureMapShift, nn.ChannelShuffle)
         kinds = (nn.Conv2d,) if isinstance(between, Shift) else (nn.Conv2d, ShiftConv2d)
-        second = self.conv(block.conv2, block.bn2, 1, *kinds)
-        self.stock(block.act1, nn.ReLU)
-        self.stock(block.act2, nn.ReLU)
-        self.stock(block.drop_path, DropPath, nn.Identity)
-        if (first.stride, second.stride) != (
-            1,
-            block.stride,
-        ) or not block.has_unmodified_shortcut():
+        conv2 = self.conv(block.conv2, block.bn2, 1, *kinds)
+        self.expect(block.act1, nn.ReLU)
+        self.expect(block.act2, nn.ReLU)
+        self.expect(block.drop_path, DropPath, nn.Identity)
+        if (conv1.stride, conv2.stride) != (1, block.stride) or not block.has_unmodified_shortcut():
             self.refuse(block, "its shortcut or a stride has been changed")
 
-        mid, copy = len(first.weight), None
+        mid, copy = len(conv1.weight), None
         if isinstance(between, FeatureMapShift):
             pairs = zip(between.moves[::2], between.moves[1::2], between.widths, strict=True)
             copy = shifted(mid, [step for dy, dx, width in pairs for step in (dy, dx) * width])
         elif isinstance(between, nn.ChannelShuffle):
             each = between.groups
-            copy = [Read(c % each * (mid // each) + c // each, 0, 0) for c in range(mid)]
+            copy = [ShiftedRead(c % each * (mid // each) + c // each, 0, 0) for c in range(mid)]
         mover = between if copy is None else block.conv2
         shift = shifted(mid, getattr(mover, "moves", [0, 0]), getattr(mover, "roll", 0))
-        width = len(second.weight) + block.concat * first.in_channels
-        return Block(first, copy, shift, second, "join" if block.concat else "add", width)
+        width = len(conv2.weight) + block.concat * conv1.in_channels
+        return Block(conv1, copy, shift, conv2, "concat" if block.concat else "add", width)

@@ -1,14 +1,13 @@
 """Divides a model's head between the kernels and a copy of its own modules."""
 
 import copy
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from timm.layers import ClassifierHead
 from torch import Tensor, nn
 
-from lit_shift.inference.folding import Block, Conv
+from lit_shift.inference.folding import FoldedNetwork
 from lit_shift.inference.forking import ForkGuard
 from lit_shift.models.fusion import is_unmodified
 from lit_shift.wta import WTAHashHead
@@ -37,9 +36,10 @@ class Head:
     `rest` is what they do not cover. This is no module, which hides it from .to() and state dicts.
     """
 
-    def __init__(self, head: Any, stem: Conv, blocks: Sequence[Block]) -> None:
+    def __init__(self, head: Any, network: FoldedNetwork) -> None:
+        stem, blocks = network
         self.channels = self.width = blocks[-1].width if blocks else len(stem.weight)
-        self.reduction = 2 ** sum(c.stride - 1 for c in (stem, *(b.second for b in blocks)))
+        self.reduction = 2 ** sum(c.stride - 1 for c in (stem, *(b.conv2 for b in blocks)))
         self.averages, self.guard = _averages(head), ForkGuard()
         rest = copy.deepcopy(head.fc if self.averages else head)
         rest = rest.float().eval().requires_grad_(False)

@@ -1,5 +1,6 @@
 """Picks the fastest way to run a model on its device."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -7,10 +8,17 @@ from torch import nn
 
 from lit_shift import native
 from lit_shift._errors import InputError
-from lit_shift.inference.cpu import CpuNetwork
-from lit_shift.inference.cuda import CudaNetwork
-from lit_shift.inference.folding import fold
-from lit_shift.inference.layers import LayerNetwork
+from lit_shift.inference.cpu import CpuRunner
+from lit_shift.inference.cuda import CudaRunner
+from lit_shift.inference.folding import FoldedNetwork, fold
+from lit_shift.inference.reference import ReferenceRunner
+from lit_shift.inference.runner import Runner
+
+RUNNERS: dict[str, Callable[[nn.Module, FoldedNetwork, torch.dtype], Runner]] = {
+    "cpu": CpuRunner,
+    "cuda": CudaRunner,
+    "reference": ReferenceRunner,
+}
 
 
 def optimize_for_inference(model: nn.Module, *, dtype: torch.dtype = torch.float32) -> nn.Module:
@@ -23,14 +31,18 @@ def optimize_for_inference(model: nn.Module, *, dtype: torch.dtype = torch.float
         model: One built on address shift, on the device on which it will run.
         dtype: `torch.bfloat16`, or on a GPU `torch.float16`, computes in that type where the
             hardware and the model allow it. The result's `dtype` says which type is in use.
+
+    Returns:
+        A module from `[batch, channels, height, width]` images to what `model` returns.
+
+    Raises:
+        ValueError: If `dtype` is another type, the model is not built on address shift, or one of
+            its layers is hooked, pruned or replaced. The message names the layer.
     """
     if dtype not in (torch.float32, torch.bfloat16, torch.float16):
         raise InputError(f"dtype must be torch.float32, bfloat16 or float16, got {dtype}")
     source: Any = model
     with torch.inference_mode(False), torch.no_grad():
-        stem, blocks = fold(model)
-        weight = source.stem.conv.weight
-        device = weight.device
-        if device.type not in ("cpu", "cuda") or not native.available(device.type, device.index):
-            return LayerNetwork(model)
-        return (CudaNetwork if native.on_gpu(weight) else CpuNetwork)(model, dtype, stem, blocks)
+        network = fold(model)
+        runner = RUNNERS[native.backend_for(source.stem.conv.weight)]
+        return runner(model, network, dtype)

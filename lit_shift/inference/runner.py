@@ -1,4 +1,4 @@
-"""What every result of `optimize_for_inference` shares."""
+"""The interface of inference's back ends, and the checks that all of them share."""
 
 from typing import Any, NoReturn
 
@@ -7,13 +7,17 @@ from torch import Tensor, nn
 
 from lit_shift._errors import InputError
 from lit_shift.inference.forking import ForkGuard
-from lit_shift.native import runs_elsewhere
+from lit_shift.native import is_tracing
 
 _NOT_SAVED = "an optimized model is made at start-up; save or copy the model that it was made of"
 
 
 class Runner(nn.Module):
-    """Gives float32 results without gradients. `dtype` is the type in which it computes."""
+    """Gives float32 results without gradients. `dtype` is the type in which it computes.
+
+    A back end is a subclass that is made as `Subclass(model, network, dtype)`, from a model, its
+    `FoldedNetwork` and the type asked for, and implements `run`. `optimize.RUNNERS` lists them.
+    """
 
     def __init__(self, model: Any, dtype: torch.dtype) -> None:
         super().__init__()
@@ -22,7 +26,7 @@ class Runner(nn.Module):
         self.guard = ForkGuard()
 
     def forward(self, x: Tensor) -> Tensor:
-        if runs_elsewhere(x):
+        if is_tracing(x):
             raise InputError("trace or export the model itself, not its optimized form")
         if self.guard.inherited and self.device.type != "cpu":
             raise RuntimeError(
@@ -46,6 +50,7 @@ class Runner(nn.Module):
         return self.run(x)
 
     def run(self, x: Tensor) -> Tensor:
+        """The result for images that `forward` has checked. Any thread may call it."""
         raise NotImplementedError
 
     def train(self, mode: bool = True) -> "Runner":

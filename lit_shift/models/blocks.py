@@ -15,7 +15,7 @@ from timm.layers import DropPath
 from timm.models import checkpoint_seq
 from torch import Tensor, nn
 
-from lit_shift.functional.blocks import Settings, blocks_op, split_results
+from lit_shift.functional.blocks import Operands, fused_blocks
 from lit_shift.functional.stem import stem_op
 from lit_shift.models import fusion
 from lit_shift.models.layers import Shift, check_widths
@@ -118,7 +118,7 @@ class AddressBlock(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         if not torch.jit.is_scripting():  # noqa: SIM102  (TorchScript skips only this exact form)
             if fusion.is_fusable_input(x) and self.can_fuse(x.shape, x):
-                return _fused_blocks([self], x)
+                return _run_fused([self], x)
         y = self.shift(self.act1(self.bn1(self.conv1(x))))
         y = self.drop_path(self.bn2(self.conv2(y)))
         x = self.shortcut(x)
@@ -162,28 +162,41 @@ class AddressBlock(nn.Module):
         return (self.shift.moves, self.groups, *norms)
 
 
-def _fused_blocks(blocks: Sequence[AddressBlock], x: Tensor) -> Tensor:
+def _run_fused(blocks: Sequence[AddressBlock], x: Tensor) -> Tensor:
     """Runs consecutive blocks as one op, and updates their running statistics."""
-    layers = [pair for b in blocks for pair in ((b.conv1, b.bn1), (b.conv2, b.bn2))]
-    parameters = [p for conv, norm in layers for p in (conv.weight, norm.weight, norm.bias)]
-    given = [fusion.running_stats(norm) for _, norm in layers]
-    fixed = [stats for stats in given if stats is not None]
-    keep = None
+    branch_scale = None
     if any(block.drop_path.training and block.drop_path.drop_prob > 0 for block in blocks):
         ones = x.new_ones(x.size(0), dtype=torch.float32)
-        keep = torch.stack([block.drop_path(ones) for block in blocks])
-    settings = Settings(
-        [block.shift.roll for block in blocks],
-        [block.stride for block in blocks],
-        [block.concat for block in blocks],
-        *blocks[0].shared_settings(),
+        branch_scale = torch.stack([block.drop_path(ones) for block in blocks])
+    running1 = [fusion.running_stats(b.bn1) for b in blocks]
+    running2 = [fusion.running_stats(b.bn2) for b in blocks]
+    first = blocks[0]  # all have its `shared_settings`
+    operands = Operands(
+        x=fusion.to_kernel_dtype(x),
+        weight1=[b.conv1.weight for b in blocks],
+        gamma1=[b.bn1.weight for b in blocks],
+        beta1=[b.bn1.bias for b in blocks],
+        weight2=[b.conv2.weight for b in blocks],
+        gamma2=[b.bn2.weight for b in blocks],
+        beta2=[b.bn2.bias for b in blocks],
+        running_stats1=[stats for stats in running1 if stats is not None],
+        running_stats2=[stats for stats in running2 if stats is not None],
+        branch_scale=branch_scale,
+        rolls=[b.shift.roll for b in blocks],
+        strides=[b.stride for b in blocks],
+        concats=[b.concat for b in blocks],
+        moves=first.shift.moves,
+        groups=first.groups,
+        eps1=first.bn1.eps,
+        eps2=first.bn2.eps,
     )
-    results = blocks_op(fusion.to_kernel_dtype(x), parameters, fixed, keep, *settings)
-    batch_stats = []
-    for block, own in zip(blocks, split_results(results), strict=True):
-        batch_stats.append((block.bn1, own.stats1, _values_per_channel(x.shape, 1)))
-        batch_stats.append((block.bn2, own.stats2, _values_per_channel(x.shape, block.stride)))
-        x = own.out
+    results, batch_stats = fused_blocks(operands), []
+    for block, stats1, stats2, out in zip(
+        blocks, results.stats1, results.stats2, results.out, strict=True
+    ):
+        batch_stats.append((block.bn1, stats1, _values_per_channel(x.shape, 1)))
+        batch_stats.append((block.bn2, stats2, _values_per_channel(x.shape, block.stride)))
+        x = out
     fusion.update_running_stats(batch_stats)
     return x
 
@@ -203,7 +216,7 @@ class Chain(nn.Sequential):
                 return checkpoint_seq(list(self), input)
             blocks = self._fusable_blocks(input)
             if blocks:
-                return _fused_blocks(blocks, input)
+                return _run_fused(blocks, input)
         for module in self:
             input = module(input)
         return input

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
 from lit_shift import native
-from lit_shift.functional.batch_norm import converted
+from lit_shift.functional.batch_norm import cast_each
 
 Layer = TypeVar("Layer", bound=nn.Module)
 
@@ -20,7 +20,7 @@ Layer = TypeVar("Layer", bound=nn.Module)
 def is_fusable_input(x: Tensor) -> bool:
     """Whether there are kernels for `x`, it is a batch of maps, and no global hook is set."""
     return (
-        native.serves(x)
+        native.has_kernels(x)
         and x.dim() == 4
         and x.numel() > 0
         and not torch_module._global_forward_hooks
@@ -34,7 +34,7 @@ def to_kernel_dtype(x: Tensor) -> Tensor:
     """The input in the type that the kernels work in: on a GPU, that of autocast."""
     kind = x.device.type
     wanted = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else x.dtype
-    return x.to(native.working_type(x, wanted))
+    return x.to(native.compute_dtype(x, wanted))
 
 
 def is_unmodified(layer: nn.Module, kind: type[Layer]) -> TypeGuard[Layer]:
@@ -52,7 +52,7 @@ def _accepts_input(weight: Tensor, x: Tensor) -> bool:
     """Whether the kernels take the weight's type, and its layer would take `x`."""
     return (
         weight.device == x.device
-        and native.working_type(x, weight.dtype) == weight.dtype
+        and native.compute_dtype(x, weight.dtype) == weight.dtype
         and (weight.dtype == x.dtype or torch.is_autocast_enabled(x.device.type))
     )
 
@@ -112,7 +112,7 @@ def update_running_stats(batch_stats: Sequence[tuple[Any, Tensor, int]]) -> None
     )
     torch._foreach_add_(batches, 1)
     running, new = means + variances, [*new_means, *torch._foreach_mul(biased, corrections)]
-    new = converted(new, [old.dtype for old in running])
+    new = cast_each(new, [old.dtype for old in running])
     if momenta[0] is not None and momenta == momenta[:1] * len(momenta):
         torch._foreach_lerp_(running, new, momenta[0])
     else:

@@ -3,11 +3,12 @@
 from lit_shift.native.backend import (
     allows_tf32,
     available,
+    backend_for,
+    compute_dtype,
+    has_kernels,
+    is_tracing,
     kernels,
-    on_gpu,
-    runs_elsewhere,
-    serves,
-    working_type,
+    uses_cuda_kernels,
 )
 from lit_shift.native.loaders import KernelError
 
@@ -15,9 +16,10 @@ __all__ = [
     "KernelError",
     "allows_tf32",
     "available",
+    "backend_for",
+    "compute_dtype",
+    "has_kernels",
+    "is_tracing",
     "kernels",
-    "on_gpu",
-    "runs_elsewhere",
-    "serves",
-    "working_type",
+    "uses_cuda_kernels",
 ]

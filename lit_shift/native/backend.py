@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,10 +20,16 @@ def requested() -> str:
     return setting("LIT_SHIFT_BACKEND", BACKENDS, default="auto")
 
 
-def kernels(x: Tensor | None = None) -> Any:
-    """The raw kernels of `schemas` for the device of `x`, or the CPU, built on first use."""
-    LOADERS["cpu" if x is None else x.device.type].load()
+def kernels(where: Tensor | torch.device | None = None) -> Any:
+    """The raw kernels of `schemas` for a device, a tensor's or the CPU, built on first use."""
+    device = where.device if isinstance(where, Tensor) else where
+    LOADERS["cpu" if device is None else device.type].load()
     return torch.ops.lit_shift_kernels
+
+
+def use_cuda_library(device_type: str, path: Path) -> None:
+    """Sends this type of device to a given build of ops/cuda/, without the first-use check."""
+    LOADERS[device_type] = loaders.UncheckedLoader(path)
 
 
 @torch.compiler.assume_constant_result
@@ -54,14 +61,25 @@ def _has_cuda_kernels(device_type: str) -> bool:
     return isinstance(LOADERS.get(device_type), loaders.CudaLoader)
 
 
-def on_gpu(x: Tensor) -> bool:
+def uses_cuda_kernels(x: Tensor) -> bool:
     """Whether the kernels for `x` are those of ops/cuda/."""
     return _has_cuda_kernels(x.device.type)
 
 
-def working_type(x: Tensor, wanted: torch.dtype) -> torch.dtype:
+def backend_for(x: Tensor) -> str:
+    """What runs on the device of `x`: "cpu" for ops/cpu/, "cuda" for ops/cuda/, or "reference"."""
+    if x.device.type not in LOADERS or not available(x.device.type, x.device.index):
+        return "reference"
+    return "cuda" if uses_cuda_kernels(x) else "cpu"
+
+
+def compute_dtype(x: Tensor, wanted: torch.dtype) -> torch.dtype:
     """The type in which the kernels for `x` take data of type `wanted`."""
-    return wanted if on_gpu(x) and wanted in (torch.bfloat16, torch.float16) else torch.float32
+    return (
+        wanted
+        if uses_cuda_kernels(x) and wanted in (torch.bfloat16, torch.float16)
+        else torch.float32
+    )
 
 
 def allows_tf32() -> bool:
@@ -69,20 +87,20 @@ def allows_tf32() -> bool:
     return torch.backends.cudnn.conv.fp32_precision == "tf32"  # type: ignore[attr-defined]
 
 
-def runs_elsewhere(x: Tensor) -> bool:
+def is_tracing(x: Tensor) -> bool:
     """Whether ops on `x` are being recorded by FX, a trace or an export."""
     # In torch 2.11, `is_exporting()` is true under torch.compile too.
     exporting = torch.compiler._is_exporting_flag
     return isinstance(x, torch.fx.Proxy) or torch.jit.is_tracing() or exporting
 
 
-def serves(x: Tensor) -> bool:
+def has_kernels(x: Tensor) -> bool:
     """Whether an op on `x` goes to the native kernels.
 
     Graphs that will run elsewhere, and the transforms that a custom op does not support, get plain
     PyTorch.
     """
-    if runs_elsewhere(x):
+    if is_tracing(x):
         return False
     if torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0:
         return False
@@ -93,19 +111,19 @@ def serves(x: Tensor) -> bool:
 
 
 def instruction_set() -> str:
-    return INSTRUCTION_SETS[kernels().current_level()]
+    return INSTRUCTION_SETS[kernels().current_isa()]
 
 
 def supported_instruction_sets() -> tuple[str, ...]:
-    return INSTRUCTION_SETS[: kernels().best_level() + 1]
+    return INSTRUCTION_SETS[: kernels().best_isa() + 1]
 
 
 @contextmanager
 def using_instruction_set(name: str) -> Iterator[None]:
     """Switches the whole process to another instruction set, for checks and benchmarks."""
-    before = kernels().current_level()
-    kernels().select_level(INSTRUCTION_SETS.index(name))
+    before = kernels().current_isa()
+    kernels().select_isa(INSTRUCTION_SETS.index(name))
     try:
         yield
     finally:
-        kernels().select_level(before)
+        kernels().select_isa(before)

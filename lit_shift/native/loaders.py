@@ -67,7 +67,7 @@ class CpuLoader(Loader):
     def _load(self) -> Path:
         cap = setting("LIT_SHIFT_ISA", INSTRUCTION_SETS, default=INSTRUCTION_SETS[-1])
         path, ops = build.CPU.load(), torch.ops.lit_shift_kernels
-        ops.select_level(min(INSTRUCTION_SETS.index(cap), ops.best_level()))
+        ops.select_isa(min(INSTRUCTION_SETS.index(cap), ops.best_isa()))
         return path
 
 

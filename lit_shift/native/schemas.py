@@ -1,30 +1,24 @@
-"""The raw kernels, as torch.ops.lit_shift_kernels. They allocate nothing and have no autograd.
+"""The raw kernels, as torch.ops.lit_shift_kernels. They write into the tensors marked `!`, allocate
+no result, and have no autograd. The bindings in ops/ check each operand's shape and type.
 
-The bindings in ops/ check each argument's shape and type.
+A `Tensor[]` holds one operand of every block of a chain, as torch's `_foreach` ops do for
+parameters. An `int[]` that an op returns is a C++ struct, opaque to Python; see ops/encoding.h.
 """
 
 import torch
 
-CPU_SCHEMAS = (
-    "best_level() -> int",
-    "current_level() -> int",
-    "select_level(int level) -> ()",
-    "has_bfloat16() -> bool",
-    """screened_topk(Tensor x, Tensor weight, Tensor? bias, Tensor bytes, Tensor steps,
-        Tensor active, Tensor(a!) values, Tensor(b!) classes) -> ()""",
-    """network(Tensor x, Tensor[] program, bool bfloat16, Tensor? weight, Tensor? bias,
-        Tensor(a!) buffer, Tensor(b!) out) -> int""",
-)
-CUDA_SCHEMAS = (
-    "folded_workspace_size(Tensor x, Tensor maps, Tensor steps, Tensor constants) -> int",
-    """folded_capture(Tensor x, Tensor maps, Tensor steps, Tensor constants, bool tf32,
-        Tensor workspace) -> int""",
-    "folded_release(Tensor workspace, int graph) -> ()",
-    """folded_network(Tensor x, Tensor maps, Tensor steps, Tensor constants, bool tf32,
-        Tensor(a!) workspace, int graph, Tensor? weight, Tensor? bias, Tensor(b!) out) -> ()""",
-)
+_CHAIN = """Tensor x, Tensor[] weight1, Tensor[] gamma1, Tensor[] beta1, Tensor[] weight2,
+    Tensor[] gamma2, Tensor[] beta2, Tensor[] offsets, Tensor? branch_scale, int[] strides,
+    int groups, bool use_batch_stats1, bool use_batch_stats2, float eps1, float eps2"""
+_STEM = """Tensor x, Tensor weight, Tensor gamma, Tensor beta, int stride, bool use_batch_stats,
+    float eps"""
+_TIES = "int tie_multiplier, int tie_offset, int tie_step"
+_FACTORS = "Tensor grad, Tensor x, Tensor active, Tensor? by_class"
+_CUDA_PROGRAM = "Tensor maps, Tensor steps, Tensor constants"
+
 # Both devices have these.
 SCHEMAS = (
+    # ops/shift_bindings.h
     "shift(Tensor x, Tensor offsets, Tensor(a!) out) -> ()",
     "shift_grad(Tensor grad, Tensor offsets, Tensor(a!) dx) -> ()",
     """shift_conv(Tensor x, Tensor weight, Tensor? bias, Tensor offsets, int groups, int stride,
@@ -33,37 +27,70 @@ SCHEMAS = (
         Tensor(a!) dx, bool tf32=False) -> ()""",
     """shift_conv_weight_grad(Tensor grad, Tensor x, Tensor offsets, int groups, int stride,
         Tensor(a!) dw, bool tf32=False) -> ()""",
-    """blocks(Tensor x, Tensor(a!)[] tensors, Tensor? keep, int groups, int[] strides,
-        bool measure1, bool measure2, float eps1, float eps2, bool tf32=False) -> ()""",
-    """blocks_grad(Tensor x, Tensor[] tensors, Tensor? keep, int groups, int[] strides,
-        bool measure1, bool measure2, float eps1, float eps2, Tensor grad, Tensor(a!)[] flows,
-        Tensor(b!)[] parameter_grads, bool tf32=False) -> ()""",
-    """stem(Tensor x, Tensor(a!)[] layer, int stride, bool measure, float eps, Tensor(b!) out,
-        bool tf32=False) -> ()""",
-    """stem_grad(Tensor x, Tensor[] layer, int stride, bool measure, float eps, Tensor out,
-        Tensor grad, Tensor(a!)[] grads, bool tf32=False) -> ()""",
-    """wta_hash(Tensor rows, Tensor? centre, Tensor coordinates, Tensor? dirty, int join, int radix,
-        bool abstain, Tensor(a!) codes, Tensor(b!)? spreads) -> ()""",
+    f"""blocks({_CHAIN}, Tensor(a!)[] stats1, Tensor(b!)[] saved, Tensor(c!)[] stats2,
+        Tensor(d!)[] z, Tensor(e!)[] out, bool tf32=False) -> ()""",
+    f"""blocks_grad(Tensor grad, {_CHAIN}, Tensor[] stats1, Tensor[] saved, Tensor[] stats2,
+        Tensor[] z, Tensor[] out, Tensor(a!)[] dy, Tensor(b!)[] dx, Tensor(c!)[] dweight1,
+        Tensor(d!)[] dgamma1, Tensor(e!)[] dbeta1, Tensor(f!)[] dweight2, Tensor(g!)[] dgamma2,
+        Tensor(h!)[] dbeta2, bool tf32=False) -> ()""",
+    f"stem({_STEM}, Tensor(a!) stats, Tensor(b!) saved, Tensor(c!) out, bool tf32=False) -> ()",
+    f"""stem_grad(Tensor grad, {_STEM}, Tensor stats, Tensor saved, Tensor out, Tensor(a!) dweight,
+        Tensor(b!) dgamma, Tensor(c!) dbeta, bool tf32=False) -> ()""",
+    # ops/wta_bindings.h
+    """wta_hash(Tensor rows, Tensor? centre, Tensor coordinates, Tensor? dirty,
+        int sections_per_code, int radix, bool abstain, Tensor(a!) codes, Tensor(b!)? rms) -> ()""",
     "wta_tables(Tensor codes, Tensor(a!) starts, Tensor(b!) members) -> ()",
-    """wta_lookup(Tensor x, Tensor coordinates, Tensor codes, Tensor terms, int classes,
-        Tensor? forced, int[] order, Tensor(a!) active, int sampled=0, int lucky=0,
+    f"""wta_lookup(Tensor x, Tensor coordinates, Tensor codes, Tensor gain, Tensor prior,
+        Tensor? forced, {_TIES}, Tensor(a!) active, int num_sampled=0, int noise_cap=0,
         Tensor? seed=None, Tensor(b!)? probabilities=None) -> ()""",
-    """wta_votes(Tensor keys, Tensor starts, Tensor members, Tensor? forced, int[] order,
+    f"""wta_votes(Tensor keys, Tensor starts, Tensor members, Tensor? forced, {_TIES},
         Tensor(a!) active) -> ()""",
     "sparse_linear(Tensor x, Tensor weight, Tensor? bias, Tensor active, Tensor(a!) out) -> ()",
     "sparse_input_grad(Tensor grad, Tensor weight, Tensor active, Tensor(a!) dx) -> ()",
-    """sparse_weight_grad(Tensor grad, Tensor x, Tensor active, Tensor? by_class,
-        Tensor(a!) dw) -> ()""",
-    """sparse_weight_norms(Tensor grad, Tensor x, Tensor active, Tensor? by_class,
-        Tensor(a!) norms) -> ()""",
-    """sparse_sgd(Tensor grad, Tensor x, Tensor active, Tensor? by_class, float rate,
-        float momentum, float decay, bool nesterov, Tensor(a!) weight, Tensor(b!)? velocity,
-        Tensor(c!) dirty) -> ()""",
-    """sparse_adamw(Tensor grad, Tensor x, Tensor active, Tensor? by_class, float rate, float beta1,
-        float beta2, float eps, float decay, Tensor(a!) weight, Tensor(b!) exp_avg,
-        Tensor(c!) exp_avg_sq, Tensor step, Tensor(d!) last_steps, Tensor(e!) dirty) -> ()""",
+    f"sparse_weight_grad({_FACTORS}, Tensor(a!) dw) -> ()",
+    f"sparse_weight_norms({_FACTORS}, Tensor(a!) norms) -> ()",
+    f"""sparse_sgd({_FACTORS}, float lr, float momentum, float weight_decay, bool nesterov,
+        Tensor(a!) weight, Tensor(b!)? momentum_buffer, Tensor(c!) dirty) -> ()""",
+    f"""sparse_adamw({_FACTORS}, float lr, float beta1, float beta2, float eps, float weight_decay,
+        Tensor(a!) weight, Tensor(b!) exp_avg, Tensor(c!) exp_avg_sq, Tensor step,
+        Tensor(d!) last_steps, Tensor(e!) dirty) -> ()""",
+)
+CPU_SCHEMAS = (
+    # ops/cpu/runtime.cpp. An `isa` is an index into INSTRUCTION_SETS.
+    "best_isa() -> int",
+    "current_isa() -> int",
+    "select_isa(int isa) -> ()",
+    "has_bfloat16() -> bool",
+    # ops/cpu/wta/screen_bindings.h
+    """screened_topk(Tensor x, Tensor weight, Tensor? bias, Tensor quantized, Tensor scales,
+        Tensor active, Tensor(a!) values, Tensor(b!) classes) -> ()""",
+    # ops/cpu/network/bindings.h
+    "encode_cpu_conv(int row=0, int depth=0, int channels=0, int offset=0) -> int[]",
+    "encode_cpu_run(int[] conv, int dy, int dx, int[] incoming1, int[] incoming2) -> int[]",
+    "encode_cpu_group(int[] conv, int first_run=0, int runs=0) -> int[]",
+    """encode_cpu_step(int kind, int source, int target, int stride, int first_group, int groups,
+        int shortcut=-1, int shortcut_row=0, int pooled_rows=0) -> int[]""",
+    """cpu_network(Tensor x, Tensor steps, Tensor groups, Tensor runs, Tensor packed_weights,
+        int result_region, int result_row, int result_rows, bool bfloat16, Tensor? weight,
+        Tensor? bias, Tensor(a!) workspace, Tensor(b!) out) -> int""",
+)
+CUDA_SCHEMAS = (
+    # ops/cuda/shift/plan.h
+    "plan_shift(int[] offsets, int pixels) -> int[]",
+    # ops/cuda/network/bindings.h
+    """encode_cuda_map(int region, int first, int channels, int pitch, int level,
+        int max_move) -> int[]""",
+    """encode_cuda_step(int kind, int source, int target, int offset, int groups=0,
+        int depth_steps=0, int units=0, int shortcut=-1, int shortcut_column=0,
+        int concat_columns=0) -> int[]""",
+    "encode_cuda_read(int column, int dy, int dx) -> int[]",
+    f"cuda_network_workspace_size(Tensor x, {_CUDA_PROGRAM}) -> int",
+    f"cuda_network_capture(Tensor x, {_CUDA_PROGRAM}, bool tf32, Tensor workspace) -> int",
+    "cuda_network_release(Tensor workspace, int graph) -> ()",
+    f"""cuda_network(Tensor x, {_CUDA_PROGRAM}, bool tf32, Tensor(a!) workspace, int graph,
+        Tensor? weight, Tensor? bias, Tensor(b!) out) -> ()""",
 )
 
 _library = torch.library.Library("lit_shift_kernels", "DEF")
-for _schema in CPU_SCHEMAS + CUDA_SCHEMAS + SCHEMAS:
+for _schema in SCHEMAS + CPU_SCHEMAS + CUDA_SCHEMAS:
     _library.define(_schema)

@@ -40,7 +40,7 @@ def _stored(grad: Tensor) -> Tensor | dict[str, Any]:
     if not isinstance(grad, RowGrad):
         return grad.cpu()
     if factors := grad.factors():
-        return {"factors": [part.cpu() for part in factors], "refusal": grad.content.refusal}
+        return {"factors": [part.cpu() for part in factors], "refusal": grad.content.read_error}
     return grad.densified().cpu()
 
 

@@ -9,15 +9,15 @@ from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
 from lit_shift.functional.row_grad import Factors
-from lit_shift.functional.sparse_adamw import Adam, Moments, sparse_adamw
+from lit_shift.functional.sparse_adamw import AdamWOptions, AdamWState, sparse_adamw
 from lit_shift.wta.optimizer import HashedOptimizer, check_not_negative
 
 
-def _hyperparameters(group: dict[str, Any]) -> Adam:
+def _hyperparameters(group: dict[str, Any]) -> AdamWOptions:
     if group["amsgrad"] or group["maximize"] or group["differentiable"]:
         raise ValueError("HashedAdamW has none of amsgrad, maximize and differentiable")
     numbers = group["lr"], *group["betas"], group["eps"], group["weight_decay"]
-    return Adam(*map(float, numbers))
+    return AdamWOptions(*map(float, numbers))
 
 
 class HashedAdamW(HashedOptimizer):
@@ -119,7 +119,7 @@ class HashedAdamW(HashedOptimizer):
             state["last_steps"] = state["step"].repeat(len(weight))
         state["step"] += 1
         averages = state["exp_avg"].flatten(1), state["exp_avg_sq"].flatten(1)
-        moments = Moments(*averages, state["step"], state["last_steps"])
+        moments = AdamWState(*averages, state["step"], state["last_steps"])
         sparse_adamw(grad, hyper, weight.detach().flatten(1), moments, dirty)
 
     def _update_dense(self, grads: dict[Tensor, Any], group: dict[str, Any]) -> None:

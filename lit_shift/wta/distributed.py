@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from lit_shift.functional.row_grad import Factors, joined
+from lit_shift.functional.row_grad import Factors, concatenated
 
 GRAD_READ_ERROR = (
     "with a process_group, {optimizer} averages the head's gradient in step(), so nothing may read "
@@ -52,4 +52,4 @@ def all_reduce_grad(
         grad = Factors(x[:, :0], x, x[:, :0].long())
     scaled = Factors(grad.grad / group.size(), grad.x, grad.active).padded(batch, count)
     by_rank = zip(*(_all_gather(tensor, group) for tensor in scaled), strict=True)
-    return joined([Factors(*factors) for factors in by_rank])
+    return concatenated([Factors(*factors) for factors in by_rank])

@@ -23,7 +23,7 @@ from torch.utils.hooks import RemovableHandle
 
 from lit_shift.functional.full_logits import full_logits
 from lit_shift.functional.sparse_linear import sparse_linear
-from lit_shift.native import runs_elsewhere
+from lit_shift.native import is_tracing
 from lit_shift.wta.active import ActiveLogits
 from lit_shift.wta.calibration import Calibration, find_settings, time_interleaved
 from lit_shift.wta.dense_warning import NO_TARGETS, DenseWarning
@@ -308,7 +308,7 @@ class WTAHashHead(nn.Linear):
 
     def _should_hash(self, x: Tensor) -> bool:
         """For `forward`. A traced or exported graph gets the exact layer."""
-        if runs_elsewhere(x):
+        if is_tracing(x):
             return False
         self._check_features(x)
         self.dense_warning.note_call()
@@ -569,8 +569,8 @@ class WTAHashHead(nn.Linear):
         replayed = self._replay.find(x, count, required=not may_redraw) if recomputing else None
         classes, log_weights = replayed or self._draw(x, count, forced)
         optimizer = self._optimizer and self._optimizer()
-        factored = optimizer.grad_read_error if optimizer else None
-        logits = sparse_linear(x, self.weight, self.bias, classes, factored)
+        read_error = optimizer.grad_read_error if optimizer else ""
+        logits = sparse_linear(x, self.weight, self.bias, classes, bool(optimizer), read_error)
         if not replayed:
             self.samples_seen += len(x)
             self._replay.record(x, logits, classes, log_weights)

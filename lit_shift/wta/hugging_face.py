@@ -18,7 +18,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lit_shift.native import runs_elsewhere
+from lit_shift.native import is_tracing
 from lit_shift.wta.dense_warning import NOT_CALLED
 from lit_shift.wta.head import WTAHashHead, heads_in
 from lit_shift.wta.index import version_of
@@ -81,7 +81,7 @@ def _forward(
         for head in heads:
             head.target_scope.set_in_model_loss(True)
         waiting = [h for h in heads if h.training and h.hashes and h.target_scope.targets is None]
-        if waiting and not runs_elsewhere(shifted if labels is None else labels):
+        if waiting and not is_tracing(shifted if labels is None else labels):
             return _call_hashed(waiting, partial(forward, *args, **kwargs), labels, shifted)
         return forward(*args, **kwargs)
     finally:

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from lit_shift.functional import wta_hash
-from lit_shift.functional.screened_topk import ByteRows
-from lit_shift.functional.wta_select import Choice
+from lit_shift.functional.screened_topk import Int8Rows
+from lit_shift.functional.wta_select import Selection
 from lit_shift.wta import seeded
 from lit_shift.wta.sampler import Sampler, sections_for_draws
 from lit_shift.wta.scoring import SCORINGS, Lookup
@@ -75,7 +75,7 @@ class SearchIndex(Index):
         self.versions = version_of(weight), version_of(bias), samples_seen
         self.fingerprint = self._fingerprint(weight, bias)
         self._bias_dominates: bool | None = None
-        self._int8_weight: ByteRows | None = None
+        self._int8_weight: Int8Rows | None = None
         self._rows_read = 0
 
     def _fingerprint(self, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -100,7 +100,7 @@ class SearchIndex(Index):
             self._bias_dominates = bool(spread * DOMINANT_BIAS <= highest.abs().max())
         return bool(self._bias_dominates)
 
-    def int8_weight(self, weight: Tensor, rows_to_read: int) -> ByteRows | None:
+    def int8_weight(self, weight: Tensor, rows_to_read: int) -> Int8Rows | None:
         """The weight in 8 bits, for a top-k that would otherwise read so many float32 rows.
 
         It is None until such calls have read as many rows as quantizing the weight does.
@@ -108,7 +108,7 @@ class SearchIndex(Index):
         self._rows_read += rows_to_read
         if self._int8_weight is None and self._rows_read > self.classes:
             weight = weight.detach()
-            self._int8_weight = ByteRows.of(
+            self._int8_weight = Int8Rows.of(
                 weight, weight[self.subset].nan_to_num_(0, 0, 0).mean(0)
             )
         return self._int8_weight
@@ -118,8 +118,8 @@ class SearchIndex(Index):
 
     def select(self, x: Tensor, count: int, excluded: Tensor | None = None) -> Tensor:
         """The [batch, count] best-scoring classes. Lookup ranks the mask `excluded` last."""
-        choice = Choice(self.classes, count, None, (*self.tie_order, 0))
-        return self.scoring.select(x.detach().float().contiguous(), choice, excluded)
+        selection = Selection(self.classes, count, None, *self.tie_order, 0)
+        return self.scoring.select(x.detach().float().contiguous(), selection, excluded)
 
 
 class TrainingIndex(Index):
@@ -173,16 +173,17 @@ class TrainingIndex(Index):
         """
         (multiplier, offset), turn = self.tie_order, count % self.classes
         order = multiplier, (offset + turn * samples_seen) % self.classes, turn
-        choice, x = Choice(self.classes, count, forced, order), x.detach().float().contiguous()
+        selection = Selection(self.classes, count, forced, *order)
+        x = x.detach().float().contiguous()
         if count == self.classes:
             every_class = torch.arange(count, device=x.device).repeat(len(x), 1)
             return every_class, x.new_zeros(len(x), count)
         if self.sampler and self.settings.num_sampled:
             unforced = count - (0 if forced is None else forced.size(1))
             return self.sampler.draw(
-                x, choice, min(self.settings.num_sampled, unforced), samples_seen
+                x, selection, min(self.settings.num_sampled, unforced), samples_seen
             )
-        return self.scoring.select(x, choice, None), x.new_zeros(len(x), count)
+        return self.scoring.select(x, selection, None), x.new_zeros(len(x), count)
 
     def _mutable_tensors(self) -> dict[str, Tensor]:
         """The tensors that depend on earlier steps. Tables follow from the codes."""
@@ -190,7 +191,7 @@ class TrainingIndex(Index):
         if isinstance(scoring, Lookup):
             tensors |= {
                 "centre": scoring.centre,
-                "spreads": scoring.spreads,
+                "spreads": scoring.rms,
                 "terms": scoring.terms,
             }
         if self.sampler:
@@ -224,7 +225,7 @@ class TrainingIndex(Index):
     def staleness(self, weight: Tensor) -> Tensor:
         """The share of the subset's codes that a rehash would change."""
         rows, scoring = self.subset, self.scoring
-        fresh = scoring.hasher.room_for_codes(len(rows))
+        fresh = scoring.hasher.allocate_codes(len(rows))
         wta_hash.hash_into(fresh, weight[rows], scoring.hasher, scoring.centre)
         stored = wta_hash.codes_of(scoring.codes, rows)
         return (wta_hash.unpack(fresh, len(rows)) != stored).float().mean()

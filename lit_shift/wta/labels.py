@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lit_shift.functional.checks import refuse
+from lit_shift.functional.checks import raise_if_any
 
 # A soft target that spreads over more classes than there is room for forces in this many.
 SOFT_LABELS = 8
@@ -23,7 +23,7 @@ def class_indices(labels: Tensor, classes: int, ignore_index: int) -> Tensor:
     ignored = labels == ignore_index
     wrong = ((labels < 0) | (labels >= classes)) & ~ignored
     message = f"labels must be from 0 to {classes - 1}, or ignore_index ({ignore_index})"
-    refuse(wrong, message, lambda: f"; got {labels[wrong][0]}")
+    raise_if_any(wrong, message, lambda: f"; got {labels[wrong][0]}")
     return labels.masked_fill(ignored, -1)
 
 
@@ -102,7 +102,7 @@ def _likeliest_classes(probabilities: Tensor, classes: int, limit: int) -> Tenso
     # than 1.
     sparse = (probabilities > lowest).sum(-1, keepdim=True) <= classes // 2
     sums_above_one = probabilities.sum(-1, keepdim=True, dtype=torch.float32) > 1.05
-    refuse(
+    raise_if_any(
         overflows & ((values[..., limit:] == values[..., :1]) | (sparse & sums_above_one)),
         f"a multi-hot target has more than {limit} labels, so some would not be active; raise "
         "num_active to twice the most labels of a sample",

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lit_shift.functional.checks import refuse
+from lit_shift.functional.checks import raise_if_any
 from lit_shift.wta.labels import PADDING
 
 # A set of classes is worth listing while it holds at most one class in so many.
@@ -47,7 +47,7 @@ class ClassSet(NamedTuple):
             message = (
                 f"{name} must hold classes from 0 to {classes - 1}, or {PADDING} or -1 as padding"
             )
-            refuse(wrong, message, lambda: f"; got {given[wrong][0]}")
+            raise_if_any(wrong, message, lambda: f"; got {given[wrong][0]}")
         if sizes.numel() == 1:
             return ClassSet(given.reshape(1, given.size(-1)))
         rows = given.expand(*leading, -1).reshape(leading.numel(), given.size(-1))

@@ -15,12 +15,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lit_shift.functional import wta_hash
-from lit_shift.functional.wta_sample import OCTAVE, Sampling, sample_by_lookup
-from lit_shift.functional.wta_select import Choice
+from lit_shift.functional.wta_sample import LOG2_UNIT, Sampling, sample_by_lookup
+from lit_shift.functional.wta_select import Selection
 from lit_shift.wta import seeded
 from lit_shift.wta.scoring import Lookup
 
-SCORE_PER_LOGIT = OCTAVE / math.log(2)
+SCORE_PER_LOGIT = LOG2_UNIT / math.log(2)
 # About this share of the draws is uniform. That bounds the weight of a class that is underrated.
 UNIFORM_SHARE = 0.25
 # The running mean forgets over about so many rows, and the gain is fitted on at most so many.
@@ -56,9 +56,9 @@ class Sampler:
         self.mean.lerp_(x.mean(0).nan_to_num_(0, 0, 0), len(x) / (len(x) + self.rows_in_mean))
         self.rows_in_mean = min(self.rows_in_mean + len(x), MEAN_ROWS)
         gains, priors = self.terms
-        spreads = self.lookup.spreads.nan_to_num(0, 0)
+        rms = self.lookup.rms.nan_to_num(0, 0)
         with torch.autocast(x.device.type, enabled=False):
-            torch.mul(spreads, SCORE_PER_LOGIT * self._fitted_gain(x, weight, spreads), out=gains)
+            torch.mul(rms, SCORE_PER_LOGIT * self._fitted_gain(x, weight, rms), out=gains)
             priors.copy_(weight @ self.mean.to(weight.dtype))
         if bias is not None:
             priors += bias
@@ -66,8 +66,8 @@ class Sampler:
         median = priors[self.subset].nan_to_num_(0, 0, 0).median()
         priors.sub_(median).mul_(SCORE_PER_LOGIT).masked_fill_(priors.isnan(), math.inf)
 
-    def _fitted_gain(self, x: Tensor, weight: Tensor, spreads: Tensor) -> Tensor:
-        """The least-squares factor from `spread * lookup` to the logit, on a few rows and classes.
+    def _fitted_gain(self, x: Tensor, weight: Tensor, rms: Tensor) -> Tensor:
+        """The least-squares factor from `rms * lookup` to the logit, on a few rows and classes.
 
         It depends on how closely the features lie along the rows, so no constant would do.
         """
@@ -76,16 +76,16 @@ class Sampler:
         winners = wta_hash.winning_coordinates(
             lookup.hasher, wta_hash.codes_of(lookup.codes, classes)
         )
-        chance = x[:, lookup.hasher.coordinates].mean(2).sum(1)
+        expected_sum = x[:, lookup.hasher.coordinates].mean(2).sum(1)
         sums = F.embedding_bag(winners, x.T.contiguous(), mode="sum")
-        estimates = ((sums - chance) * spreads[classes, None]).nan_to_num_(0, 0, 0)
+        estimates = ((sums - expected_sum) * rms[classes, None]).nan_to_num_(0, 0, 0)
         logits = ((weight[classes].float() - lookup.centre) @ x.T).nan_to_num_(0, 0, 0)
         estimates -= estimates.mean(0)  # what all classes share does not matter
         fit = (estimates * logits).sum() / estimates.square().sum()
         return fit.nan_to_num_(0, 0, 0).clamp_(min=0)
 
     def draw(
-        self, x: Tensor, choice: Choice, drawn: int, samples_seen: int
+        self, x: Tensor, selection: Selection, drawn: int, samples_seen: int
     ) -> tuple[Tensor, Tensor]:
         """The active classes, and the log of each one's weight, which is 1 / its probability.
 
@@ -94,9 +94,9 @@ class Sampler:
         # The seed counts on the device, so that each replay of a CUDA graph draws anew.
         if samples_seen != self.samples_seen:
             self.seed.fill_(self.first_seed + samples_seen)
-        sampling = Sampling(drawn, UNIFORM_SHARE * drawn / choice.classes, self.seed)
+        sampling = Sampling(drawn, UNIFORM_SHARE * drawn / selection.classes, self.seed)
         active, probabilities = sample_by_lookup(
-            x - self.mean, self.lookup.hasher, self.lookup.codes, self.terms, choice, sampling
+            x - self.mean, self.lookup.hasher, self.lookup.codes, self.terms, selection, sampling
         )
         self.seed += len(x)
         self.samples_seen = samples_seen + len(x)

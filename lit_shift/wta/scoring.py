@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from lit_shift.functional import wta_hash, wta_select
-from lit_shift.functional.wta_select import Choice
+from lit_shift.functional.wta_select import Selection
 from lit_shift.wta.settings import Settings
 
 TYPICAL_GAIN = 16  # above 1, so that rounding scores to integers loses nothing
@@ -25,8 +25,8 @@ class Votes:
 
     def __init__(self, settings: Settings, coordinates: Tensor, weight: Tensor) -> None:
         self.hasher = wta_hash.votes_hasher(coordinates, settings.sections)
-        self.codes = self.hasher.room_for_codes(len(weight))
-        self.tables = self.hasher.room_for_tables(len(weight))
+        self.codes = self.hasher.allocate_codes(len(weight))
+        self.tables = self.hasher.allocate_tables(len(weight))
 
     def rehash(self, weight: Tensor, dirty: Tensor | None, subset: Tensor) -> None:
         wta_hash.hash_into(self.codes, weight, self.hasher, dirty=dirty)
@@ -35,9 +35,9 @@ class Votes:
     def update_terms(self, bias: Tensor | None, training: bool) -> None:
         """Votes see neither norm nor bias."""
 
-    def select(self, x: Tensor, choice: Choice, excluded: Tensor | None) -> Tensor:
+    def select(self, x: Tensor, selection: Selection, excluded: Tensor | None) -> Tensor:
         assert excluded is None
-        return wta_select.select_by_votes(x, self.hasher, self.codes, self.tables, choice)
+        return wta_select.select_by_votes(x, self.hasher, self.codes, self.tables, selection)
 
 
 class Lookup:
@@ -46,9 +46,9 @@ class Lookup:
     def __init__(self, settings: Settings, coordinates: Tensor, weight: Tensor) -> None:
         classes, width = weight.shape
         self.hasher = wta_hash.lookup_hasher(coordinates)
-        self.codes = self.hasher.room_for_codes(classes)
+        self.codes = self.hasher.allocate_codes(classes)
         # All are updated in place, because a captured CUDA graph keeps their addresses.
-        self.centre, self.spreads, self.terms = (
+        self.centre, self.rms, self.terms = (
             weight.new_zeros(size, dtype=torch.float32) for size in (width, classes, (2, classes))
         )
 
@@ -57,33 +57,31 @@ class Lookup:
         if dirty is None:  # no ranking depends on the mean row
             rows = weight[subset].float().nan_to_num_(0, 0, 0)
             self.centre.copy_(rows.mean(0, dtype=torch.float64))
-        wta_hash.hash_into(
-            self.codes, weight, self.hasher, self.centre, dirty, spreads=self.spreads
-        )
+        wta_hash.hash_into(self.codes, weight, self.hasher, self.centre, dirty, rms=self.rms)
 
     def update_terms(self, bias: Tensor | None, training: bool) -> None:
         """Sets each class's gain from its row's norm, and its prior from its bias.
 
         With them, `gain * lookup + prior` is proportional to an estimate of the logit.
         """
-        spreads, (sections, window) = self.spreads.nan_to_num(0, 0), self.hasher.coordinates.shape
-        unit = TYPICAL_GAIN / spreads.mean(dtype=torch.float64).float().clamp(min=1e-20)
+        rms, (sections, window) = self.rms.nan_to_num(0, 0), self.hasher.coordinates.shape
+        unit = TYPICAL_GAIN / rms.mean(dtype=torch.float64).float().clamp(min=1e-20)
         # A winner lies about this many standard deviations above its row's mean.
         expected_max = 0.75 * math.sqrt(2 * math.log(window))
         per_logit = unit * (sections * expected_max / len(self.centre))
-        prior = torch.zeros_like(spreads) if bias is None else bias.float() * per_logit
+        prior = torch.zeros_like(rms) if bias is None else bias.float() * per_logit
         # A class with NaN is always chosen, so that it shows in the result.
-        prior.masked_fill_((self.spreads + prior).isnan(), math.inf)
-        gains = spreads * unit
+        prior.masked_fill_((self.rms + prior).isnan(), math.inf)
+        gains = rms * unit
         if training:
             gains = (gains / LARGE_NORM).clamp_(min=TYPICAL_GAIN)
         torch.stack([gains, prior], out=self.terms)
 
-    def select(self, x: Tensor, choice: Choice, excluded: Tensor | None) -> Tensor:
+    def select(self, x: Tensor, selection: Selection, excluded: Tensor | None) -> Tensor:
         terms = self.terms
         if excluded is not None:
             terms = torch.stack([terms[0], terms[1].masked_fill(excluded, -math.inf)])
-        return wta_select.select_by_lookup(x, self.hasher, self.codes, terms, choice)
+        return wta_select.select_by_lookup(x, self.hasher, self.codes, terms, selection)
 
 
 SCORINGS: dict[str, type[Lookup] | type[Votes]] = {"lookup": Lookup, "votes": Votes}

@@ -49,7 +49,7 @@ class Search(NamedTuple):
         if torch.is_grad_enabled() and any(t.requires_grad for t in (x, *layer)):
             return False
         float32 = all(t.dtype == x.dtype == torch.float32 and t.is_contiguous() for t in layer)
-        return float32 and native.serves(x) and not native.on_gpu(x)
+        return float32 and native.has_kernels(x) and not native.uses_cuda_kernels(x)
 
     def restricted_topk(self, x: Tensor, k: int, restriction: Restriction) -> tuple[Tensor, Tensor]:
         weight, bias = self.weight, self.bias

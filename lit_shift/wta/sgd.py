@@ -9,17 +9,17 @@ from torch import Tensor, nn
 from torch.optim.sgd import sgd
 
 from lit_shift.functional.row_grad import Factors
-from lit_shift.functional.sparse_sgd import Descent, sparse_sgd
+from lit_shift.functional.sparse_sgd import SgdOptions, sparse_sgd
 from lit_shift.wta.optimizer import HashedOptimizer, check_not_negative
 
 # On a GPU, `foreach` gives a head's long bias few blocks. It pays only for this many tensors.
 MIN_FOREACH_TENSORS = 5
 
 
-def _hyperparameters(group: dict[str, Any]) -> Descent:
+def _hyperparameters(group: dict[str, Any]) -> SgdOptions:
     if group["dampening"] or group.get("maximize"):
         raise ValueError("HashedSGD has neither dampening nor maximize")
-    return Descent(float(group["lr"]), *(group[name] for name in Descent._fields[1:]))
+    return SgdOptions(float(group["lr"]), *(group[name] for name in SgdOptions._fields[1:]))
 
 
 class HashedSGD(HashedOptimizer):

@@ -8,15 +8,15 @@ namespace lit_shift {
 namespace device = cpu;
 constexpr bool kOnHost = true;
 
-struct Call {
-  explicit Call(const Tensor&) {}
+struct OpScope {
+  explicit OpScope(const Tensor&) {}
 };
 
 // The dispatcher comes here only if every tensor is on the CPU.
-void check_place(const Tensor&, const char*) {}
+void check_device(const Tensor&, const char*) {}
 
 template <class Body>
-void by_type(const Tensor&, Body body) {
+void dispatch_dtype(const Tensor&, Body body) {
   body(float{});
 }
 
@@ -31,5 +31,14 @@ STABLE_TORCH_LIBRARY_IMPL(lit_shift_kernels, CPU, m) {
   lit_shift::bind_shift(m);
   lit_shift::bind_wta(m);
   m.impl("screened_topk", TORCH_BOX(&lit_shift::screened_topk));
-  m.impl("network", TORCH_BOX(&lit_shift::cpu::network));
+  m.impl("cpu_network", TORCH_BOX(&lit_shift::cpu::cpu_network));
+}
+
+// These take no tensor, so no device chooses them.
+STABLE_TORCH_LIBRARY_IMPL(lit_shift_kernels, CompositeExplicitAutograd, m) {
+  using namespace lit_shift::cpu;
+  m.impl("encode_cpu_conv", TORCH_BOX(&encode_cpu_conv));
+  m.impl("encode_cpu_run", TORCH_BOX(&encode_cpu_run));
+  m.impl("encode_cpu_group", TORCH_BOX(&encode_cpu_group));
+  m.impl("encode_cpu_step", TORCH_BOX(&encode_cpu_step));
 }

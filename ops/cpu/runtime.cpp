@@ -16,12 +16,12 @@ namespace {
 
 // The order is that of INSTRUCTION_SETS in lit_shift/native/loaders.py.
 #if defined(__x86_64__)
-const Micro* const kLevels[] = {&baseline::kMicro, &avx2::kMicro, &avx512::kMicro};
+const MicroKernels* const kMicroByIsa[] = {&baseline::kMicro, &avx2::kMicro, &avx512::kMicro};
 #else
-const Micro* const kLevels[] = {&baseline::kMicro};
+const MicroKernels* const kMicroByIsa[] = {&baseline::kMicro};
 #endif
 
-Index best_level() {
+Index best_isa() {
 #if defined(__x86_64__)
   __builtin_cpu_init();
   if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return 0;
@@ -33,26 +33,26 @@ Index best_level() {
 #endif
 }
 
-std::atomic<Index> level{best_level()};
+std::atomic<Index> isa{best_isa()};
 
-bool has_bfloat16() { return network_micro(true); }
+bool has_bfloat16() { return network_kernels(true); }
 
-Index current_level() { return level; }
+Index current_isa() { return isa; }
 
-void select_level(Index wanted) {
-  STD_TORCH_CHECK(0 <= wanted && wanted <= best_level(),
-                  "this processor lacks instruction set level ", wanted);
-  level = wanted;
+void select_isa(Index wanted) {
+  STD_TORCH_CHECK(0 <= wanted && wanted <= best_isa(),
+                  "this processor lacks instruction set number ", wanted);
+  isa = wanted;
 }
 
 }  // namespace
 
-const Micro& micro() { return *kLevels[level]; }
+const MicroKernels& micro() { return *kMicroByIsa[isa]; }
 
-const NetworkMicro* network_micro(bool bfloat16) {
+const NetworkKernels* network_kernels(bool bfloat16) {
   if (!bfloat16) return &micro().network;
 #if defined(__x86_64__)
-  if (level == 2 && __builtin_cpu_supports("avx512bf16")) return &avx512_bf16::kNetwork;
+  if (isa == 2 && __builtin_cpu_supports("avx512bf16")) return &avx512_bf16::kNetwork;
 #endif
   return nullptr;
 }
@@ -76,10 +76,10 @@ void parallel(Index tasks, const std::function<void(Index, Index, Index)>& body)
 }
 
 STABLE_TORCH_LIBRARY_IMPL(lit_shift_kernels, CompositeExplicitAutograd, m) {
-  m.impl("best_level", TORCH_BOX(&best_level));
-  m.impl("current_level", TORCH_BOX(&current_level));
+  m.impl("best_isa", TORCH_BOX(&best_isa));
+  m.impl("current_isa", TORCH_BOX(&current_isa));
   m.impl("has_bfloat16", TORCH_BOX(&has_bfloat16));
-  m.impl("select_level", TORCH_BOX(&select_level));
+  m.impl("select_isa", TORCH_BOX(&select_isa));
 }
 
 }  // namespace lit_shift::cpu

@@ -1,4 +1,4 @@
-// Threads, scratch memory and ordered sums for the CPU kernels.
+// Threads, workspaces and ordered sums for the CPU kernels.
 #pragma once
 
 #include <algorithm>
@@ -25,12 +25,12 @@ void prefer_huge_pages(float* data, Index size);
 
 // Uninitialised memory that starts on a cache line.
 template <class T>
-class Scratch {
+class Workspace {
  public:
-  explicit Scratch(Index size) : data_(static_cast<T*>(::operator new(size * sizeof(T), kLine))) {}
-  Scratch(const Scratch&) = delete;
-  Scratch& operator=(const Scratch&) = delete;
-  ~Scratch() { ::operator delete(data_, kLine); }
+  explicit Workspace(Index size) : data_(static_cast<T*>(::operator new(size * sizeof(T), kLine))) {}
+  Workspace(const Workspace&) = delete;
+  Workspace& operator=(const Workspace&) = delete;
+  ~Workspace() { ::operator delete(data_, kLine); }
 
   T* at(Index offset = 0) const { return data_ + offset; }
 
@@ -40,9 +40,9 @@ class Scratch {
 };
 
 // One array of float64 sums for each worker of parallel(tasks, ...), added up in worker order.
-class Totals {
+class ThreadSums {
  public:
-  Totals(Index tasks, Index size) : size_(size), parts_(worker_count(tasks)) {}
+  ThreadSums(Index tasks, Index size) : size_(size), parts_(worker_count(tasks)) {}
 
   double* of(Index worker) {
     parts_[worker].resize(size_);

@@ -21,43 +21,43 @@ template <>
 inline constexpr ScalarType kScalarType<__half> = ScalarType::Half;
 
 // Makes the tensor's device current, and launches go to torch's current stream on it.
-struct Call {
-  static inline thread_local const Call* current = nullptr;
+struct OpScope {
+  static inline thread_local const OpScope* current = nullptr;
   const Tensor& tensor;
   torch::stable::accelerator::DeviceGuard guard;
   void* stream = nullptr;
 
-  explicit Call(const Tensor& first) : tensor(first), guard(first.get_device_index()) {
+  explicit OpScope(const Tensor& first) : tensor(first), guard(first.get_device_index()) {
     STD_TORCH_CHECK(aoti_torch_get_current_cuda_stream(first.get_device_index(), &stream) == 0,
                     "cannot get the current CUDA stream");
     current = this;
   }
-  ~Call() { current = nullptr; }
+  ~OpScope() { current = nullptr; }
 };
 
-void check_place(const Tensor& tensor, const char* name) {
-  STD_TORCH_CHECK(tensor.device() == Call::current->tensor.device(), name,
+void check_device(const Tensor& tensor, const char* name) {
+  STD_TORCH_CHECK(tensor.device() == OpScope::current->tensor.device(), name,
                   " is on another device than the op's first tensor");
 }
 
 template <class Body>
-void by_type(const Tensor& tensor, Body body) {
+void dispatch_dtype(const Tensor& tensor, Body body) {
   if (tensor.scalar_type() == ScalarType::BFloat16) body(__nv_bfloat16{});
   else if (tensor.scalar_type() == ScalarType::Half) body(__half{});
   else body(float{});
 }
 
-cudaStream_t cuda::stream() { return static_cast<cudaStream_t>(Call::current->stream); }
+cudaStream_t cuda::stream() { return static_cast<cudaStream_t>(OpScope::current->stream); }
 
 void cuda::fail(const char* message, const char* detail) {
   throw std::runtime_error(std::string(message) + detail);
 }
 
-void cuda::refuse(const char* message) { throw std::invalid_argument(message); }
+void cuda::fail_argument(const char* message) { throw std::invalid_argument(message); }
 
 cuda::Allocation::Allocation(Index bytes) {
-  const Tensor room = torch::stable::new_empty(Call::current->tensor, {bytes}, ScalarType::Byte);
-  data_ = room.data_ptr(), tensor_ = new Tensor(room);
+  const Tensor memory = torch::stable::new_empty(OpScope::current->tensor, {bytes}, ScalarType::Byte);
+  data_ = memory.data_ptr(), tensor_ = new Tensor(memory);
 }
 
 cuda::Allocation::~Allocation() { delete static_cast<Tensor*>(tensor_); }
@@ -67,9 +67,19 @@ cuda::Allocation::~Allocation() { delete static_cast<Tensor*>(tensor_); }
 #include "../shift_bindings.h"
 #include "../wta_bindings.h"
 #include "network/bindings.h"
+#include "shift/plan.h"
 
 STABLE_TORCH_LIBRARY_IMPL(lit_shift_kernels, CUDA, m) {
   lit_shift::bind_shift(m);
   lit_shift::bind_wta(m);
   lit_shift::cuda::network::bind(m);
+}
+
+// These take no tensor, so no device chooses them.
+STABLE_TORCH_LIBRARY_IMPL(lit_shift_kernels, CompositeExplicitAutograd, m) {
+  using namespace lit_shift::cuda;
+  m.impl("plan_shift", TORCH_BOX(&plan_shift));
+  m.impl("encode_cuda_map", TORCH_BOX(&network::encode_cuda_map));
+  m.impl("encode_cuda_step", TORCH_BOX(&network::encode_cuda_step));
+  m.impl("encode_cuda_read", TORCH_BOX(&network::encode_cuda_read));
 }

@@ -6,16 +6,16 @@
 namespace lit_shift::cuda {
 
 // Divides numbers below 2^31 by a multiplication.
-struct Divisor {
+struct FastDivisor {
   unsigned value = 1, multiplier = 1, shift = 0;
 
-  Divisor() = default;
-  explicit Divisor(Index divisor) : value(divisor) {
+  FastDivisor() = default;
+  explicit FastDivisor(Index divisor) : value(divisor) {
     while (Index{1} << shift < divisor) ++shift;
     multiplier = (((Index{1} << shift) - divisor) << 32) / divisor + 1;
   }
 
-  LIT_SHIFT_DEVICE unsigned into(unsigned n) const { return (__umulhi(n, multiplier) + n) >> shift; }
+  LIT_SHIFT_DEVICE unsigned divide(unsigned n) const { return (__umulhi(n, multiplier) + n) >> shift; }
 };
 
 }  // namespace lit_shift::cuda

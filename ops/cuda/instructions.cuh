@@ -41,7 +41,7 @@ LIT_SHIFT_DEVICE void start_next_kernel() { ptx::griddepcontrol_launch_dependent
 LIT_SHIFT_DEVICE void wait_for_previous_kernel() { ptx::griddepcontrol_wait(); }
 
 // For a kernel with nothing to do ahead: only its launch overlaps the previous kernel.
-LIT_SHIFT_DEVICE void take_turn() { wait_for_previous_kernel(), start_next_kernel(); }
+LIT_SHIFT_DEVICE void wait_then_start_next() { wait_for_previous_kernel(), start_next_kernel(); }
 
 // Loads 2 or 4 matrices of 8 rows of 16 bytes. Lane 8*i + r names row r of matrix i, and m[i] gets
 // word t of row g. Transposed, it gets the 16-bit values g of rows 2t and 2t+1.

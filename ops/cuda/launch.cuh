@@ -17,15 +17,15 @@ extern __shared__ __align__(128) unsigned char lit_shift_shared_memory[];
 namespace lit_shift::cuda {
 
 constexpr int kThreads = 256, kWarp = 32, kWarps = kThreads / kWarp;
-constexpr Index kMostShared = 48 << 10;  // on any GPU; `Limits` has this one's
+constexpr Index kMaxSharedBytes = 48 << 10;  // on any GPU; `DeviceLimits` has this one's
 
 // Of the current GPU.
-struct Limits {
+struct DeviceLimits {
   int multiprocessors, architecture;  // 75 for sm_75
   int shared_bytes;                   // for one block: 64 KB on sm_75, and at least 99 KB later
 };
 
-inline Limits limits() {
+inline DeviceLimits device_limits() {
   int device;
   check(cudaGetDevice(&device));
   const auto get = [&](cudaDeviceAttr attribute) {
@@ -47,9 +47,9 @@ void launch(void (*kernel)(Parameters...), Index blocks, Index shared_bytes, Arg
   if (blocks == 0) return;
   if (blocks > INT32_MAX) fail("the input needs more than 2^31 thread blocks");
   // Always the GPU's limit, so that threads which launch one kernel cannot lower it for each other.
-  if (shared_bytes > kMostShared)
+  if (shared_bytes > kMaxSharedBytes)
     check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                               limits().shared_bytes));
+                               device_limits().shared_bytes));
   cudaLaunchConfig_t config{};
   config.gridDim = dim3(blocks), config.blockDim = dim3(kThreads);
   config.dynamicSmemBytes = shared_bytes, config.stream = stream();
@@ -75,12 +75,12 @@ LIT_SHIFT_DEVICE Layout& shared() {
 
 LIT_SHIFT_DEVICE Index thread_index() { return Index(blockIdx.x) * kThreads + threadIdx.x; }
 
-LIT_SHIFT_DEVICE float widen(float x) { return x; }
-LIT_SHIFT_DEVICE float widen(__nv_bfloat16 x) { return __bfloat162float(x); }
-LIT_SHIFT_DEVICE float widen(__half x) { return __half2float(x); }
+LIT_SHIFT_DEVICE float to_float(float x) { return x; }
+LIT_SHIFT_DEVICE float to_float(__nv_bfloat16 x) { return __bfloat162float(x); }
+LIT_SHIFT_DEVICE float to_float(__half x) { return __half2float(x); }
 
 template <class T>
-LIT_SHIFT_DEVICE T narrow(float x) {
+LIT_SHIFT_DEVICE T from_float(float x) {
   if constexpr (std::is_same_v<T, __nv_bfloat16>) return __float2bfloat16(x);
   else if constexpr (std::is_same_v<T, __half>) return __float2half(x);
   else return x;
@@ -88,7 +88,7 @@ LIT_SHIFT_DEVICE T narrow(float x) {
 
 // Both let NaN through, as torch's ReLU and its gradient do.
 LIT_SHIFT_DEVICE float relu(float x) { return x < 0 ? 0 : x; }
-LIT_SHIFT_DEVICE float gated(float x, float gate) { return gate <= 0 ? 0 : x; }
+LIT_SHIFT_DEVICE float relu_backward(float x, float relu_out) { return relu_out <= 0 ? 0 : x; }
 
 struct Add {
   template <class T>
@@ -96,10 +96,10 @@ struct Add {
 };
 
 // Over each aligned group of kWidth lanes. All lanes of the warp must call it, and all get it.
-template <int kWidth = kWarp, class T, class Join = Add>
-LIT_SHIFT_DEVICE T across_lanes(T x, Join join = {}) {
+template <int kWidth = kWarp, class T, class Op = Add>
+LIT_SHIFT_DEVICE T warp_reduce(T x, Op op = {}) {
   LIT_SHIFT_UNROLL for (int step = kWidth / 2; step; step /= 2) {
-    x = join(x, __shfl_xor_sync(0xffffffff, x, step));
+    x = op(x, __shfl_xor_sync(0xffffffff, x, step));
   }
   return x;
 }
@@ -107,14 +107,14 @@ LIT_SHIFT_DEVICE T across_lanes(T x, Join join = {}) {
 // The same over the block. It takes the first kReduceBytes of shared memory.
 constexpr Index kReduceBytes = kWarps * sizeof(double);
 
-template <class T, class Join = Add>
-LIT_SHIFT_DEVICE T across_block(T x, Join join = {}) {
+template <class T, class Op = Add>
+LIT_SHIFT_DEVICE T block_reduce(T x, Op op = {}) {
   auto& parts = shared<T[kWarps]>();
-  x = across_lanes(x, join);
+  x = warp_reduce(x, op);
   if (threadIdx.x % kWarp == 0) parts[threadIdx.x / kWarp] = x;
   __syncthreads();
   x = parts[0];
-  LIT_SHIFT_UNROLL for (int warp = 1; warp < kWarps; ++warp) x = join(x, parts[warp]);
+  LIT_SHIFT_UNROLL for (int warp = 1; warp < kWarps; ++warp) x = op(x, parts[warp]);
   __syncthreads();
   return x;
 }

@@ -1,4 +1,4 @@
-// The stream and the scratch memory of the op that is running on this thread. cuda_bindings.cpp
+// The stream and the workspaces of the op that is running on this thread. cuda_bindings.cpp
 // takes both from torch, so no kernel source includes torch.
 //
 // nvcc parses a source five times for three architectures, so <memory> and <string> would take longer
@@ -17,7 +17,7 @@ cudaStream_t stream();
 
 // These throw std::runtime_error and std::invalid_argument.
 [[noreturn]] void fail(const char* message, const char* detail = "");
-[[noreturn]] void refuse(const char* message);
+[[noreturn]] void fail_argument(const char* message);
 
 inline void check(cudaError_t status) {
   if (status != cudaSuccess) fail("lit_shift's CUDA kernels: ", cudaGetErrorString(status));
@@ -38,9 +38,9 @@ class Allocation {
 };
 
 template <class T>
-class Scratch {
+class Workspace {
  public:
-  explicit Scratch(Index size) : memory_(size * sizeof(T)) {}
+  explicit Workspace(Index size) : memory_(size * sizeof(T)) {}
   T* at(Index offset = 0) const { return static_cast<T*>(memory_.data()) + offset; }
 
  private:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from lit_shift.native import backend, build, loaders
+from lit_shift.native import backend, build
 
 EMULATOR = Path(__file__).parent / "emulator"
 TORCH = Path(torch.__file__).parent
@@ -76,4 +76,4 @@ def environment(library):
 
 
 def install():
-    backend.LOADERS["cpu"] = loaders.UncheckedLoader(Path(os.environ["LIT_SHIFT_TEST_LIBRARY"]))
+    backend.use_cuda_library("cpu", Path(os.environ["LIT_SHIFT_TEST_LIBRARY"]))

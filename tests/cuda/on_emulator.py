@@ -22,7 +22,7 @@ from tests.support import OpLog, assert_matches_reference, using_backend
 
 BARRIERS = [
     (file, number)
-    for file in ("gemm.cu", "weight_grad.cu", "norm.cu", "norm_grad.cu")
+    for file in ("gemm.cu", "weight_grad.cu", "batch_norm.cu", "batch_norm_grad.cu")
     for number, line in enumerate(
         (build.CPU.root / "cuda/shift" / file).read_text().splitlines(), 1
     )
@@ -32,8 +32,8 @@ BARRIERS = [
 
 def check_a_deep_block():
     torch.manual_seed(0)
-    parameters, fixed, settings = chain(8, 1, [0, 1, -1, 0], [(20, 0, 1)])
-    assert_matches_reference(*pair(fixed, None, settings), [torch.randn(3, 8, 9, 9), *parameters])
+    operands = chain(8, 1, [0, 1, -1, 0], [(20, 0, 1)])
+    assert_matches_reference(*pair(operands), [torch.randn(3, 8, 9, 9), *operands.parameters()])
 
 
 def test_each_planted_missing_barrier_is_caught():

@@ -15,8 +15,10 @@ BUILD = """
 import torch
 from lit_shift.native import build, schemas
 print(build.cuda_library().load())
-for name in (schema.split("(")[0] for schema in schemas.SCHEMAS + schemas.CUDA_SCHEMAS):
-    assert torch._C._dispatch_has_kernel_for_dispatch_key("lit_shift_kernels::" + name, "CUDA")
+for schema in schemas.SCHEMAS + schemas.CUDA_SCHEMAS:
+    name = "lit_shift_kernels::" + schema.split("(")[0]
+    key = "CUDA" if "Tensor" in schema else "CompositeExplicitAutograd"
+    assert torch._C._dispatch_has_kernel_for_dispatch_key(name, key), name
 """
 PLANTED = """
 __global__ void __launch_bounds__(1024, 2) spills(volatile float* p) {

@@ -5,8 +5,8 @@ import torch
 
 from lit_shift import WTAHashHead
 from lit_shift.functional.row_grad import Factors
-from lit_shift.functional.sparse_adamw import Adam, Moments, sparse_adamw
-from lit_shift.functional.wta_sample import OCTAVE, sample_by_lookup, sample_reference
+from lit_shift.functional.sparse_adamw import AdamWOptions, AdamWState, sparse_adamw
+from lit_shift.functional.wta_sample import LOG2_UNIT, sample_by_lookup, sample_reference
 from tests.functional import test_wta_sample
 from tests.support import assert_near, using_backend
 
@@ -24,19 +24,19 @@ def test_selection_matches_the_reference_when_the_batch_is_taken_in_pieces_or_no
             assert torch.equal(chosen, head.topk(x, 256)[1].sort().values)
 
 
-def drawing(classes, batch, prior="Zipf", floor=32e-6):
+def drawing(classes, batch, prior="Zipf", min_probability=32e-6):
     """The arguments of a training step's draw: 128 of 256 classes."""
     with torch.device("cuda"):
         x, weight = torch.randn(batch, 512), torch.randn(classes, 512)
         x[3] = 0
         priors = test_wta_sample.PRIORS[prior](torch.arange(classes))
-        terms = torch.stack([torch.rand(classes) * OCTAVE / 8, priors])
+        terms = torch.stack([torch.rand(classes) * LOG2_UNIT / 8, priors])
         forced = torch.randint(classes, (batch, 1))
-        return test_wta_sample.arguments(x, weight, 128, terms, 256, 128, floor, forced)
+        return test_wta_sample.arguments(x, weight, 128, terms, 256, 128, min_probability, forced)
 
 
 @pytest.mark.parametrize(
-    ("classes", "batch", "prior", "floor"),
+    ("classes", "batch", "prior", "min_probability"),
     [
         (1_000_000, 256, "Zipf", 32e-6),
         (1_000_000, 70, "even", 0.01),  # only lucky classes are drawn
@@ -44,8 +44,8 @@ def drawing(classes, batch, prior="Zipf", floor=32e-6):
         (100_000, 5000, "Zipf", 32e-5),  # in pieces
     ],
 )
-def test_draws_match_the_reference(classes, batch, prior, floor):
-    test_wta_sample.assert_draws_as_the_reference(*drawing(classes, batch, prior, floor))
+def test_draws_match_the_reference(classes, batch, prior, min_probability):
+    test_wta_sample.assert_draws_as_the_reference(*drawing(classes, batch, prior, min_probability))
 
 
 def test_a_captured_draw_follows_its_seed():
@@ -76,9 +76,9 @@ def test_adamw_under_skewed_classes_matches_the_reference():
         ours = [*torch.randn(2, 100_000, 512), torch.rand(100_000, 512) + 1, torch.tensor(50.0)]
         ours.append(torch.randint(1, 50, (100_000,)).float())
         dirty = torch.zeros(2, 100_000, dtype=torch.bool)
-    exact, rule = [tensor.double() for tensor in ours], Adam(0.1, 0.9, 0.99, 1e-3, 0.1)
-    sparse_adamw(factors, rule, ours[0], Moments(*ours[1:]), dirty[0])
-    sparse_adamw(factors.dense(ours[0]), rule, exact[0], Moments(*exact[1:]), dirty[1])
+    exact, options = [tensor.double() for tensor in ours], AdamWOptions(0.1, 0.9, 0.99, 1e-3, 0.1)
+    sparse_adamw(factors, options, ours[0], AdamWState(*ours[1:]), dirty[0])
+    sparse_adamw(factors.dense(ours[0]), options, exact[0], AdamWState(*exact[1:]), dirty[1])
     for actual, expected in zip(ours, exact, strict=True):
         assert_near(actual, expected, 1e-4)
     assert torch.equal(*dirty)

@@ -9,7 +9,7 @@ import timm
 import torch
 
 from lit_shift import optimize_for_inference, swap_head
-from lit_shift.inference.cuda import MOST_GRAPHS
+from lit_shift.inference.cuda import MAX_GRAPHS
 from tests.samples import TINY
 from tests.support import OpLog, assert_near, scramble_norms, using_backend
 
@@ -50,7 +50,7 @@ def test_any_stream_gives_the_same_bits():
     torch.cuda.synchronize()
     assert torch.equal(torch.stack(results), torch.stack(expected).repeat_interleave(9, 0))
     assert_near(expected[-1], exact(model, inputs[-1]), TF32)
-    assert len(fast.replays) == MOST_GRAPHS and all(own.graph for own in fast.replays.values())
+    assert len(fast.replays) == MAX_GRAPHS and all(own.graph for own in fast.replays.values())
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
@@ -77,7 +77,7 @@ def test_no_call_waits_for_the_gpu():
 
 def test_graphs_may_be_evicted_while_their_replays_are_queued():
     fast = optimize_for_inference(create(**TINY))
-    inputs = [images(1, 3, 4 + n, 9) for n in range(2 * MOST_GRAPHS)]
+    inputs = [images(1, 3, 4 + n, 9) for n in range(2 * MAX_GRAPHS)]
     expected, results, spoiled = [fast(x) for x in inputs], [], []
     torch.cuda._sleep(5 * LONG)
     for x in inputs:
@@ -106,7 +106,7 @@ def test_a_callers_graph_owns_its_memory(head):
     expected, graph = [fast(x), fast(-x)], torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         out = fast(x)
-    for width in range(1, 2 * MOST_GRAPHS):
+    for width in range(1, 2 * MAX_GRAPHS):
         fast(images(1, 3, 4, width)), fast(images(1, 3, 4, width))
     torch.cuda.empty_cache()
     spoiled = spoil_free_memory()

@@ -6,11 +6,12 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from lit_shift.functional.blocks import (
-    Settings,
+    Operands,
     blocks_grad_op,
     blocks_op,
     blocks_reference,
-    split_results,
+    by_name,
+    fused_blocks,
 )
 from lit_shift.functional.stem import stem_grad_op, stem_op, stem_reference
 from tests.support import (
@@ -48,26 +49,41 @@ def clear_of_zero(reference, inputs):
     return min(nearest) > 3e-6
 
 
-def chain(channels, groups, moves, shapes, measure1=True, measure2=True):
-    """A shape is (middle width per group and slice, added width per group, stride)."""
-    parameters, fixed, rolls = [], [], []
+def chain(channels, groups, moves, shapes, use_batch_stats1=True, use_batch_stats2=True):
+    """Operands without an input.
+
+    A shape is (middle width per group and slice, added width per group, stride).
+    """
+    parameters, stats1, stats2, rolls = [], [], [], []
     for per_slice, added, _ in shapes:
         depth = per_slice * len(moves) // 2
         branch = added * groups or channels
         parameters += layer(depth * groups, channels // groups) + layer(branch, depth)
-        fixed += [random_stats(depth * groups)] * (not measure1)
-        fixed += [random_stats(branch)] * (not measure2)
+        stats1 += [random_stats(depth * groups)] * (not use_batch_stats1)
+        stats2 += [random_stats(branch)] * (not use_batch_stats2)
         rolls.append(depth // 2)
         channels += added * groups
-    strides, concats = [s[2] for s in shapes], [s[1] > 0 for s in shapes]
-    settings = Settings(rolls, strides, concats, moves, groups, measure1, measure2, EPS, 2 * EPS)
-    return parameters, fixed, settings
+    return Operands(
+        x=None,
+        **by_name(parameters),
+        running_stats1=stats1,
+        running_stats2=stats2,
+        branch_scale=None,
+        rolls=rolls,
+        strides=[s[2] for s in shapes],
+        concats=[s[1] > 0 for s in shapes],
+        moves=moves,
+        groups=groups,
+        eps1=EPS,
+        eps2=2 * EPS,
+    )
 
 
-def pair(fixed, keep, settings):
+def pair(operands):
+    """The op and its reference, as functions of the input and the parameters."""
     return (
-        lambda x, *p: blocks_op(x, list(p), fixed, keep, *settings)[-1],
-        lambda x, *p: blocks_reference(x, p, fixed, keep, *settings),
+        lambda *inputs: fused_blocks(operands.with_inputs(*inputs)).out[-1],
+        lambda *inputs: blocks_reference(operands.with_inputs(*inputs)),
     )
 
 
@@ -82,15 +98,18 @@ block_shapes = st.one_of(
 def test_blocks_match_reference(data, groups, height, width, moves, threads):
     torch.manual_seed(data.draw(st.integers(0, 99)))
     shapes = data.draw(st.lists(block_shapes, min_size=1, max_size=3))
-    measure = data.draw(
+    use_batch_stats = data.draw(
         st.sampled_from([(True, True)] * 3 + [(True, False), (False, True), (False,) * 2])
     )
-    batch = data.draw(st.integers(2 if any(measure) else 0, 3 if height * width > 100 else 70))
+    batch = data.draw(
+        st.integers(2 if any(use_batch_stats) else 0, 3 if height * width > 100 else 70)
+    )
     channels = groups * data.draw(st.integers(1, 9))
-    parameters, fixed, settings = chain(channels, groups, moves, shapes, *measure)
-    keep = torch.randint(2, (len(shapes), batch)) * 1.25 if data.draw(st.booleans()) else None
-    op, reference = pair(fixed, keep, settings)
-    inputs = [torch.randn(batch, channels, height, width), *parameters]
+    operands = chain(channels, groups, moves, shapes, *use_batch_stats)
+    if data.draw(st.booleans()):
+        operands = operands._replace(branch_scale=torch.randint(2, (len(shapes), batch)) * 1.25)
+    op, reference = pair(operands)
+    inputs = [torch.randn(batch, channels, height, width), *operands.parameters()]
     assume(clear_of_zero(reference, inputs))
     with using_threads(threads):
         assert_matches_reference(op, reference, inputs, 1e-4)
@@ -124,9 +143,9 @@ def test_stem_gives_the_images_gradient_too():
 
 def test_a_large_mean_does_not_cancel_the_variance():
     x = torch.randn(4, 8, 16, 16) + 1000
-    parameters, _, settings = chain(8, 2, [0, 1], [(6, 0, 1)])
-    stats = split_results(blocks_op(x, parameters, [], None, *settings))[0].stats1
-    middle = torch.conv2d(x.double(), parameters[0].double(), groups=2)
+    operands = chain(8, 2, [0, 1], [(6, 0, 1)])._replace(x=x)
+    stats = fused_blocks(operands).stats1[0]
+    middle = torch.conv2d(x.double(), operands.weight1[0].double(), groups=2)
     torch.testing.assert_close(
         stats[1].double(), middle.var((0, 2, 3), correction=0), rtol=1e-4, atol=0
     )
@@ -136,16 +155,16 @@ def test_a_large_mean_does_not_cancel_the_variance():
 def test_nan_reaches_the_outputs_that_it_reaches_in_the_reference():
     x = torch.randn(2, 8, 5, 7)
     x[0, 3, 2, 2] = torch.nan
-    parameters, fixed, settings = chain(8, 2, [0, 1, -1, 0], [(3, 0, 1), (3, 2, 2)], False, False)
-    out, expected = (f(x, *parameters) for f in pair(fixed, None, settings))
+    operands = chain(8, 2, [0, 1, -1, 0], [(3, 0, 1), (3, 2, 2)], False, False)
+    out, expected = (f(x, *operands.parameters()) for f in pair(operands))
     assert out[0].isnan().any()
     assert torch.equal(out.isnan(), expected.isnan())
     assert_near(out[1], expected[1])
 
 
-@pytest.mark.parametrize("measure", [True, False])
-def test_second_derivatives_match_the_reference(measure):
-    parameters, fixed, settings = chain(4, 2, [0, 1], [(3, 0, 1), (2, 1, 2)], True, measure)
+@pytest.mark.parametrize("use_batch_stats", [True, False])
+def test_second_derivatives_match_the_reference(use_batch_stats):
+    operands = chain(4, 2, [0, 1], [(3, 0, 1), (2, 1, 2)], True, use_batch_stats)
 
     def penalty(blocks):
         def call(x, *p):
@@ -153,23 +172,22 @@ def test_second_derivatives_match_the_reference(measure):
 
         return call
 
-    functions = map(penalty, pair(fixed, None, settings))
-    assert_matches_reference(*functions, [torch.randn(3, 4, 5, 4), *parameters], 1e-4)
+    functions = map(penalty, pair(operands))
+    assert_matches_reference(*functions, [torch.randn(3, 4, 5, 4), *operands.parameters()], 1e-4)
 
 
-@pytest.mark.parametrize("measure", [True, False])
-def test_opcheck(measure):
+@pytest.mark.parametrize("use_batch_stats", [True, False])
+def test_opcheck(use_batch_stats):
     x = torch.randn(2, 4, 5, 3)
-    parameters, fixed, settings = chain(4, 2, [0, 1], [(3, 0, 1), (2, 1, 2)], measure, measure)
-    results = blocks_op(x, parameters, fixed, None, *settings)
-    torch.library.opcheck(
-        blocks_grad_op, (results[-1].cos(), x, parameters, results, None, *settings)
-    )
-    learned = [p.clone().requires_grad_() for p in parameters]
-    torch.library.opcheck(blocks_op, (x, learned, fixed, None, *settings))
+    operands = chain(4, 2, [0, 1], [(3, 0, 1), (2, 1, 2)], use_batch_stats, use_batch_stats)
+    operands = operands._replace(x=x)
+    results = fused_blocks(operands)
+    torch.library.opcheck(blocks_grad_op, (results.out[-1].cos(), *results, *operands))
+    learned = [p.clone().requires_grad_() for p in operands.parameters()]
+    torch.library.opcheck(blocks_op, tuple(operands.with_inputs(x, *learned)))
 
-    parameters, stats = layer(5, 4, 3), None if measure else random_stats(5)
+    parameters, stats = layer(5, 4, 3), None if use_batch_stats else random_stats(5)
     results = stem_op(x, *parameters, stats, 2, EPS)
     saved = [x, *parameters, *results]
-    torch.library.opcheck(stem_grad_op, (results[0].cos(), saved, measure, 2, EPS))
+    torch.library.opcheck(stem_grad_op, (results[0].cos(), *saved, use_batch_stats, 2, EPS))
     torch.library.opcheck(stem_op, (x, *(p.requires_grad_() for p in parameters), stats, 2, EPS))

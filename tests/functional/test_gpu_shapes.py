@@ -12,11 +12,11 @@ from lit_shift.functional import wta_hash
 from lit_shift.functional.row_grad import Factors
 from lit_shift.functional.shift import shift_op, shift_reference
 from lit_shift.functional.shift_conv import shift_conv_op, shift_conv_reference
-from lit_shift.functional.sparse_adamw import Adam, Moments, sparse_adamw
+from lit_shift.functional.sparse_adamw import AdamWOptions, AdamWState, sparse_adamw
 from lit_shift.functional.sparse_linear import sparse_linear_op, sparse_linear_reference
-from lit_shift.functional.sparse_sgd import Descent, sparse_sgd
-from lit_shift.functional.wta_sample import OCTAVE
-from lit_shift.functional.wta_select import Choice
+from lit_shift.functional.sparse_sgd import SgdOptions, sparse_sgd
+from lit_shift.functional.wta_sample import LOG2_UNIT
+from lit_shift.functional.wta_select import Selection
 from tests.functional import test_wta_sample, test_wta_select
 from tests.functional.test_blocks import chain, pair
 from tests.samples import TINY
@@ -78,7 +78,7 @@ def test_16_bit_convolutions(dtype, data, groups, height, width, moves):
 def test_16_bit_weights_of_the_head(dtype):
     x, weight, active = torch.randn(5, 300), torch.randn(9, 300), torch.randint(9, (5, 4))
     assert_rounds_once(
-        lambda *t: sparse_linear_op(*t, active, None),
+        lambda *t: sparse_linear_op(*t, active),
         lambda *t: sparse_linear_reference(*t, active),
         [x, weight, torch.randn(9)],
         [torch.float32, dtype, dtype],
@@ -86,17 +86,17 @@ def test_16_bit_weights_of_the_head(dtype):
     factors, states = Factors(torch.randn(5, 4), x, active), torch.randn(2, 9, 300).to(dtype)
     exact = states.float()
     for grad, state in ((factors, states), (factors.dense(weight), exact)):
-        sparse_sgd(grad, Descent(0.5, 0.9, 0.1, True), *state, torch.zeros(9, dtype=torch.bool))
+        sparse_sgd(grad, SgdOptions(0.5, 0.9, 0.1, True), *state, torch.zeros(9, dtype=torch.bool))
     assert_near(states, exact, 0.51 * torch.finfo(dtype).eps)
 
 
 @halves
 def test_16_bit_blocks_are_as_precise_as_plain_pytorch(dtype):
-    parameters, fixed, settings = chain(8, 2, [0, 1, -1, 0], [(9, 0, 1), (9, 3, 2)])
+    operands = chain(8, 2, [0, 1, -1, 0], [(9, 0, 1), (9, 3, 2)])
     x, results = torch.randn(4, 8, 7, 6).to(dtype), []
-    op, reference = pair(fixed, None, settings)
+    op, reference = pair(operands)
     for function, kind in ((op, dtype), (reference, dtype), (reference, torch.float32)):
-        leaves = [t.clone().requires_grad_() for t in (x.to(kind), *parameters)]
+        leaves = [t.clone().requires_grad_() for t in (x.to(kind), *operands.parameters())]
         out = function(*leaves)
         grads = torch.autograd.grad(out.float().square().sum(), leaves)
         results.append([out, torch.cat([grad.float().flatten() for grad in grads])])
@@ -114,9 +114,9 @@ def test_16_bit_blocks_are_as_precise_as_plain_pytorch(dtype):
     ],
 )
 def test_blocks_past_a_tile_a_ring_and_a_batch_of_jobs(channels, blocks, shape):
-    parameters, fixed, settings = chain(channels, 1, [0, 1, -1, 0], blocks)
+    operands = chain(channels, 1, [0, 1, -1, 0], blocks)
     x = torch.randn(shape[0], channels, *shape[1:])
-    assert_matches_reference(*pair(fixed, None, settings), [x, *parameters], 1e-4)
+    assert_matches_reference(*pair(operands), [x, *operands.parameters()], 1e-4)
 
 
 @pytest.mark.parametrize("start", [1, 2, 4])
@@ -125,9 +125,9 @@ def test_a_map_that_starts_at_any_address(dtype, start):
     x, weight = torch.randn(start + 2 * 8 * 64).to(dtype)[start:], torch.randn(6, 4, 1, 1)
     x, settings = x.view(2, 8, 8, 8), (None, None, [0, 1, -1, 0], 2, 2, 1)
     assert torch.equal(*(shift_conv_op(own, weight, *settings) for own in (x, x.clone())))
-    parameters, fixed, settings = chain(8, 2, [0, 1, -1, 0], [(3, 0, 1)])
-    op, _ = pair(fixed, None, settings)
-    assert torch.equal(op(x, *parameters), op(x.clone(), *parameters))
+    operands = chain(8, 2, [0, 1, -1, 0], [(3, 0, 1)])
+    op, _ = pair(operands)
+    assert torch.equal(op(x, *operands.parameters()), op(x.clone(), *operands.parameters()))
 
 
 @pytest.mark.skipif(torch.bfloat16 != HALF, reason="TF32 needs compute capability 8.0")
@@ -184,22 +184,24 @@ def test_selection_past_one_block_of_classes_and_of_features(classes, width, sec
         torch.randn(classes, width) if width < 100 else torch.randn(1, width).repeat(classes, 1)
     )
     weight[:40].normal_()
-    choice = Choice(classes, 20, torch.randint(classes, (9, 1)), (7, 5, 20))
-    arguments = (torch.randn(9, width), weight, hasher, torch.rand(2, classes), choice)
+    selection = Selection(classes, 20, torch.randint(classes, (9, 1)), 7, 5, 20)
+    arguments = (torch.randn(9, width), weight, hasher, torch.rand(2, classes), selection)
     active = test_wta_select.select(*arguments)
     with using_backend("reference"):
         assert torch.equal(active, test_wta_select.select(*arguments))
 
 
-def assert_draws_as_the_reference(x, weight, sections, terms, count, drawn, floor):
-    forced = torch.randint(-1, len(weight), (len(x), 2)) if drawn + 2 <= count else None
+def assert_draws_as_the_reference(x, weight, sections, terms, count, num_sampled, min_probability):
+    forced = torch.randint(-1, len(weight), (len(x), 2)) if num_sampled + 2 <= count else None
     test_wta_sample.assert_draws_as_the_reference(
-        *test_wta_sample.arguments(x, weight, sections, terms, count, drawn, floor, forced)
+        *test_wta_sample.arguments(
+            x, weight, sections, terms, count, num_sampled, min_probability, forced
+        )
     )
 
 
 @pytest.mark.parametrize(
-    ("batch", "classes", "width", "sections", "count", "drawn", "floor"),
+    ("batch", "classes", "width", "sections", "count", "num_sampled", "min_probability"),
     [
         (260, 300, 24, 6, 8, 4, 0.01),  # more samples than a block takes
         (3, 700, 600, 141, 8, 4, 0.01),  # several chunks and slabs
@@ -207,16 +209,18 @@ def assert_draws_as_the_reference(x, weight, sections, terms, count, drawn, floo
         (3, 9001, 24, 6, 30, 30, 0.3),  # none are certain, and the threshold is a lucky key
     ],
 )
-def test_draws_past_a_block_and_a_chunk(batch, classes, width, sections, count, drawn, floor):
+def test_draws_past_a_block_and_a_chunk(
+    batch, classes, width, sections, count, num_sampled, min_probability
+):
     x, weight = torch.randn(batch, width), torch.randn(classes, width)
-    terms = torch.stack([torch.rand(classes) / sections, torch.randn(classes)]) * OCTAVE
-    assert_draws_as_the_reference(x, weight, sections, terms, count, drawn, floor)
+    terms = torch.stack([torch.rand(classes) / sections, torch.randn(classes)]) * LOG2_UNIT
+    assert_draws_as_the_reference(x, weight, sections, terms, count, num_sampled, min_probability)
 
 
 @pytest.mark.parametrize("prior", ["high where surveyed", "low where surveyed", "huge"])
 def test_draws_where_the_survey_misleads(prior):
     priors = test_wta_select.PRIORS[prior](torch.arange(9001)) * 40
-    terms = torch.stack([torch.rand(9001) * OCTAVE / 4, priors])
+    terms = torch.stack([torch.rand(9001) * LOG2_UNIT / 4, priors])
     assert_draws_as_the_reference(torch.randn(2, 24), torch.randn(9001, 24), 6, terms, 60, 30, 0)
 
 
@@ -249,10 +253,10 @@ def test_adamw_of_popular_classes_in_wide_rows(dtype, offset):
     weight, exp_avg = torch.randn(2, 5, 520).to(dtype)
     exp_avg_sq = (torch.rand(offset + 5 * 520) + 1).to(dtype)[offset:].view(5, 520)
     ours = [weight, exp_avg, exp_avg_sq, torch.tensor(9.0), torch.tensor([8.0, 2, 3, 7, 1])]
-    exact, rule = [tensor.double() for tensor in ours], Adam(0.1, 0.9, 0.99, 1e-3, 0.1)
+    exact, options = [tensor.double() for tensor in ours], AdamWOptions(0.1, 0.9, 0.99, 1e-3, 0.1)
     for grad, state in ((factors, ours), (factors.dense(weight.float()), exact)):
         dirty = torch.zeros(5, dtype=torch.bool)
-        sparse_adamw(grad, rule, state[0], Moments(*state[1:]), dirty)
+        sparse_adamw(grad, options, state[0], AdamWState(*state[1:]), dirty)
         assert dirty.tolist() == [True, False, True, True, False]
         assert state[-1].tolist() == [9, 2, 9, 9, 1]
     for actual, expected in zip(ours, exact, strict=True):

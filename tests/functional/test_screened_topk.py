@@ -3,7 +3,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lit_shift.functional.screened_topk import ByteRows, screened_topk
+from lit_shift.functional.screened_topk import Int8Rows, screened_topk
 from lit_shift.functional.sparse_linear import sparse_linear_reference
 from tests.support import assert_near, thread_counts, using_threads
 
@@ -21,7 +21,7 @@ def test_it_finds_the_highest_logits_of_the_reference(data, batch, classes, widt
     x[:, 0], weight[:, 0] = 1e-3, weight[:, 0] * data.draw(st.sampled_from([1, 100]))
     active = torch.rand(batch, classes).argsort(1)[:, :count].contiguous()
     with using_threads(threads):
-        rounded = ByteRows.of(weight, weight.mean(0))
+        rounded = Int8Rows.of(weight, weight.mean(0))
         values, found = screened_topk(x, weight, bias, rounded, active, k)
     assert_near(values, sparse_linear_reference(x, weight, bias, active).topk(k).values)
     assert_near(values, sparse_linear_reference(x, weight, bias, found))

@@ -13,7 +13,7 @@ from lit_shift.functional.sparse_linear import (
     sparse_linear_op,
     sparse_linear_reference,
 )
-from lit_shift.functional.sparse_sgd import Descent, sparse_sgd, sparse_sgd_reference
+from lit_shift.functional.sparse_sgd import SgdOptions, sparse_sgd, sparse_sgd_reference
 from tests.support import assert_matches_reference, assert_near, thread_counts, using_threads
 
 sizes = st.tuples(
@@ -37,7 +37,7 @@ def test_values_and_gradients_match_the_reference(size, biased, threads):
     inputs = [torch.randn(width, batch).T, torch.randn(classes, width), torch.randn(classes)]
     with using_threads(threads):
         assert_matches_reference(
-            lambda x, w, b=None: sparse_linear_op(x, w, b, active, None),
+            lambda x, w, b=None: sparse_linear_op(x, w, b, active),
             lambda x, w, b=None: sparse_linear_reference(x, w, b, active),
             inputs[: 2 + biased],
         )
@@ -49,14 +49,17 @@ def test_the_update_and_the_norm_match_the_reference(size, momentum, threads):
     batch, count, classes, width = size
     grad = torch.randn(batch, count) * (torch.rand(batch, count) < 0.8)
     factors = Factors(grad, torch.randn(batch, width), torch.randint(classes, (batch, count)))
-    rule, dense = Descent(0.3, momentum[0], 0.1, momentum[1]), dense_gradient(factors, classes)
+    options, dense = (
+        SgdOptions(0.3, momentum[0], 0.1, momentum[1]),
+        dense_gradient(factors, classes),
+    )
     ours = [torch.randn(classes, width), torch.randn(classes, width) if momentum[0] else None]
     theirs = [None if tensor is None else tensor.double() for tensor in ours]
     dirty = torch.zeros(2, classes, dtype=torch.bool)
     with using_threads(threads):
-        sparse_sgd(factors, rule, *ours, dirty[0])
+        sparse_sgd(factors, options, *ours, dirty[0])
         assert_near(factors.norm(classes), dense.norm())
-    sparse_sgd_reference(dense, rule, *theirs, dirty[1])
+    sparse_sgd_reference(dense, options, *theirs, dirty[1])
     assert torch.equal(*dirty)
     for a, b in zip(ours, theirs, strict=True):
         if a is not None:
@@ -74,7 +77,7 @@ def test_popular_classes_get_all_their_pairs(pairs_per_class, width):
     active = active[torch.randperm(len(active))].view(len(x), -1)
     factors = Factors(torch.randn(active.shape) * (active != 1), x, active)
     weight, dirty = torch.zeros(classes, width), torch.zeros(classes, dtype=torch.bool)
-    sparse_sgd(factors, Descent(1, 0, 0, False), weight, None, dirty)
+    sparse_sgd(factors, SgdOptions(1, 0, 0, False), weight, None, dirty)
     expected = dense_gradient(factors, classes)
     assert_near(weight, -expected)
     assert torch.equal(dirty, expected.any(1))
@@ -89,18 +92,22 @@ def test_a_gpu_takes_rows_of_each_type_at_any_alignment(dtype, width, offset):
         return torch.randn(offset + math.prod(shape)).to(dtype)[offset:].view(shape)
 
     x, active, grad = torch.randn(3, width), torch.randint(9, (3, 70)), torch.randn(3, 70)
-    weight, velocity, dirty = stored(9, width), stored(9, width), torch.zeros(9, dtype=torch.bool)
-    exact = [tensor.double() for tensor in (weight, velocity)]
+    weight, momentum_buffer, dirty = (
+        stored(9, width),
+        stored(9, width),
+        torch.zeros(9, dtype=torch.bool),
+    )
+    exact = [tensor.double() for tensor in (weight, momentum_buffer)]
     logits = sparse_linear_reference(x, exact[0], None, active)
     assert_near(sparse_linear(x, weight, None, active), logits)
     dx = (grad.double()[:, None] @ exact[0][active])[:, 0]
     assert_near(sparse_linear_grad_op(grad, x, weight, active, False), dx)
-    factors, rule = Factors(grad, x, active), Descent(0.3, 0.9, 0.1, True)
+    factors, options = Factors(grad, x, active), SgdOptions(0.3, 0.9, 0.1, True)
     tolerance = max(torch.finfo(dtype).eps, 2e-5)
     assert_near(factors.dense(weight), dense_gradient(factors, 9), tolerance)
-    sparse_sgd(factors, rule, weight, velocity, dirty)
-    sparse_sgd_reference(dense_gradient(factors, 9), rule, *exact, dirty)
-    assert_near(torch.stack([weight, velocity]), torch.stack(exact), tolerance)
+    sparse_sgd(factors, options, weight, momentum_buffer, dirty)
+    sparse_sgd_reference(dense_gradient(factors, 9), options, *exact, dirty)
+    assert_near(torch.stack([weight, momentum_buffer]), torch.stack(exact), tolerance)
 
 
 def operands():
@@ -110,7 +117,7 @@ def operands():
 
 def test_opcheck():
     x, weight, bias, active = operands()
-    torch.library.opcheck(sparse_linear_op, (x, weight, bias, active, None))
+    torch.library.opcheck(sparse_linear_op, (x, weight, bias, active))
     for of_weight in (False, True):
         arguments = (torch.randn(3, 4), x.detach(), weight.detach(), active, of_weight)
         torch.library.opcheck(sparse_linear_grad_op, arguments)
@@ -131,20 +138,20 @@ def test_a_factored_gradient_accumulates_as_factors_and_reads_as_the_dense_one()
     (once,) = torch.autograd.grad(sparse_linear(x, weight, bias, active).sum(), weight)
     features = x.detach().clone()
     for chosen in (active[:, :1], active[:, 1:]):
-        sparse_linear(features, weight, bias, chosen, "").sum().backward()
+        sparse_linear(features, weight, bias, chosen, factored_grad=True).sum().backward()
     features.zero_()
     assert isinstance(weight.grad, RowGrad)
     assert len(weight.grad.factors().x) == 6
     weight.grad.mul_(2)
     assert weight.grad.factors() is None
-    sparse_linear(x, weight, bias, active, "").sum().backward()
+    sparse_linear(x, weight, bias, active, factored_grad=True).sum().backward()
     assert_near(weight.grad, 3 * once)
 
 
 def test_factors_never_outgrow_the_dense_gradient():
     x, weight, bias, active = operands()
     for _ in range(8):
-        sparse_linear(x, weight, bias, active, "").sum().backward()
+        sparse_linear(x, weight, bias, active, factored_grad=True).sum().backward()
     assert weight.grad.factors() is None
 
 
@@ -173,8 +180,8 @@ def test_the_selection_kernels_check_their_arguments():
     windows, codes = torch.arange(8).int().view(2, 4), torch.zeros(1, 1, 16, 4, dtype=torch.uint8)
     lookup = native.kernels().wta_lookup
     with pytest.raises(RuntimeError, match=r"coordinate 8 is not in \[0, 8\)"):
-        lookup(x, windows + 1, codes, torch.ones(2, 10), 10, None, [1, 0, 0], active)
+        lookup(x, windows + 1, codes, *torch.ones(2, 10), None, 1, 0, 0, active)
     with pytest.raises(RuntimeError, match=r"codes must have shape \[2, 1, 16, 4\]"):
-        lookup(x, windows, codes, torch.ones(2, 65), 65, None, [1, 0, 0], active)
+        lookup(x, windows, codes, *torch.ones(2, 65), None, 1, 0, 0, active)
     with pytest.raises(RuntimeError, match="cannot choose 3 of 2 classes"):
-        lookup(x, windows, codes, torch.ones(2, 2), 2, None, [1, 0, 0], active)
+        lookup(x, windows, codes, *torch.ones(2, 2), None, 1, 0, 0, active)

@@ -23,7 +23,7 @@ def test_the_papers_worked_example(backend):
     with using_backend(backend):
         for sections, expected in ((1, [1, 0]), (2, [1 + 4 * 0])):
             hasher = wta_hash.votes_hasher(windows, sections)
-            assert unpack(hash_into(hasher.room_for_codes(1), x, hasher), 1).tolist() == [expected]
+            assert unpack(hash_into(hasher.allocate_codes(1), x, hasher), 1).tolist() == [expected]
 
 
 def test_the_first_maximum_wins_nan_never_does_and_flat_windows_abstain():
@@ -40,32 +40,32 @@ def test_hashing_matches_the_reference(data, count, width, centred, threads):
     hasher, rows = data.draw(hashers(width)), data.draw(rough_matrix(count, width))
     centre = torch.randn(width).round() if centred else None
     abstain = hasher.dtype == torch.int16 and data.draw(st.booleans())
-    codes, spreads = hasher.room_for_codes(count), torch.empty(count)
+    codes, rms = hasher.allocate_codes(count), torch.empty(count)
     with using_threads(threads):
-        hash_into(codes, rows, hasher, centre, abstain=abstain, spreads=spreads)
-    expected = wta_hash.spreads_reference(rows, centre)
-    torch.testing.assert_close(spreads, expected, rtol=0, atol=0, equal_nan=True)
+        hash_into(codes, rows, hasher, centre, abstain=abstain, rms=rms)
+    expected = wta_hash.rms_reference(rows, centre)
+    torch.testing.assert_close(rms, expected, rtol=0, atol=0, equal_nan=True)
     assert torch.equal(unpack(codes, count), hash_reference(rows, hasher, centre, abstain))
 
 
 @pytest.mark.parametrize("width", [515, 3000, 20_001])
 def test_hashing_rows_of_which_few_or_none_fit_a_gpus_shared_memory(width):
     hasher = wta_hash.lookup_hasher(windows(0, width, 21, 16))
-    rows, centre, spreads = torch.randn(37, width), torch.randn(width), torch.empty(37)
-    codes = hash_into(hasher.room_for_codes(37), rows, hasher, centre, spreads=spreads)
+    rows, centre, rms = torch.randn(37, width), torch.randn(width), torch.empty(37)
+    codes = hash_into(hasher.allocate_codes(37), rows, hasher, centre, rms=rms)
     assert torch.equal(unpack(codes, 37), hash_reference(rows, hasher, centre))
-    assert torch.equal(spreads, wta_hash.spreads_reference(rows, centre))
+    assert torch.equal(rms, wta_hash.rms_reference(rows, centre))
 
 
 @pytest.mark.parametrize("backend", ["native", "reference"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
 @given(st.data(), st.integers(1, 200))
 def test_rehashing_changes_the_dirty_rows_alone(backend, dtype, monkeypatch, data, count):
-    monkeypatch.setattr(wta_hash, "PIECE", 64)
+    monkeypatch.setattr(wta_hash, "CHUNK_ELEMENTS", 64)
     hasher, dirty = data.draw(hashers(19)), torch.rand(count) < 0.3
     old, new = torch.randn(2, count, 19).to(dtype)
     with using_backend(backend):
-        codes = hash_into(hasher.room_for_codes(count), old, hasher)
+        codes = hash_into(hasher.allocate_codes(count), old, hasher)
         hash_into(codes, new, hasher, dirty=dirty)
     expected = hash_reference(torch.where(dirty[:, None], new, old).float(), hasher)
     assert torch.equal(unpack(codes, count), expected)
@@ -75,8 +75,8 @@ def test_rehashing_changes_the_dirty_rows_alone(backend, dtype, monkeypatch, dat
 def test_tables_match_the_reference_and_lose_no_class(classes, hashes, buckets):
     keys = torch.randint(buckets, (classes, hashes), dtype=torch.int16)
     keys[:, 0] = 0
-    room = wta_hash.votes_hasher(torch.zeros(hashes, buckets).int(), 1).room_for_tables(classes)
-    tables = wta_hash.fill_tables(room, wta_hash.pack(keys))
+    empty = wta_hash.votes_hasher(torch.zeros(hashes, buckets).int(), 1).allocate_tables(classes)
+    tables = wta_hash.fill_tables(empty, wta_hash.pack(keys))
     expected = wta_hash.tables_reference(wta_hash.pack(keys), classes, buckets)
     assert torch.equal(tables.starts, expected.starts)
     assert torch.equal(

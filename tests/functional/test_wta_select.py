@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lit_shift.functional import wta_hash, wta_select
-from lit_shift.functional.wta_select import Choice
+from lit_shift.functional.wta_select import Selection
 from lit_shift.wta.seeded import class_order
 from tests.support import (
     hashers,
@@ -16,12 +16,12 @@ from tests.support import (
 )
 
 
-def select(x, weight, hasher, terms, choice):
-    codes = wta_hash.hash_into(hasher.room_for_codes(len(weight)), weight, hasher)
+def select(x, weight, hasher, terms, selection):
+    codes = wta_hash.hash_into(hasher.allocate_codes(len(weight)), weight, hasher)
     if hasher.dtype == torch.uint8:
-        return wta_select.select_by_lookup(x, hasher, codes, terms, choice)
-    tables = wta_hash.fill_tables(hasher.room_for_tables(len(weight)), codes)
-    return wta_select.select_by_votes(x, hasher, codes, tables, choice)
+        return wta_select.select_by_lookup(x, hasher, codes, terms, selection)
+    tables = wta_hash.fill_tables(hasher.allocate_tables(len(weight)), codes)
+    return wta_select.select_by_votes(x, hasher, codes, tables, selection)
 
 
 @pytest.mark.usefixtures("_each_instruction_set")
@@ -32,7 +32,7 @@ def test_selection_matches_the_reference(data, batch, classes, width, threads):
     terms = data.draw(rough_matrix(2, classes))
     forced = data.draw(st.sampled_from([None, torch.randint(-1, classes, (batch, 2))]))
     order = (*class_order(count, classes), data.draw(st.integers(0, classes - 1)))
-    arguments = (x, weight, hasher, terms, Choice(classes, count, forced, order))
+    arguments = (x, weight, hasher, terms, Selection(classes, count, forced, *order))
     with using_threads(threads):
         active = select(*arguments)
     with using_backend("reference"):
@@ -47,10 +47,10 @@ def assert_selects_as_the_reference(x, weight, sections, terms, count, window=16
     batch, classes = len(x), len(weight)
     hasher = wta_hash.lookup_hasher(windows(0, x.size(1), sections, window))
     forced = torch.randint(-1, classes, (batch, 2))
-    choice = Choice(classes, count, forced, (*class_order(0, classes), count % classes))
-    active = select(x, weight, hasher, terms, choice)
+    selection = Selection(classes, count, forced, *class_order(0, classes), count % classes)
+    active = select(x, weight, hasher, terms, selection)
     with using_backend("reference"):
-        assert torch.equal(active, select(x, weight, hasher, terms, choice))
+        assert torch.equal(active, select(x, weight, hasher, terms, selection))
 
 
 @pytest.mark.parametrize(
@@ -118,7 +118,7 @@ def test_scores_past_sixteen_bits_do_not_wrap():
     hasher = wta_hash.lookup_hasher(windows(0, 32, 1500, 16))
     weight = torch.randn(100, 32)
     assert select(
-        weight[:3], weight, hasher, torch.ones(2, 100), Choice(100, 1, None, (1, 0, 0))
+        weight[:3], weight, hasher, torch.ones(2, 100), Selection(100, 1, None, 1, 0, 0)
     ).tolist() == [
         [0],
         [1],
@@ -129,7 +129,7 @@ def test_scores_past_sixteen_bits_do_not_wrap():
 def test_lookup_scores_are_the_sum_of_the_values_at_the_winners():
     hasher = wta_hash.lookup_hasher(torch.tensor([[0, 1], [2, 3], [1, 2]], dtype=torch.int32))
     weight = torch.tensor([[1.0, 0, 0, 1], [0, 2, 1, 0]])  # winners: 0, 3, 1 and 1, 2, 1
-    codes = wta_hash.hash_into(hasher.room_for_codes(2), weight, hasher)
+    codes = wta_hash.hash_into(hasher.allocate_codes(2), weight, hasher)
     x = torch.tensor([[0.0, 10, 100, 128]])  # its levels are its values, but 127 at the top
     scores = wta_select.lookup_scores_reference(x, hasher, codes, torch.tensor([[1.0, 2], [0, 5]]))
     chance = (0 + 10 + 100 + 127 + 10 + 100) // 2
@@ -139,6 +139,6 @@ def test_lookup_scores_are_the_sum_of_the_values_at_the_winners():
 def test_windows_of_zeros_cast_no_votes():
     hasher = wta_hash.votes_hasher(torch.tensor([[0, 1], [2, 3]], dtype=torch.int32), 1)
     weight = torch.tensor([[1.0, 0, 1, 0], [0, 1, 0, 1]])
-    codes = wta_hash.hash_into(hasher.room_for_codes(2), weight, hasher)
+    codes = wta_hash.hash_into(hasher.allocate_codes(2), weight, hasher)
     x = torch.tensor([[0.0, 0, 1, 2]])
     assert wta_select.votes_reference(x, hasher, codes, 2).tolist() == [[0, 1]]

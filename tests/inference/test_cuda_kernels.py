@@ -16,7 +16,7 @@ from torch import nn
 from lit_shift import native, optimize_for_inference, swap_head
 from lit_shift.functional.self_check import using_tf32
 from lit_shift.inference import cuda
-from lit_shift.inference.cuda_program import CONV
+from lit_shift.inference.program import CONV
 from lit_shift.inference.self_check import network_faults
 from lit_shift.models.addressnet import SlidingBlock
 from lit_shift.models.blocks import AddressBlock, Chain
@@ -92,7 +92,7 @@ def test_each_kind_of_block_after_one_that_lets_channels_go(mode, size):
     check(scramble_norms(model), torch.randn(2, 3, *size), mode)
 
 
-@pytest.mark.parametrize("batch", [0, 3, cuda.MOST_CLASSIFIED + 1])
+@pytest.mark.parametrize("batch", [0, 3, cuda.MAX_NATIVE_BATCH + 1])
 @pytest.mark.parametrize(
     "head", [{"num_classes": 13}, {"num_classes": 0}, {"global_pool": "catavgmax"}]
 )
@@ -146,11 +146,11 @@ def test_a_bad_sample_spoils_no_other_and_no_later_call(mode):
 def test_a_large_batch_runs_in_pieces_and_keeps_no_workspace(monkeypatch):
     model, x = create(), torch.randn(5, 3, 4, 4)
     fast = optimize_for_inference(model)
-    for limit in ("MOST_KEPT", "MOST_AT_ONCE"):
-        monkeypatch.setattr(cuda, limit, 2 * fast._size(x[:1]))
+    for limit in ("MAX_CACHED_WORKSPACE", "MAX_WORKSPACE"):
+        monkeypatch.setattr(cuda, limit, 2 * fast._workspace_size(x[:1]))
     with OpLog() as log:
         assert_near(fast(x), exact(model, x))
-    assert log.names.count("lit_shift_kernels::folded_network") == 3 and not fast.replays
+    assert log.names.count("lit_shift_kernels::cuda_network") == 3 and not fast.replays
 
 
 def test_a_repeated_call_is_one_op_on_two_launches_a_block():
@@ -161,12 +161,12 @@ def test_a_repeated_call_is_one_op_on_two_launches_a_block():
     with OpLog() as log:
         assert torch.equal(fast(x), first)
     ops = [name.split("::")[1] for name in log.names if "detach" not in name]
-    assert ops == ["new_empty", "folded_network", "equal"]
+    assert ops == ["new_empty", "cuda_network", "equal"]
     assert fast.program.steps[1:, 0].tolist() == [CONV] * 4
 
 
 def test_evicting_a_graph_releases_it_and_leaves_the_others_whole(monkeypatch):
-    monkeypatch.setattr(cuda, "MOST_GRAPHS", 2)
+    monkeypatch.setattr(cuda, "MAX_GRAPHS", 2)
     model, inputs = create(), [torch.randn(1, 3, 2, width) for width in (1, 2, 3)]
     fast, expected = optimize_for_inference(model), [exact(model, x) for x in inputs]
     graphs = set()
@@ -176,11 +176,11 @@ def test_evicting_a_graph_releases_it_and_leaves_the_others_whole(monkeypatch):
     assert len(graphs) == 3
     (evicted,) = graphs - {own.graph for own in fast.replays.values()}
     with pytest.raises(RuntimeError, match="there is no graph"):
-        native.kernels(inputs[0]).folded_release(inputs[0], evicted)
+        native.kernels(inputs[0]).cuda_network_release(inputs[0], evicted)
     del fast
     gc.collect()
     with pytest.raises(RuntimeError, match="there is no graph"):
-        native.kernels(inputs[0]).folded_release(inputs[0], max(graphs))
+        native.kernels(inputs[0]).cuda_network_release(inputs[0], max(graphs))
 
 
 def test_mismatched_operands_are_refused():
@@ -205,7 +205,7 @@ def test_mismatched_operands_are_refused():
                 wrong.append(({name: damaged}, "program has a wrong"))
     for change, message in wrong:
         with pytest.raises((RuntimeError, ValueError), match=message):
-            fast.network(**right | change)
+            fast.op(**right | change)
 
 
 def test_the_self_check_passes_and_sees_a_wrong_weight(monkeypatch):

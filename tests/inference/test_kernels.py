@@ -42,20 +42,23 @@ def test_rows_wider_than_a_tile_and_more_runs_than_sources(height, width):
 
 
 def test_no_shift_and_no_concatenation_is_a_step_of_its_own():
-    steps = optimize_for_inference(timm.create_model("enhanced_addressnet_20_concat")).program[0]
+    steps = optimize_for_inference(timm.create_model("enhanced_addressnet_20_concat")).program.steps
     assert len(steps) == 1 + 9 and COPY not in steps[:, 0]
     # Only the two strided blocks write to another region than they read.
     assert (steps[:, 1] != steps[:, 2]).sum() == 2
 
 
-def test_a_damaged_program_raises_or_stays_inside_its_buffer():
+def test_a_damaged_program_raises_or_stays_inside_its_workspace():
     fast, refused = optimize_for_inference(timm.create_model("addressnet_20", **TINY)), 0
+    steps, groups, runs, packed_weights, *result, bfloat16 = fast.program
+    result = torch.tensor(result)
 
-    def run(buffer):
-        x, out, classifier = torch.ones(1, 3, 5, 6), torch.empty(1, 100), fast.head.classifier
-        return native.kernels().network(x, fast.program, False, *classifier, buffer, out)
+    def run(workspace):
+        x, out = torch.ones(1, 3, 5, 6), torch.empty(1, 100)
+        program = steps, groups, runs, packed_weights, *result.tolist(), bfloat16
+        return native.kernels().cpu_network(x, *program, *fast.head.classifier, workspace, out)
 
-    for row in [row for table in fast.program[:4] for row in (table[0], table[-1])]:
+    for row in [result, *(table[end] for table in (steps, groups, runs) for end in (0, -1))]:
         for column, right in enumerate(row.tolist()):
             for wrong in (-2, right + 1, 1 << 40):
                 row[column] = wrong

@@ -128,7 +128,7 @@ def test_a_call_is_one_op_and_allocates_only_its_result():
     with OpLog() as log:
         fast(x)
     ops = [name.split("::")[1] for name in log.names if "detach" not in name]
-    assert ops == ["new_empty", "network"]
+    assert ops == ["new_empty", "cpu_network"]
 
 
 @pytest.mark.cpu_kernels

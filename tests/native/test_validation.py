@@ -4,41 +4,53 @@ import pytest
 import torch
 
 from lit_shift import native
-from lit_shift.functional.blocks import Settings, blocks_grad_op, blocks_op
+from lit_shift.functional.blocks import PARAMETERS, Results, blocks_grad_op, fused_blocks
 from lit_shift.functional.shift_conv import shift_conv_op
 from lit_shift.functional.stem import stem_op
+from tests.functional.test_blocks import chain
 
 
-def block_arguments():
-    shapes = [(8, 2, 1, 1), (8,), (8,), (4, 4, 1, 1), (4,), (4,)]
-    settings = Settings([2], [1], [False], [0, 1], 2, True, True, 1e-5, 1e-5)
-    return torch.randn(2, 4, 3, 3), [torch.randn(shape) for shape in shapes], settings
+def one_block():
+    return chain(4, 2, [0, 1], [(4, 0, 1)])._replace(x=torch.randn(2, 4, 3, 3))
 
 
-@pytest.mark.parametrize("index", range(6))
+@pytest.mark.parametrize("name", PARAMETERS)
 @pytest.mark.parametrize("spoil", [lambda t: t[:-1], lambda t: t.double(), lambda t: t[None]])
-def test_every_block_parameter_is_checked(index, spoil):
-    x, parameters, settings = block_arguments()
-    parameters[index] = spoil(parameters[index])
+def test_every_block_parameter_is_checked(name, spoil):
+    operands = one_block()
+    (parameter,) = getattr(operands, name)
     with pytest.raises(RuntimeError, match=r"must|divide"):
-        blocks_op(x, parameters, [], None, *settings)
+        fused_blocks(operands._replace(**{name: [spoil(parameter)]}))
 
 
-@pytest.mark.parametrize("index", range(5))
-def test_every_saved_result_is_checked(index):
-    x, parameters, settings = block_arguments()
-    results = blocks_op(x, parameters, [], None, *settings)
-    results[index] = results[index][:-1]
-    with pytest.raises(RuntimeError, match="must have shape"):
-        blocks_grad_op(x, x, parameters, results, None, *settings)
+@pytest.mark.parametrize("name", Results._fields)
+def test_every_saved_result_is_checked(name):
+    operands = one_block()
+    results = fused_blocks(operands)
+    (result,) = getattr(results, name)
+    with pytest.raises(RuntimeError, match=f"{name} must have shape"):
+        blocks_grad_op(operands.x, *results._replace(**{name: [result[:-1]]}), *operands)
 
 
 def test_block_settings_are_checked():
-    x, parameters, settings = block_arguments()
+    operands = one_block()
     with pytest.raises(RuntimeError, match="must keep its input's shape"):
-        blocks_op(x, parameters, [], None, *settings._replace(strides=[2]))
-    with pytest.raises(RuntimeError, match=r"keep must have shape \[1, 2\]"):
-        blocks_op(x, parameters, [], torch.ones(1, 1), *settings)
+        fused_blocks(operands._replace(strides=[2]))
+    with pytest.raises(RuntimeError, match=r"branch_scale must have shape \[1, 2\]"):
+        fused_blocks(operands._replace(branch_scale=torch.ones(1, 1)))
+
+
+def test_a_chains_lists_must_have_one_length():
+    operands = one_block()
+    results = fused_blocks(operands)
+    with pytest.raises(RuntimeError, match="for each of the 1 blocks, but one has 2"):
+        blocks_grad_op(operands.x, *results._replace(z=results.z * 2), *operands)
+
+
+def test_an_encoded_struct_of_the_wrong_size_is_refused():
+    conv = native.kernels().encode_cpu_conv(row=1)
+    with pytest.raises(RuntimeError, match="conv must be 4 encoded words, got 3"):
+        native.kernels().encode_cpu_group(conv[:-1])
 
 
 def test_convolutions_check_their_weights():

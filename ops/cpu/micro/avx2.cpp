@@ -1,3 +1,4 @@
+// The micro-kernels for AVX2 with FMA.
 #if defined(__x86_64__)
 #define LIT_SHIFT_ISA avx2
 #define LIT_SHIFT_LANES 8

@@ -1,3 +1,4 @@
+// The micro-kernels for AVX-512.
 #if defined(__x86_64__)
 #define LIT_SHIFT_ISA avx512
 #define LIT_SHIFT_LANES 16

@@ -27,12 +27,12 @@ namespace {
 #include "simd.h"
 #include "words.h"
 // The rest builds on those two, and word_rows.h and scan.h on what precedes them.
-#include "packed.h"
+#include "packed_gemm.h"
 #include "resample.h"
 #include "word_rows.h"
-#if !defined(LIT_SHIFT_PAIRS)
-#include "correlate.h"
-#include "multiply.h"
+#if !defined(LIT_SHIFT_BFLOAT16)
+#include "weight_grad.h"
+#include "gemm.h"
 #include "row_passes.h"
 #include "shortlist.h"
 #if LIT_SHIFT_LANES == 16
@@ -44,14 +44,37 @@ namespace {
 #endif
 }  // namespace
 
-#if defined(LIT_SHIFT_PAIRS)
-const NetworkMicro kNetwork = kNetworkOf<Pairs>;
+#if defined(LIT_SHIFT_BFLOAT16)
+const NetworkKernels kNetwork = kNetworkOf<Bfloat16Words>;
 #else
-const Micro kMicro = {multiply,  correlate, sum_rows,  spread,         centre, activate, relu_grad,
-                      norm_sums, norm_grad, subsample, subsample_grad, pool,   pool_grad,
-                      {winners, quantise, scan, offer, narrow, sampling_keys, bound_of_best, dots, blend,
-                       gather_blend, descend, adamw, byte_dots},
-                      kNetworkOf<Floats>};
+const MicroKernels kMicro = {
+    .gemm = gemm,
+    .weight_grad = weight_grad,
+    .sum_rows = sum_rows,
+    .squared_deviations = squared_deviations,
+    .subtract_mean = subtract_mean,
+    .bn_add_relu = bn_add_relu,
+    .relu_grad = relu_grad,
+    .bn_grad_sums = bn_grad_sums,
+    .bn_grad = bn_grad,
+    .subsample = subsample,
+    .subsample_grad = subsample_grad,
+    .pool = pool,
+    .pool_grad = pool_grad,
+    .wta = {.window_argmax = window_argmax,
+            .quantize = quantize,
+            .scan = scan,
+            .add_candidates = add_candidates,
+            .prune = prune,
+            .sampling_keys = sampling_keys,
+            .topk_threshold = topk_threshold,
+            .dots = dots,
+            .weighted_sum = weighted_sum,
+            .gather_weighted_sum = gather_weighted_sum,
+            .sgd_step = sgd_step,
+            .adamw_step = adamw_step,
+            .int8_dots = int8_dots},
+    .network = kNetworkOf<Float32Words>};
 #endif
 
 }  // namespace lit_shift::cpu::LIT_SHIFT_ISA

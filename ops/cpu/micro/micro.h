@@ -4,13 +4,13 @@
 
 #include <vector>
 
-#include "../../shift_shapes.h"
+#include "../../shift_operands.h"
 #include "network.h"
 #include "wta.h"
 
 namespace lit_shift::cpu {
 
-// Memory that will be needed next. The two tiled kernels ask for one cache line of it in each step
+// Memory that will be needed next. gemm and weight_grad ask for one cache line of it in each step
 // of their inner loops, so that the loads overlap with arithmetic instead of following it.
 class Prefetch {
  public:
@@ -47,24 +47,25 @@ class Prefetch {
   std::size_t next_ = 0;
 };
 
-// v = bias[m] + sum_k weight[m*row_step + k*depth_step] * src[k][p], for m < rows and p < pixels.
-// Then, in this order: ReLU; zero where gate[m][p] <= 0; add dst[m][p]; store to dst[m][p].
-struct Product {
+// v = bias[m] + sum_k weight[m*row_stride + k*depth_stride] * src[k][p], for m < rows and p < pixels.
+// Then, in this order: ReLU; ReLU's backward pass, which is zero where relu_out[m][p] <= 0; add
+// dst[m][p]; store to dst[m][p].
+struct GemmArgs {
   const float* weight;
-  Index row_step, depth_step;
+  Index row_stride, depth_stride;
   Index rows, depth, pixels;
   const float* const* src;
   float* const* dst;
   Prefetch* prefetch = nullptr;
   const float* bias = nullptr;
   bool relu = false;
-  const float* const* gate = nullptr;
-  bool add = false;                        // every row adds to dst ...
-  const unsigned char* add_row = nullptr;  // ... or only the flagged ones
+  const float* const* relu_out = nullptr;
+  bool accumulate = false;                         // every row adds to dst ...
+  const unsigned char* accumulate_row = nullptr;  // ... or only the flagged ones
 };
 
 // out[i*b_rows + j] += sum_s sum_p a[s*a_rows + i][p] * b[s*b_rows + j][p].
-struct Correlation {
+struct WeightGradArgs {
   const float* const* a;
   const float* const* b;
   Index a_rows, b_rows, samples, pixels;
@@ -73,31 +74,27 @@ struct Correlation {
   bool lower = false;  // only j <= i is needed; entries above the diagonal hold anything
 };
 
-// Batch-norm's backward as an affine map: dz = slope*dy + bend*(z - mean) + offset.
-struct NormGrad {
-  float slope, bend, mean, offset;
-};
-
-struct Micro {
-  void (*multiply)(const Product&);
-  void (*correlate)(const Correlation&);
+struct MicroKernels {
+  void (*gemm)(const GemmArgs&);
+  void (*weight_grad)(const WeightGradArgs&);
 
   // out[r] += sum_s sum_p table[s*rows + r][p]
   void (*sum_rows)(const float* const* table, Index samples, Index rows, Index pixels, double* out);
   // sum (x - mean)^2
-  double (*spread)(const float* x, Index n, float mean);
+  double (*squared_deviations)(const float* x, Index n, float mean);
   // out = x - mean
-  void (*centre)(const float* x, Index n, float mean, float* out);
+  void (*subtract_mean)(const float* x, Index n, float mean, float* out);
   // out = relu(scale*z + shift + residual); residual may be null, and out may be z
-  void (*activate)(const float* z, Index n, float scale, float shift, const float* residual,
-                   float* out);
+  void (*bn_add_relu)(const float* z, Index n, float scale, float shift, const float* residual,
+                      float* out);
 
   // ReLU's gradient: dy = grad, zeroed where out <= 0; dy may be grad
   void (*relu_grad)(const float* grad, const float* out, Index n, float* dy);
   // The same, and sums = {sum dy, sum dy*(z - mean)}
-  void (*norm_sums)(const float* grad, const float* out, const float* z, Index n, float mean,
-                    float* dy, double* sums);
-  void (*norm_grad)(const float* dy, const float* z, Index n, NormGrad, float* dz);
+  void (*bn_grad_sums)(const float* grad, const float* out, const float* z, Index n, float mean,
+                       float* dy, double* sums);
+  // dz = dy_scale*dy + z_scale*(z - mean) + offset
+  void (*bn_grad)(const float* dy, const float* z, Index n, BnGradCoefficients, float* dz);
 
   // Copies the grid's pixels out of rows `pitch` floats apart; the transpose adds them to a plane.
   void (*subsample)(const float* x, Grid, Index pitch, float* out, Index out_pitch);
@@ -106,15 +103,15 @@ struct Micro {
   void (*pool)(const float* x, Grid, float* out);
   void (*pool_grad)(const float* dy, Grid, float* dx);
 
-  WtaMicro wta;
-  NetworkMicro network;
+  WtaKernels wta;
+  NetworkKernels network;
 };
 
 // The table of the instruction set in use.
-const Micro& micro();
+const MicroKernels& micro();
 
-namespace baseline { extern const Micro kMicro; }
-namespace avx2 { extern const Micro kMicro; }
-namespace avx512 { extern const Micro kMicro; }
+namespace baseline { extern const MicroKernels kMicro; }
+namespace avx2 { extern const MicroKernels kMicro; }
+namespace avx512 { extern const MicroKernels kMicro; }
 
 }  // namespace lit_shift::cpu

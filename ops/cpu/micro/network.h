@@ -2,7 +2,7 @@
 //
 // A map is rows of 32-bit words, one word for each pixel, typed as float. A word holds one float32
 // channel, or two neighbouring bfloat16 channels with the first in its low half. Rows are padded to
-// whole cache lines, and the padding holds anything, so the products need no masks.
+// whole cache lines, and the padding holds anything, so the GEMM needs no masks.
 #pragma once
 
 #include "../../shift_shapes.h"
@@ -20,7 +20,7 @@ struct Rows {
 // dst = relu(bias + weights * the rows of all sources + residual), in whole lines.
 // For every kPackedChannels outputs, `weights` holds their biases and then a word each for each row.
 // A line beyond their end may be read.
-struct PackedProduct {
+struct PackedGemmArgs {
   const float* weights;
   const Rows* sources;
   Index source_count, channels, pixels;
@@ -30,36 +30,38 @@ struct PackedProduct {
 };
 
 // Words [to, to + count) take every stride-th word from `from` on. The rest of a line's length
-// becomes zero, so pieces come in rising order.
-struct Piece {
+// becomes zero, so segments come in ascending order.
+struct GatherSegment {
   Index to, from, count;
 };
 
-// In pixels [begin, end), each channel takes the next one's value, or the previous one's. The
-// channel at the open end takes `incoming`, whose first word is pixel `begin`.
-struct Carry {
+// Address shift spills from a plane into its neighbour. So in pixels [begin, end), each channel takes
+// the next one's value, or the previous one's. The channel at the open end takes `incoming`, whose first
+// word is pixel `begin`.
+struct SpillArgs {
   float* rows;
   Index pitch, count, begin, end;
   const float* incoming;  // may be read a line beyond either end
   bool forward;
 };
 
-struct NetworkMicro {
+struct NetworkKernels {
   Index channels_per_word;
-  void (*multiply)(const PackedProduct&);
-  void (*multiply_floats)(const PackedProduct&);  // float32 sources and weights
-  void (*gather)(Rows, const Piece* pieces, Index count, Index stride, float* dst, Index pitch);
-  void (*carry)(const Carry&);
+  void (*gemm)(const PackedGemmArgs&);
+  void (*float32_gemm)(const PackedGemmArgs&);  // float32 sources and weights
+  // Copies these segments of each row.
+  void (*gather)(Rows, const GatherSegment* segments, Index count, Index stride, float* dst, Index pitch);
+  void (*move_spill)(const SpillArgs&);
   // Output rows [first, last) of each plane's 3x3 average.
   void (*pool)(Rows, Grid, Index first, Index last, float* dst, Index pitch);
-  // Each channel's mean, and its plane, in float32.
+  // Each channel's mean; and the map itself. Both are float32.
   void (*mean)(Rows, Index pixels, float* out);
-  void (*planes)(Rows, Index pixels, float* out);
+  void (*to_nchw)(Rows, Index pixels, float* out);
 };
 
 // For bfloat16, null unless the instruction set in use has its dot products.
-const NetworkMicro* network_micro(bool bfloat16);
+const NetworkKernels* network_kernels(bool bfloat16);
 
-namespace avx512_bf16 { extern const NetworkMicro kNetwork; }
+namespace avx512_bf16 { extern const NetworkKernels kNetwork; }
 
 }  // namespace lit_shift::cpu

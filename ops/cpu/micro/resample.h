@@ -1,6 +1,9 @@
-// Strided sampling and 3x3 average pooling of one plane; `Micro` has the formulas.
+// Strided sampling and average pooling of one row-major plane, and their transposes:
+//   subsample  out[h][w] = x[h * stride][w * stride]
+//   pool       out[h][w] = the sum of x[2h-1 .. 2h+1][2w-1 .. 2w+1] / 9, with zeros outside
 //
-// Stride 2 loads two vectors and splits them into even and odd lanes, or joins such a pair.
+// Stride 2 loads two vectors and splits them into even and odd lanes, or joins such a pair, because
+// gathers and scatters are slow.
 
 #if LIT_SHIFT_LANES == 16
 #define LIT_SHIFT_EVENS 0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30
@@ -25,14 +28,14 @@
 #if defined(__clang__)
 #define LIT_SHIFT_SHUFFLE(a, b, order) __builtin_shufflevector(a, b, order)
 #else
-#define LIT_SHIFT_SHUFFLE(a, b, order) __builtin_shuffle(a, b, Mask{order})
+#define LIT_SHIFT_SHUFFLE(a, b, order) __builtin_shuffle(a, b, IntVec{order})
 #endif
 
 // Access to two vectors in a row, of which `count` floats exist.
 template <class Lanes>
-struct Pair {
+struct VectorPair {
   Lanes low, high;
-  LIT_SHIFT_INLINE explicit Pair(Index count) : low(count), high(count - kLanes) {}
+  LIT_SHIFT_INLINE explicit VectorPair(Index count) : low(count), high(count - kLanes) {}
 
   LIT_SHIFT_INLINE Vec load_evens(const float* p) const {
     return LIT_SHIFT_SHUFFLE(low.load(p), high.load(p + kLanes), LIT_SHIFT_EVENS);
@@ -52,10 +55,10 @@ struct Pair {
 
 // Calls body(i, lanes, pair) for each vector of a halved row; `pair` covers columns from 2*i.
 template <class Body>
-LIT_SHIFT_INLINE void for_pairs(Index width, Body body) {
+LIT_SHIFT_INLINE void for_vector_pairs(Index width, Body body) {
   Index i = 0;
-  for (; 2 * (i + kLanes) <= width; i += kLanes) body(i, Whole(), Pair<Whole>(0));
-  if (2 * i < width) body(i, Partial((width + 1) / 2 - i), Pair<Partial>(width - 2 * i));
+  for (; 2 * (i + kLanes) <= width; i += kLanes) body(i, Unmasked(), VectorPair<Unmasked>(0));
+  if (2 * i < width) body(i, Masked((width + 1) / 2 - i), VectorPair<Masked>(width - 2 * i));
 }
 
 void subsample(const float* x, Grid grid, Index pitch, float* out, Index out_pitch) {
@@ -66,7 +69,7 @@ void subsample(const float* x, Grid grid, Index pitch, float* out, Index out_pit
         lanes.store(out + i, lanes.load(x + i));
       });
     } else if (grid.stride == 2) {
-      for_pairs(grid.width, [&](Index i, auto lanes, auto pair) LIT_SHIFT_LAMBDA {
+      for_vector_pairs(grid.width, [&](Index i, auto lanes, auto pair) LIT_SHIFT_LAMBDA {
         lanes.store(out + i, pair.load_evens(x + 2 * i));
       });
     } else {
@@ -79,7 +82,7 @@ void subsample_grad(const float* values, Index values_pitch, Grid grid, Index pi
   const Index rows = grid.out_height(), columns = grid.out_width();
   for (Index h = 0; h < rows; ++h, x += grid.stride * pitch, values += values_pitch) {
     if (grid.stride == 2) {
-      for_pairs(grid.width, [&](Index i, auto lanes, auto pair) LIT_SHIFT_LAMBDA {
+      for_vector_pairs(grid.width, [&](Index i, auto lanes, auto pair) LIT_SHIFT_LAMBDA {
         pair.add_evens(x + 2 * i, lanes.load(values + i));
       });
     } else {
@@ -96,7 +99,7 @@ LIT_SHIFT_INLINE void pool_rows(const float* x, Grid grid, Index first, Index la
   for (Index h = first; h < last; ++h) {
     const Index top = std::max<Index>(2 * h - 1, 0), end = std::min(2 * h + 2, grid.height);
     Vec earlier[kChannels] = {};
-    for_pairs(width, [&](Index i, auto lanes, auto pair) LIT_SHIFT_LAMBDA {
+    for_vector_pairs(width, [&](Index i, auto lanes, auto pair) LIT_SHIFT_LAMBDA {
       Vec means[kChannels];
       LIT_SHIFT_UNROLL for (int c = 0; c < kChannels; ++c) {
         Vec low = {}, high = {};
@@ -115,7 +118,7 @@ LIT_SHIFT_INLINE void pool_rows(const float* x, Grid grid, Index first, Index la
 }
 
 void pool(const float* x, Grid grid, float* out) {
-  pool_rows<Floats>(x, grid, 0, grid.out_height(), out);
+  pool_rows<Float32Words>(x, grid, 0, grid.out_height(), out);
 }
 
 // Even rows and columns belong to one window, odd ones to two.
@@ -124,8 +127,8 @@ void pool_grad(const float* dy, Grid grid, float* dx) {
   for (Index h = 0; h < grid.height; ++h, dx += grid.width) {
     const float* window = dy + h / 2 * columns;
     const bool two = h % 2 && h / 2 + 1 < rows;
-    for_pairs(grid.width, [&](Index i, auto lanes, auto pair) LIT_SHIFT_LAMBDA {
-      const Partial rest(columns - i - 1);
+    for_vector_pairs(grid.width, [&](Index i, auto lanes, auto pair) LIT_SHIFT_LAMBDA {
+      const Masked rest(columns - i - 1);
       Vec here = lanes.load(window + i), next = rest.load(window + i + 1);
       if (two) {
         here += lanes.load(window + columns + i);

@@ -1,18 +1,21 @@
-// Element-wise passes and sums over one row; `Micro` has the formulas.
+// Batch-norm's and ReLU's element-wise passes and sums; `MicroKernels` has each one's formula.
+//
+// Each goes once along a row of consecutive floats, and is bound by memory, so there is no tiling. Sums
+// move to float64 after each kFloat32Span floats.
 
 // Sums term(i, lanes) over [0, n); four chains hide the adder's latency.
 template <class Term>
 LIT_SHIFT_INLINE double reduce(Index n, Term term) {
   double total = 0;
-  for (Index begin = 0; begin < n; begin += kSpan) {
-    const Index end = std::min(begin + kSpan, n);
+  for (Index begin = 0; begin < n; begin += kFloat32Span) {
+    const Index end = std::min(begin + kFloat32Span, n);
     Vec acc[4] = {};
     Index i = begin;
     for (; i + 4 * kLanes <= end; i += 4 * kLanes) {
-      LIT_SHIFT_UNROLL for (int v = 0; v < 4; ++v) acc[v] += term(i + v * kLanes, Whole());
+      LIT_SHIFT_UNROLL for (int v = 0; v < 4; ++v) acc[v] += term(i + v * kLanes, Unmasked());
     }
     for_vectors(i, end, [&](Index j, auto lanes) LIT_SHIFT_LAMBDA {
-      acc[0] += lanes.keep(term(j, lanes));
+      acc[0] += lanes.zero_rest(term(j, lanes));
     });
     total += sum_lanes((acc[0] + acc[1]) + (acc[2] + acc[3]));
   }
@@ -23,36 +26,36 @@ LIT_SHIFT_INLINE double reduce(Index n, Term term) {
 void sum_rows(const float* const* table, Index samples, Index rows, Index pixels, double* out) {
   for (Index r = 0; r < rows; r += 4) {
     const Index count = std::min<Index>(4, rows - r);
-    for (Index begin = 0; begin < pixels; begin += kSpan) {
+    for (Index begin = 0; begin < pixels; begin += kFloat32Span) {
       Vec acc[4] = {};
       for (Index s = 0; s < samples; ++s) {
         const float* row[4];
         for (Index i = 0; i < 4; ++i) row[i] = table[s * rows + r + std::min(i, count - 1)];
-        for_vectors(begin, std::min(begin + kSpan, pixels), [&](Index p, auto lanes) LIT_SHIFT_LAMBDA {
+        for_vectors(begin, std::min(begin + kFloat32Span, pixels), [&](Index p, auto lanes) LIT_SHIFT_LAMBDA {
           LIT_SHIFT_UNROLL for (int i = 0; i < 4; ++i) acc[i] += lanes.load(row[i] + p);
         });
       }
-      const Quad sums = sum_four(acc[0], acc[1], acc[2], acc[3]);
+      const Vec4 sums = sum_four(acc[0], acc[1], acc[2], acc[3]);
       for (Index i = 0; i < count; ++i) out[r + i] += sums[i];
     }
   }
 }
 
-double spread(const float* x, Index n, float mean) {
+double squared_deviations(const float* x, Index n, float mean) {
   return reduce(n, [&](Index i, auto lanes) LIT_SHIFT_LAMBDA {
     const Vec d = lanes.load(x + i) - mean;
     return d * d;
   });
 }
 
-void centre(const float* x, Index n, float mean, float* out) {
+void subtract_mean(const float* x, Index n, float mean, float* out) {
   for_vectors(0, n, [&](Index i, auto lanes) LIT_SHIFT_LAMBDA {
     lanes.store(out + i, lanes.load(x + i) - mean);
   });
 }
 
-void activate(const float* z, Index n, float scale, float shift, const float* residual,
-              float* out) {
+void bn_add_relu(const float* z, Index n, float scale, float shift, const float* residual,
+                 float* out) {
   for_vectors(0, n, [&](Index i, auto lanes) LIT_SHIFT_LAMBDA {
     Vec y = lanes.load(z + i) * scale + shift;
     if (residual) y += lanes.load(residual + i);
@@ -62,15 +65,15 @@ void activate(const float* z, Index n, float scale, float shift, const float* re
 
 void relu_grad(const float* grad, const float* out, Index n, float* dy) {
   for_vectors(0, n, [&](Index i, auto lanes) LIT_SHIFT_LAMBDA {
-    lanes.store(dy + i, gated(lanes.load(grad + i), lanes.load(out + i)));
+    lanes.store(dy + i, relu_backward(lanes.load(grad + i), lanes.load(out + i)));
   });
 }
 
-void norm_sums(const float* grad, const float* out, const float* z, Index n, float mean, float* dy,
-               double* sums) {
+void bn_grad_sums(const float* grad, const float* out, const float* z, Index n, float mean, float* dy,
+                  double* sums) {
   Vec plain = {};
   sums[1] = reduce(n, [&](Index i, auto lanes) LIT_SHIFT_LAMBDA {
-    const Vec v = gated(lanes.load(grad + i), lanes.load(out + i));
+    const Vec v = relu_backward(lanes.load(grad + i), lanes.load(out + i));
     const Vec centred = lanes.load(z + i) - mean;
     lanes.store(dy + i, v);
     plain += v;
@@ -79,9 +82,9 @@ void norm_sums(const float* grad, const float* out, const float* z, Index n, flo
   sums[0] = sum_lanes(plain);
 }
 
-void norm_grad(const float* dy, const float* z, Index n, NormGrad g, float* dz) {
+void bn_grad(const float* dy, const float* z, Index n, BnGradCoefficients g, float* dz) {
   for_vectors(0, n, [&](Index i, auto lanes) LIT_SHIFT_LAMBDA {
     const Vec centred = lanes.load(z + i) - g.mean;
-    lanes.store(dz + i, g.slope * lanes.load(dy + i) + (g.bend * centred + g.offset));
+    lanes.store(dz + i, g.dy_scale * lanes.load(dy + i) + (g.z_scale * centred + g.offset));
   });
 }

@@ -1,14 +1,18 @@
-// Arithmetic between one weight row and the few samples that chose it; `WtaMicro` has the formulas.
+// Arithmetic between one row of the head's weight and the few samples that selected it: dot products,
+// weighted sums of rows, and the optimizers' steps on such a sum. `WtaKernels` has each one's formula.
 //
-// These are bound by reading the weights from memory. Chosen rows are not adjacent, so the hardware
-// cannot see the next one coming, and each loop fetches it while it works on this one.
+// Layout. Every row is `width` consecutive values, and is reached through its own pointer.
+//
+// Tiling. These are bound by reading the weights from memory, so each goes along its row once, four vectors
+// at a time. Selected rows are not adjacent, so the hardware cannot see the next one coming, and each loop
+// prefetches it while it works on this one.
 
 // Calls body(i, lanes, Int<vectors>) over a row: four vectors at a time, then single ones.
 template <class Body>
-LIT_SHIFT_INLINE void for_stretches(Index width, Body body) {
+LIT_SHIFT_INLINE void for_row_vectors(Index width, Body body) {
   Index i = 0;
-  for (; i + 4 * kLanes <= width; i += 4 * kLanes) body(i, Whole(), Int<4>());
-  for (; i < width; i += kLanes) body(i, Partial(width - i), Int<1>());
+  for (; i + 4 * kLanes <= width; i += 4 * kLanes) body(i, Unmasked(), Int<4>());
+  for (; i < width; i += kLanes) body(i, Masked(width - i), Int<1>());
 }
 
 template <int kVectors>
@@ -21,7 +25,7 @@ void dots(const float* w, const float* next, const float* const* rows, Index cou
   for_row_tiles<4>(count, [&](Index first, auto height) {
     constexpr int kRows = decltype(height)::value;
     Vec acc[kRows][2] = {};
-    for_stretches(width, [&](Index i, auto lanes, auto vectors) LIT_SHIFT_LAMBDA {
+    for_row_vectors(width, [&](Index i, auto lanes, auto vectors) LIT_SHIFT_LAMBDA {
       constexpr int kVectors = decltype(vectors)::value;
       fetch<kVectors>(next + i);
       LIT_SHIFT_UNROLL for (int v = 0; v < kVectors; ++v) {
@@ -38,70 +42,70 @@ void dots(const float* w, const float* next, const float* const* rows, Index cou
 }
 
 template <int kVectors, class Lanes>
-LIT_SHIFT_INLINE void add_rows(const Blend& job, Index first, Index last, Index i, Lanes lanes,
+LIT_SHIFT_INLINE void add_rows(const WeightedSum& args, Index first, Index last, Index i, Lanes lanes,
                                Vec (&acc)[kVectors]) {
   for (Index r = first; r < last; ++r) {
-    const Vec factor = splat(job.factors[r]);
+    const Vec factor = splat(args.factors[r]);
     LIT_SHIFT_UNROLL for (int v = 0; v < kVectors; ++v) {
-      acc[v] += factor * lanes.load(job.rows[r] + i + v * kLanes);
+      acc[v] += factor * lanes.load(args.rows[r] + i + v * kLanes);
     }
   }
 }
 
 // Adds the rows [first, last) to kVectors of `out`, while later rows are fetched.
 template <int kVectors, class Lanes>
-LIT_SHIFT_INLINE void blend_part(const Blend& job, Index first, Index last, Index i, Lanes lanes,
-                                 Index ahead, float* out) {
+LIT_SHIFT_INLINE void weighted_sum_tile(const WeightedSum& args, Index first, Index last, Index i, Lanes lanes,
+                                        Index ahead, float* out) {
   Vec acc[kVectors];
   LIT_SHIFT_UNROLL for (int v = 0; v < kVectors; ++v) acc[v] =
       first ? lanes.load(out + i + v * kLanes) : Vec{};
   for (Index r = first; r < last; ++r) {
-    if (r + ahead < job.count) fetch<kVectors>(job.rows[r + ahead] + i);
-    add_rows(job, r, r + 1, i, lanes, acc);
+    if (r + ahead < args.count) fetch<kVectors>(args.rows[r + ahead] + i);
+    add_rows(args, r, r + 1, i, lanes, acc);
   }
   LIT_SHIFT_UNROLL for (int v = 0; v < kVectors; ++v) lanes.store(out + i + v * kLanes, acc[v]);
 }
 
 // A pass takes at least four rows and about 12 kB, and fetches those of the next. A short row's sums
 // all stay in registers.
-void gather_blend(const Blend& job, float* out) {
+void gather_weighted_sum(const WeightedSum& args, float* out) {
   constexpr int kWide = kRegisters / 2;
-  const Index rows = std::clamp<Index>(3072 / job.width, 4, 32), wide = job.width <= 768 ? job.width : 0;
-  for (Index first = 0; first < job.count; first += rows) {
-    const Index last = std::min(first + rows, job.count);
+  const Index rows = std::clamp<Index>(3072 / args.width, 4, 32), wide = args.width <= 768 ? args.width : 0;
+  for (Index first = 0; first < args.count; first += rows) {
+    const Index last = std::min(first + rows, args.count);
     Index i = 0;
     for (; i + kWide * kLanes <= wide; i += kWide * kLanes)
-      blend_part<kWide>(job, first, last, i, Whole(), rows, out);
-    for (; i + 4 * kLanes <= job.width; i += 4 * kLanes)
-      blend_part<4>(job, first, last, i, Whole(), rows, out);
-    for (; i < job.width; i += kLanes)
-      blend_part<1>(job, first, last, i, Partial(job.width - i), rows, out);
+      weighted_sum_tile<kWide>(args, first, last, i, Unmasked(), rows, out);
+    for (; i + 4 * kLanes <= args.width; i += 4 * kLanes)
+      weighted_sum_tile<4>(args, first, last, i, Unmasked(), rows, out);
+    for (; i < args.width; i += kLanes)
+      weighted_sum_tile<1>(args, first, last, i, Masked(args.width - i), rows, out);
   }
 }
 
-void blend(const Blend& job, float* out) {
-  for_stretches(job.width, [&](Index i, auto lanes, auto vectors) LIT_SHIFT_LAMBDA {
-    blend_part<decltype(vectors)::value>(job, 0, job.count, i, lanes, job.count, out);
+void weighted_sum(const WeightedSum& args, float* out) {
+  for_row_vectors(args.width, [&](Index i, auto lanes, auto vectors) LIT_SHIFT_LAMBDA {
+    weighted_sum_tile<decltype(vectors)::value>(args, 0, args.count, i, lanes, args.count, out);
   });
 }
 
-void descend(const Blend& job, Descent rule, float* w, float* m, Index next) {
-  for_stretches(job.width, [&](Index i, auto lanes, auto vectors) LIT_SHIFT_LAMBDA {
+void sgd_step(const WeightedSum& args, SgdOptions options, float* w, float* m, Index next) {
+  for_row_vectors(args.width, [&](Index i, auto lanes, auto vectors) LIT_SHIFT_LAMBDA {
     constexpr int kVectors = decltype(vectors)::value;
     fetch<kVectors>(w + next + i);
     if (m) fetch<kVectors>(m + next + i);
     Vec gradient[kVectors] = {};
-    add_rows(job, 0, job.count, i, lanes, gradient);
+    add_rows(args, 0, args.count, i, lanes, gradient);
     LIT_SHIFT_UNROLL for (int v = 0; v < kVectors; ++v) {
       const Index at = i + v * kLanes;
       const Vec weight = lanes.load(w + at);
-      Vec step = gradient[v] + rule.decay * weight;
+      Vec step = gradient[v] + options.weight_decay * weight;
       if (m) {
-        const Vec velocity = rule.momentum * lanes.load(m + at) + step;
+        const Vec velocity = options.momentum * lanes.load(m + at) + step;
         lanes.store(m + at, velocity);
-        step = rule.nesterov ? step + rule.momentum * velocity : velocity;
+        step = options.nesterov ? step + options.momentum * velocity : velocity;
       }
-      lanes.store(w + at, weight - rule.rate * step);
+      lanes.store(w + at, weight - options.lr * step);
     }
   });
 }
@@ -116,27 +120,27 @@ LIT_SHIFT_INLINE Vec square_root(Vec v) {
 #endif
 }
 
-void adamw(const Blend& job, const AdamRow& rule, float* w, float* m, float* v, Index next) {
-  const AdamRow r = rule;
-  for_stretches(job.width, [&](Index i, auto lanes, auto vectors) LIT_SHIFT_LAMBDA {
+void adamw_step(const WeightedSum& args, const AdamWRow& options, float* w, float* m, float* v, Index next) {
+  const AdamWRow r = options;
+  for_row_vectors(args.width, [&](Index i, auto lanes, auto vectors) LIT_SHIFT_LAMBDA {
     constexpr int kVectors = decltype(vectors)::value;
     fetch<kVectors>(w + next + i), fetch<kVectors>(m + next + i), fetch<kVectors>(v + next + i);
     Vec gradient[kVectors] = {};
-    add_rows(job, 0, job.count, i, lanes, gradient);
+    add_rows(args, 0, args.count, i, lanes, gradient);
     LIT_SHIFT_UNROLL for (int k = 0; k < kVectors; ++k) {
       const Index at = i + k * kLanes;
-      Vec weight = r.keep * lanes.load(w + at), mean = lanes.load(m + at), square = lanes.load(v + at);
-      if (r.coast)
-        weight -= square != 0 ? r.coast * mean / (square_root(square) * r.old_correction + r.eps) : Vec{};
-      mean = r.fade1 * mean + r.share1 * gradient[k];
-      square = r.fade2 * square + r.share2 * gradient[k] * gradient[k];
+      Vec weight = r.decay_factor * lanes.load(w + at), mean = lanes.load(m + at), square = lanes.load(v + at);
+      if (r.skipped_lr)
+        weight -= square != 0 ? r.skipped_lr * mean / (square_root(square) * r.skipped_correction2 + r.eps) : Vec{};
+      mean = r.beta1_power * mean + r.one_minus_beta1 * gradient[k];
+      square = r.beta2_power * square + r.one_minus_beta2 * gradient[k] * gradient[k];
       lanes.store(m + at, mean), lanes.store(v + at, square);
-      lanes.store(w + at, weight - r.rate * mean / (square_root(square) * r.correction + r.eps));
+      lanes.store(w + at, weight - r.step_size * mean / (square_root(square) * r.correction2 + r.eps));
     }
   });
 }
 
-LIT_SHIFT_INLINE Vec load_bytes(const std::int8_t* p) {
+LIT_SHIFT_INLINE Vec load_int8(const std::int8_t* p) {
 #if LIT_SHIFT_LANES == 16
   return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128((const __m128i*)p)));
 #elif LIT_SHIFT_LANES == 8
@@ -147,7 +151,7 @@ LIT_SHIFT_INLINE Vec load_bytes(const std::int8_t* p) {
 }
 
 // Four rows at a time, while those three turns ahead are fetched.
-void byte_dots(const float* x, const std::int8_t* rows, const Index* classes, Index count,
+void int8_dots(const float* x, const std::int8_t* rows, const Index* classes, Index count,
                Index width, float* out) {
   const Index whole = width / kLanes * kLanes;
   const auto row = [&](Index i)
@@ -159,10 +163,10 @@ void byte_dots(const float* x, const std::int8_t* rows, const Index* classes, In
     for (Index i = 0; i < whole; i += kLanes) {
       LIT_SHIFT_UNROLL for (int r = 0; r < 4; ++r) {
         if (i % 64 == 0) __builtin_prefetch(ahead[r] + i, 0, 2);
-        acc[r] += Whole().load(x + i) * load_bytes(own[r] + i);
+        acc[r] += Unmasked().load(x + i) * load_int8(own[r] + i);
       }
     }
-    const Quad sums = sum_four(acc[0], acc[1], acc[2], acc[3]);
+    const Vec4 sums = sum_four(acc[0], acc[1], acc[2], acc[3]);
     for (Index r = 0; r < std::min<Index>(4, count - first); ++r) {
       out[first + r] = sums[r];
       for (Index i = whole; i < width; ++i) out[first + r] += x[i] * own[r][i];

@@ -1,13 +1,14 @@
-// Winner-take-all hashing; `Contest` has the formula.
+// Winner-take-all hashing of 16 rows:
+//   out[s][r] = argmax over e of (rows[r] - centre)[coordinates[s][e]]
 //
-// A window's coordinates are scattered, and gathers are slow. So the rows are transposed first:
-// each lane is a row, and a coordinate is one plain load for all of them.
+// Layout and tiling. A window's coordinates are scattered, and gathers are slow. So the rows are first
+// transposed into [width, lanes]: each lane is a row, and a coordinate is one plain load for all of them.
 
 // The lanes of the low or high halves of a and b, in turn.
 template <bool kHigh>
 LIT_SHIFT_INLINE Vec zip(Vec a, Vec b) {
 #if LIT_SHIFT_LANES == 16
-  const Mask order = Mask{0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23} + 8 * kHigh;
+  const IntVec order = IntVec{0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23} + 8 * kHigh;
   return _mm512_permutex2var_ps(a, __m512i(order), b);
 #elif LIT_SHIFT_LANES == 8
   constexpr int kHalves = kHigh ? 0x31 : 0x20;
@@ -32,43 +33,43 @@ LIT_SHIFT_INLINE void transpose(const Vec* in, Vec* out) {
 }
 
 template <bool kAbstain>
-void compare_windows(const Windows& windows, const Vec* columns, std::uint8_t* out) {
-  typedef std::uint8_t Narrow __attribute__((vector_size(kLanes)));
+void compare_windows(const HashWindows& windows, const Vec* columns, std::uint8_t* out) {
+  typedef std::uint8_t ByteLanes __attribute__((vector_size(kLanes)));
   const std::int32_t* coordinate = windows.coordinates;
   for (Index s = 0; s < windows.sections; ++s) {
     Vec best = splat(-__builtin_inff()), worst = -best;
-    Mask winner{}, place{};
+    IntVec winner{}, place{};
     for (Index e = 0; e < windows.window; ++e, place += 1) {
       const Vec v = columns[*coordinate++];
       winner = v > best ? place : winner;
       best = v > best ? v : best;
       if constexpr (kAbstain) worst = v < worst ? v : worst;
     }
-    if constexpr (kAbstain) winner = worst < best ? winner : Mask{} + int(kNoWinner);
-    const Narrow bytes = __builtin_convertvector(winner, Narrow);
+    if constexpr (kAbstain) winner = worst < best ? winner : IntVec{} + int(kNoWinner);
+    const ByteLanes bytes = __builtin_convertvector(winner, ByteLanes);
     std::memcpy(out + s * kHashRows, &bytes, kLanes);
   }
 }
 
-void winners(const Contest& job) {
-  Vec* columns = reinterpret_cast<Vec*>(job.scratch);
+void window_argmax(const ArgmaxArgs& args) {
+  Vec* columns = reinterpret_cast<Vec*>(args.scratch);
   for (Index first = 0; first < kHashRows; first += kLanes) {
-    Wide squares[2] = {};
-    for_vectors(0, job.windows.width, [&](Index i, auto lanes) LIT_SHIFT_LAMBDA {
-      const Vec centre = job.centre ? lanes.load(job.centre + i) : Vec{};
+    DoubleVec squares[2] = {};
+    for_vectors(0, args.windows.width, [&](Index i, auto lanes) LIT_SHIFT_LAMBDA {
+      const Vec centre = args.centre ? lanes.load(args.centre + i) : Vec{};
       Vec tile[kLanes];
       LIT_SHIFT_UNROLL for (int r = 0; r < kLanes; ++r) {
-        __builtin_prefetch(job.rows[first + r] + i + 64);
-        tile[r] = lanes.load(job.rows[first + r] + i) - centre;
+        __builtin_prefetch(args.rows[first + r] + i + 64);
+        tile[r] = lanes.load(args.rows[first + r] + i) - centre;
       }
       transpose(tile, columns + i);
-      if (!job.squares) return;
+      if (!args.squares) return;
       LIT_SHIFT_UNROLL for (int c = 0; c < kLanes; ++c) {
-        squares[c % 2] += __builtin_convertvector(columns[i + c] * columns[i + c], Wide);
+        squares[c % 2] += __builtin_convertvector(columns[i + c] * columns[i + c], DoubleVec);
       }
     });
-    for (int r = 0; job.squares && r < kLanes; ++r) job.squares[first + r] = squares[0][r] + squares[1][r];
-    if (job.abstain) compare_windows<true>(job.windows, columns, job.out + first);
-    else compare_windows<false>(job.windows, columns, job.out + first);
+    for (int r = 0; args.squares && r < kLanes; ++r) args.squares[first + r] = squares[0][r] + squares[1][r];
+    if (args.abstain) compare_windows<true>(args.windows, columns, args.out + first);
+    else compare_windows<false>(args.windows, columns, args.out + first);
   }
 }

@@ -1,19 +1,21 @@
-// What inference does to rows of words besides multiplying; `NetworkMicro` has the formulas.
+// Inference's passes besides the GEMM: gathering pixels, moving address shift's spills, pooling, and
+// converting the last map. `NetworkKernels` has each one's formula, and network.h the layout. Each works
+// a cache line at a time, without masks on its stores, since rows are padded to whole lines.
 
-void gather(Rows rows, const Piece* pieces, Index count, Index stride, float* dst, Index pitch) {
-  for (const Piece* piece = pieces; piece != pieces + count; ++piece) {
+void gather(Rows rows, const GatherSegment* segments, Index count, Index stride, float* dst, Index pitch) {
+  for (const GatherSegment* segment = segments; segment != segments + count; ++segment) {
     for (Index i = 0; i < kLineWords; i += kLanes) {
       const auto each_row = [&](auto load) LIT_SHIFT_LAMBDA {
-        const float* from = rows.first + piece->from + i * stride;
-        float* to = dst + piece->to + i;
+        const float* from = rows.first + segment->from + i * stride;
+        float* to = dst + segment->to + i;
         for (Index r = 0; r < rows.count; ++r, from += rows.pitch, to += pitch)
-          Whole().store(to, load(from));
+          Unmasked().store(to, load(from));
       };
-      const Index left = piece->count - i;
+      const Index left = segment->count - i;
       if (stride == 1) {
-        each_row([lanes = Partial(left)](const float* p) LIT_SHIFT_LAMBDA { return lanes.load(p); });
+        each_row([lanes = Masked(left)](const float* p) LIT_SHIFT_LAMBDA { return lanes.load(p); });
       } else {
-        const Pair<Partial> pair(2 * left - 1);
+        const VectorPair<Masked> pair(2 * left - 1);
         each_row([pair](const float* p) LIT_SHIFT_LAMBDA { return pair.load_evens(p); });
       }
     }
@@ -21,24 +23,24 @@ void gather(Rows rows, const Piece* pieces, Index count, Index stride, float* ds
 }
 
 template <class Word>
-void carry(const Carry& job) {
-  Mask lanes;
+void move_spill(const SpillArgs& args) {
+  IntVec lanes;
   for (int i = 0; i < kLanes; ++i) lanes[i] = i;
-  const Index count = job.count, pitch = job.pitch;
-  for (Index p = job.begin / kLanes * kLanes; p < job.end; p += kLanes) {
-    const Mask moves = (lanes >= int(job.begin - p)) & (lanes < int(job.end - p));
-    Vec beside = Whole().load(job.incoming + p - job.begin);
+  const Index count = args.count, pitch = args.pitch;
+  for (Index p = args.begin / kLanes * kLanes; p < args.end; p += kLanes) {
+    const IntVec moves = (lanes >= int(args.begin - p)) & (lanes < int(args.end - p));
+    Vec beside = Unmasked().load(args.incoming + p - args.begin);
     const auto move = [&](Index r, auto step) LIT_SHIFT_LAMBDA {
-      float* row = job.rows + r * pitch + p;
-      const Vec words = Whole().load(row);
-      Whole().store(row, moves ? step(words) : words);
+      float* row = args.rows + r * pitch + p;
+      const Vec words = Unmasked().load(row);
+      Unmasked().store(row, moves ? step(words) : words);
       beside = words;
     };
-    if (job.forward) {
-      for (Index r = count; r--;) move(r, [&](Vec own) LIT_SHIFT_LAMBDA { return Word::onward(own, beside); });
+    if (args.forward) {
+      for (Index r = count; r--;) move(r, [&](Vec own) LIT_SHIFT_LAMBDA { return Word::next_channels(own, beside); });
     } else {
       for (Index r = 0; r < count; ++r)
-        move(r, [&](Vec own) LIT_SHIFT_LAMBDA { return Word::backward(beside, own); });
+        move(r, [&](Vec own) LIT_SHIFT_LAMBDA { return Word::previous_channels(beside, own); });
     }
   }
 }
@@ -54,9 +56,9 @@ void mean(Rows rows, Index pixels, float* out) {
   for (Index c = 0; c < rows.count * Word::kChannels; ++c) {
     const float* row = rows.first + c / Word::kChannels * rows.pitch;
     double total = 0;
-    for (Index begin = 0; begin < pixels; begin += kSpan) {
+    for (Index begin = 0; begin < pixels; begin += kFloat32Span) {
       Vec sum = {};
-      for_vectors(begin, std::min(begin + kSpan, pixels), [&](Index i, auto lanes) LIT_SHIFT_LAMBDA {
+      for_vectors(begin, std::min(begin + kFloat32Span, pixels), [&](Index i, auto lanes) LIT_SHIFT_LAMBDA {
         sum += Word::channel(lanes.load(row + i), c % Word::kChannels);
       });
       total += sum_lanes(sum);
@@ -66,7 +68,7 @@ void mean(Rows rows, Index pixels, float* out) {
 }
 
 template <class Word>
-void planes(Rows rows, Index pixels, float* out) {
+void to_nchw(Rows rows, Index pixels, float* out) {
   for (Index c = 0; c < rows.count * Word::kChannels; ++c, out += pixels) {
     const float* row = rows.first + c / Word::kChannels * rows.pitch;
     for_vectors(0, pixels, [&](Index i, auto lanes) LIT_SHIFT_LAMBDA {
@@ -76,6 +78,12 @@ void planes(Rows rows, Index pixels, float* out) {
 }
 
 template <class Word>
-constexpr NetworkMicro kNetworkOf = {
-    Word::kChannels, multiply_packed<Word, Word>, multiply_packed<Floats, Word>, gather,
-    carry<Word>,     pool_planes<Word>,           mean<Word>,                    planes<Word>};
+constexpr NetworkKernels kNetworkOf = {
+    .channels_per_word = Word::kChannels,
+    .gemm = packed_gemm<Word, Word>,
+    .float32_gemm = packed_gemm<Float32Words, Word>,
+    .gather = gather,
+    .move_spill = move_spill<Word>,
+    .pool = pool_planes<Word>,
+    .mean = mean<Word>,
+    .to_nchw = to_nchw<Word>};

@@ -1,18 +1,19 @@
-// The two things that a word can hold; network.h has the layout.
+// The two things that a map's 32-bit word can hold: one float32 channel, or two bfloat16 ones.
+// network.h has the layout.
 
-struct Floats {
+struct Float32Words {
   static constexpr int kChannels = 1;
 
   static LIT_SHIFT_INLINE Vec add_product(Vec sum, Vec w, Vec x) { return sum + w * x; }
   static LIT_SHIFT_INLINE Vec channel(Vec words, int) { return words; }
   static LIT_SHIFT_INLINE Vec join(Vec first, Vec) { return first; }
   // The words that start one channel after `words`, or one before.
-  static LIT_SHIFT_INLINE Vec onward(Vec, Vec next) { return next; }
-  static LIT_SHIFT_INLINE Vec backward(Vec previous, Vec) { return previous; }
+  static LIT_SHIFT_INLINE Vec next_channels(Vec, Vec next) { return next; }
+  static LIT_SHIFT_INLINE Vec previous_channels(Vec previous, Vec) { return previous; }
 };
 
-#if defined(LIT_SHIFT_PAIRS)
-struct Pairs {
+#if defined(LIT_SHIFT_BFLOAT16)
+struct Bfloat16Words {
   static constexpr int kChannels = 2;
   typedef unsigned Bits __attribute__((vector_size(64)));
   typedef short Halves __attribute__((vector_size(64)));
@@ -28,9 +29,9 @@ struct Pairs {
                         8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30, 15, 31};
     return Vec(_mm512_permutexvar_epi16(__m512i(zip), __m512i(_mm512_cvtne2ps_pbh(second, first))));
   }
-  static LIT_SHIFT_INLINE Vec onward(Vec words, Vec next) {
+  static LIT_SHIFT_INLINE Vec next_channels(Vec words, Vec next) {
     return Vec(Bits(words) >> 16 | Bits(next) << 16);
   }
-  static LIT_SHIFT_INLINE Vec backward(Vec previous, Vec words) { return onward(previous, words); }
+  static LIT_SHIFT_INLINE Vec previous_channels(Vec previous, Vec words) { return next_channels(previous, words); }
 };
 #endif

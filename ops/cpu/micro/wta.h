@@ -1,4 +1,4 @@
-// The hashed head's micro-kernels, a part of the `Micro` table.
+// The hashed head's micro-kernels, a part of the `MicroKernels` table.
 #pragma once
 
 #include "../../wta_shapes.h"
@@ -12,8 +12,8 @@ constexpr std::int32_t kNoScore = INT32_MIN;
 
 // out[s][r] = the first largest place of rows[r] - centre in window s. NaN never wins. With
 // `abstain`, a window of equal values gives kNoWinner.
-struct Contest {
-  Windows windows;
+struct ArgmaxArgs {
+  HashWindows windows;
   const float* const* rows;  // [kHashRows]
   const float* centre;       // may be null
   bool abstain;
@@ -22,68 +22,68 @@ struct Contest {
   double* squares;  // if not null: [kHashRows], the sum of each row's squared values
 };
 
-// The classes offered so far whose score reaches `least_score` or, under sampling, whose key reaches
-// `least_key`; in rising order.
+// The classes seen so far whose score reaches `min_score` or, under sampling, whose key reaches
+// `min_key`; in ascending order.
 struct Shortlist {
   std::int32_t *classes, *scores;  // each has room for all classes and 64 more
   Index size;
-  std::int32_t least_score, least_key;
+  std::int32_t min_score, min_key;
   std::uint32_t hash;  // Sampling::sample_hash
-  std::int32_t lucky;
+  std::int32_t noise_cap;
 };
 
-// Where a sample's 16 levels for a section lie. Those of four sections share a cache line.
-constexpr Index table_offset(Index sample, Index section) {
+// Where a sample's look-up table for a section lies: its 16 levels. Those of four sections share a cache line.
+constexpr Index lut_offset(Index sample, Index section) {
   return ((section >> 2) * kScanSamples + sample) * 64 + (section & 3) * 16;
 }
 
 using BlockSums = std::int32_t (*)[CodeLayout::kBlock];  // for each sample
 
-// Offers to lists[s] each class of the blocks [first, last). Its score is Quantiser::score of the sum
-// over the sections of the sample's level at the class's winner.
-struct Scan {
+// Scores the classes of the blocks [first, last), and appends to lists[s] those that reach its thresholds.
+// A score is Quantizer::score of the sum over the sections of the sample's level at the class's winner.
+struct ScanArgs {
   CodeLayout layout;
   const std::uint8_t* codes;
-  Terms terms;
+  ScoreTerms terms;
   bool sampling;
   Index samples, first, last;
-  const std::uint8_t* tables;  // on a cache line, and zero where there is no level
-  const Quantiser* quantisers;
+  const std::uint8_t* luts;  // on a cache line, and zero where there is no level
+  const Quantizer* quantizers;
   Shortlist* lists;
 };
 
 // sum_i factors[i] * rows[i], over `width` columns
-struct Blend {
+struct WeightedSum {
   const float* const* rows;
   const float* factors;
   Index count, width;
 };
 
-struct WtaMicro {
-  void (*winners)(const Contest&);
+struct WtaKernels {
+  void (*window_argmax)(const ArgmaxArgs&);
   // `levels` has room for 16 more.
-  Quantiser (*quantise)(const float* x, Index n, bool absolute, std::uint8_t* levels);
-  void (*scan)(const Scan&);
-  // Offers the classes [first, last). Like the arrays below, `scores` has room for 64 more.
-  void (*offer)(const std::int32_t* scores, Index first, Index last, Shortlist&);
-  // Raises the bounds to about those of so many best scores and keys. `keys` is a workspace.
-  void (*narrow)(Shortlist&, Index best_scores, Index best_keys, std::int32_t* keys);
+  Quantizer (*quantize)(const float* x, Index n, bool absolute, std::uint8_t* levels);
+  void (*scan)(const ScanArgs&);
+  // The same for given scores of the classes [first, last). Like the arrays below, they have room for 64 more.
+  void (*add_candidates)(const std::int32_t* scores, Index first, Index last, Shortlist&);
+  // Raises the thresholds to about those of so many best scores and keys. `keys` is a workspace.
+  void (*prune)(Shortlist&, Index best_scores, Index best_keys, std::int32_t* keys);
   void (*sampling_keys)(const Shortlist&, std::int32_t* keys);
-  // A bound that from `wanted` to `wanted + slack` values reach, or else the wanted-th highest.
-  std::int32_t (*bound_of_best)(std::int32_t* values, Index size, Index wanted, Index slack);
+  // A threshold that from `wanted` to `wanted + slack` values reach, or else the wanted-th highest.
+  std::int32_t (*topk_threshold)(std::int32_t* values, Index size, Index wanted, Index slack);
 
   // out[i] = w . rows[i]. The row `next` is fetched meanwhile.
   void (*dots)(const float* w, const float* next, const float* const* rows, Index count,
                Index width, float* out);
-  void (*blend)(const Blend&, float* out);         // of rows that are in the cache
-  void (*gather_blend)(const Blend&, float* out);  // of rows that are scattered over memory
-  // A step of SGD on one row, whose gradient is the blend. `m` may be null. The rows that start
+  void (*weighted_sum)(const WeightedSum&, float* out);         // of rows that are in the cache
+  void (*gather_weighted_sum)(const WeightedSum&, float* out);  // of rows that are scattered over memory
+  // A step of SGD on one row, whose gradient is the weighted sum. `m` may be null. The rows that start
   // `next` floats further on are fetched meanwhile.
-  void (*descend)(const Blend&, Descent, float* w, float* m, Index next);
+  void (*sgd_step)(const WeightedSum&, SgdOptions, float* w, float* m, Index next);
   // Likewise of AdamW.
-  void (*adamw)(const Blend&, const AdamRow&, float* w, float* m, float* v, Index next);
-  // out[i] = x . rows[classes[i]], for rows of `width` bytes.
-  void (*byte_dots)(const float* x, const std::int8_t* rows, const Index* classes, Index count,
+  void (*adamw_step)(const WeightedSum&, const AdamWRow&, float* w, float* m, float* v, Index next);
+  // out[i] = x . rows[classes[i]], for rows of `width` int8 values.
+  void (*int8_dots)(const float* x, const std::int8_t* rows, const Index* classes, Index count,
                     Index width, float* out);
 };
 

@@ -1,58 +1,60 @@
-// The whole-network op of a CPU.
+// `cpu_network`, and the ops that encode the tables of its program.
 #pragma once
 
-#include "../../tensors.h"
+#include "../../network_bindings.h"
 #include "../runtime.h"
 #include "network.h"
 
 namespace lit_shift::cpu {
 
-template <class Row>
-std::span<const Row> table(const Tensor& tensor, const char* name) {
-  check_rank(tensor, name, 2);
-  const Index* data = checked<Index>(tensor, name, {tensor.size(0), sizeof(Row) / sizeof(Index)});
-  return {reinterpret_cast<const Row*>(data), std::size_t(tensor.size(0))};
+inline Encoded encode_cpu_conv(Index row, Index depth, Index channels, Index offset) {
+  return encode(PackedConv{.row = row, .depth = depth, .channels = channels, .offset = offset});
 }
 
-// The tables are the steps, the parts, the runs, the result's place and the weights.
-inline Program program_of(const std::vector<Tensor>& tables, bool bfloat16, const Tensor& x) {
-  STD_TORCH_CHECK(tables.size() == 5, "a program has 5 tables, got ", tables.size());
-  const NetworkMicro* words = network_micro(bfloat16);
-  STD_TORCH_CHECK(words, "the instruction set in use has no bfloat16 dot products");
+inline Encoded encode_cpu_run(Encoded conv, Index dy, Index dx, Encoded incoming1, Encoded incoming2) {
+  return encode(ChannelRun{
+      .conv = decode<PackedConv>(conv, "conv"),
+      .dy = dy,
+      .dx = dx,
+      .incoming = {decode<PackedConv>(incoming1, "incoming1"), decode<PackedConv>(incoming2, "incoming2")}});
+}
+
+inline Encoded encode_cpu_group(Encoded conv, Index first_run, Index runs) {
+  return encode(ConvGroup{.conv = decode<PackedConv>(conv, "conv"), .first_run = first_run, .runs = runs});
+}
+
+inline Encoded encode_cpu_step(Index kind, Index source, Index target, Index stride, Index first_group,
+                               Index groups, Index shortcut, Index shortcut_row, Index pooled_rows) {
+  return encode(Step{.kind = kind, .source = source, .target = target, .stride = stride,
+                     .first_group = first_group, .groups = groups, .shortcut = shortcut,
+                     .shortcut_row = shortcut_row, .pooled_rows = pooled_rows});
+}
+
+// Returns 0; or, having done nothing, the size of workspace that it needs.
+inline Index cpu_network(Tensor x, Tensor steps, Tensor groups, Tensor runs, Tensor packed_weights,
+                         Index result_region, Index result_row, Index result_rows, bool bfloat16,
+                         OptionalTensor weight, OptionalTensor bias, Tensor workspace, Tensor out) {
+  const NetworkKernels* kernels = network_kernels(bfloat16);
+  STD_TORCH_CHECK(kernels, "the instruction set in use has no bfloat16 dot products");
   check_rank(x, "x", 4);
-  const auto result = table<Place>(tables[3], "result");
-  STD_TORCH_CHECK(result.size() == 1, "a program has one result, got ", result.size());
-  const Index size = tables[4].numel();
-  return {table<Step>(tables[0], "steps"),
-          table<Part>(tables[1], "parts"),
-          table<Run>(tables[2], "runs"),
-          {checked<float>(tables[4], "weights", {size}), std::size_t(size)},
-          result[0],
-          x.size(1),
-          *words};
-}
-
-// Returns 0; or, having done nothing, the size of buffer that it needs.
-inline Index network(Tensor x, std::vector<Tensor> tables, bool bfloat16, OptionalTensor weight,
-                     OptionalTensor bias, Tensor buffer, Tensor out) {
-  const Program program = program_of(tables, bfloat16, x);
+  const Index packed_size = packed_weights.numel(), batch = x.size(0), workers = thread_count();
+  const Program program{
+      .steps = decode_table<Step>(steps, "steps"),
+      .groups = decode_table<ConvGroup>(groups, "groups"),
+      .runs = decode_table<ChannelRun>(runs, "runs"),
+      .packed_weights = {checked<float>(packed_weights, "packed_weights", {packed_size}), std::size_t(packed_size)},
+      .result = {result_region, result_row, result_rows},
+      .image_channels = x.size(1),
+      .micro = *kernels};
   const Layout layout(program, x.size(2), x.size(3));
-  const Index batch = x.size(0), workers = thread_count();
-  const Index channels = program.result.rows * program.micro.channels_per_word;
-  const bool averages = weight || out.dim() == 2;
-  const Index width = weight && weight->dim() ? weight->size(0) : channels;
-  const Ending ending{averages, width, checked<float>(weight, "weight", {width, channels}),
-                      checked<float>(bias, "bias", {width})};
-  const Grid last = layout.result;
-  float* result = averages ? checked<float>(out, "out", {batch, width})
-                           : checked<float>(out, "out", {batch, width, last.height, last.width});
-  float* words = checked<float>(buffer, "buffer", {buffer.numel()});
-  if (const Index room = network_room(program, layout, batch, workers); room > buffer.numel())
-    return room;
-  STD_TORCH_CHECK(reinterpret_cast<std::uintptr_t>(words) % 64 == 0,
-                  "the buffer must start on a cache line");
+  const HeadArgs head = head_of(weight, bias, out, result_rows * kernels->channels_per_word);
+  float* result = head_output(head, out, batch, layout.result.height, layout.result.width);
+  float* memory = checked<float>(workspace, "workspace", {workspace.numel()});
+  if (const Index needed = network_workspace_size(program, layout, batch, workers); needed > workspace.numel())
+    return needed;
+  STD_TORCH_CHECK(reinterpret_cast<std::uintptr_t>(memory) % 64 == 0, "the workspace must start on a cache line");
   const float* images = checked<float>(x, "x", {batch, x.size(1), x.size(2), x.size(3)});
-  run_network(program, layout, ending, images, batch, workers, words, result);
+  run_network(program, layout, head, images, batch, workers, memory, result);
   return 0;
 }
 

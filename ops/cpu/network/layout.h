@@ -1,4 +1,4 @@
-// Where everything lies in the buffer, for one size of image.
+// Where everything lies in the workspace, for one size of image.
 #pragma once
 
 #include <algorithm>
@@ -7,10 +7,10 @@
 
 namespace lit_shift::cpu {
 
-constexpr Index kWidestTile = 16;  // lines
+constexpr Index kMaxTileLines = 16;  // lines
 
 // The most lines of pixels in a step's tile: what its second convolution reads should fit in L1.
-constexpr Index tile_lines(Index depth) { return std::clamp<Index>(96 / depth * 4, 4, kWidestTile); }
+constexpr Index tile_lines(Index depth) { return std::clamp<Index>(96 / depth * 4, 4, kMaxTileLines); }
 
 // In words. A sample has the regions and then its features; a worker has `mid`, `gathered` and
 // `incoming`. Every size comes from the rows that the steps touch, so none can reach outside.

@@ -1,65 +1,59 @@
-// A network as a list of steps. lit_shift/inference/program.py writes these tables, for any size of
-// image. Maps live in a few regions of one buffer, as the rows of words of micro/network.h.
+// A network as a list of steps. lit_shift/inference/cpu_program.py plans them, for any size of
+// image. Maps live in a few regions of one workspace, as the rows of words of micro/network.h.
 #pragma once
 
 #include <span>
 
+#include "../../network_shapes.h"
 #include "../micro/network.h"
 
 namespace lit_shift::cpu {
 
-constexpr Index kRegions = 4;
-
-// A packed 1x1 convolution of `depth` rows.
-struct Layer {
-  Index row, depth, channels, weights;
+// A 1x1 convolution from `depth` rows to `channels`. Its weights start at `offset` in the packed ones.
+// `row` is its first input row in a run, and its first output row in a group.
+struct PackedConv {
+  Index row, depth, channels, offset;
 };
 
-// Channels that move alike. They are `layer` of the source's rows from `layer.row` on, or those rows
-// themselves if it has no channels. `incoming` gives the first and second channel beyond them, in
-// the direction of the move: a plane that runs out goes on in those.
-struct Run {
-  Layer layer;
+// Consecutive input channels of a group that have one move. They are the block's first convolution,
+// `conv`, of the source's rows from `conv.row` on; or those rows themselves if it has no channels.
+// `incoming` gives the first and second channel beyond them, in the direction of the move: a plane
+// that runs out goes on in those.
+struct ChannelRun {
+  PackedConv conv;
   Index dy, dx;
-  Layer incoming[2];
+  PackedConv incoming[2];
 
-  Index rows(Index per_word) const { return layer.channels ? layer.channels / per_word : layer.depth; }
+  Index rows(Index per_word) const { return conv.channels ? conv.channels / per_word : conv.depth; }
 };
 
-// One group of a convolution. It reads its runs, and writes from the target's row `layer.row` on.
-struct Part {
-  Layer layer;
+// One group of a step's last convolution. It reads its runs, and writes from the target's row `conv.row` on.
+struct ConvGroup {
+  PackedConv conv;
   Index first_run, runs;
 };
 
-enum Kind : Index {
-  kStem,  // 3x3 taps of the image, in place of runs
-  kConv,
-  kCopy,  // writes its runs as they are, moved with zero padding
-};
-
-// The rows of `shortcut`, unless that is -1, are added to the output; or the first `pooled` of them
-// are pooled into the target's first rows.
+// `source`, `target` and `shortcut` number regions. Unless `shortcut` is -1, its rows from `shortcut_row`
+// on are added to the output; or `pooled_rows` of them are pooled into the target's first rows.
 struct Step {
-  Kind kind;
-  Index source, target, stride, first_part, parts, shortcut, shortcut_row, pooled;
+  Index kind, source, target, stride, first_group, groups, shortcut, shortcut_row, pooled_rows;
 };
 
-struct Place {
+struct RowRange {
   Index region, row, rows;
 };
 
 struct Program {
   std::span<const Step> steps;
-  std::span<const Part> parts;
-  std::span<const Run> runs;
-  std::span<const float> weights;
-  Place result;
+  std::span<const ConvGroup> groups;
+  std::span<const ChannelRun> runs;
+  std::span<const float> packed_weights;
+  RowRange result;
   Index image_channels;
-  const NetworkMicro& micro;
+  const NetworkKernels& micro;
 
-  std::span<const Part> parts_of(const Step& s) const { return parts.subspan(s.first_part, s.parts); }
-  std::span<const Run> runs_of(const Part& p) const { return runs.subspan(p.first_run, p.runs); }
+  std::span<const ConvGroup> groups_of(const Step& s) const { return groups.subspan(s.first_group, s.groups); }
+  std::span<const ChannelRun> runs_of(const ConvGroup& g) const { return runs.subspan(g.first_run, g.runs); }
 };
 
 }  // namespace lit_shift::cpu

@@ -22,9 +22,9 @@ class Team {
   // A team of one.
   Team() = default;
 
-  // `room` starts on a cache line. Each worker gets a copy from `member`.
-  Team(float* room, Index phases, Index workers) : workers_(workers) {
-    counters_ = new (room) Counter[phases * (workers + 1)];
+  // `memory` starts on a cache line. Each worker gets a copy from `member`.
+  Team(float* memory, Index phases, Index workers) : workers_(workers) {
+    counters_ = new (memory) Counter[phases * (workers + 1)];
   }
 
   Team member(Index number) const {

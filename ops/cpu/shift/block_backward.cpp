@@ -1,7 +1,14 @@
-// The backward pass of a chain of blocks, again in two sweeps over memory for each block:
-//   1. the next block's dx gains the part that flows through its batch statistics, and passes this
-//      block's last ReLU to become dy; the second batch-norm sums dy and dy*(z - mean)
-//   2. branch_grad
+// The backward pass of a chain of blocks; `BlockOf` has the forward formula. Maps are NCHW.
+//
+// From the last block to the first, with `grad` the gradient of the block's output:
+//   1. `output_grad`:  dy = grad where out > 0;  dbeta2 = sum dy;  dgamma2 = sum dy * (z - mean) / std.
+//   2. `branch_grad`:  dz from dy and z; then the gradients of w2, w1, gamma1 and beta1; and
+//      dx = the shortcut's gradient + w1' dmid, with the first batch-norm folded into w1.
+//   3. `BatchStatsInputGrad`:  dx += A x + b, the part that flows through the first batch-norm's batch
+//      statistics. A and b follow from dgamma1 and dbeta1. This dx is the previous block's `grad`.
+//
+// Step 2 needs step 1's sums over the whole batch, and step 3 needs step 2's. But step 3 runs inside the
+// previous block's step 1, one group of one sample at a time, so a block takes two passes over memory.
 #include <optional>
 
 #include "branch_grad.h"
@@ -9,16 +16,16 @@
 namespace lit_shift::cpu {
 namespace {
 
-// Completes a block's dx, one group of one sample at a time.
-class Completion {
+// Adds A x + b to a block's dx, one group of one sample at a time.
+class BatchStatsInputGrad {
  public:
-  Completion(const Block& block, const BlockGrads& grads)
+  BatchStatsInputGrad(const Block& block, const BlockGrads& grads)
       : block_(block), dx_(grads.dx),
-        extra_(block.first, grads.first, block.shape.batch * block.shape.grid.pixels()) {}
+        conv_(block.layer1, grads.layer1, block.shape.batch * block.shape.grid.pixels()) {}
 
-  void run(Index task, Sources& sources, Targets& targets, Prefetch& prefetch) const {
+  void run(Index task, InputRows& sources, OutputRows& targets, Prefetch& prefetch) const {
     const BlockShape& shape = block_.shape;
-    const Index rows = block_.first.depth, pixels = shape.grid.pixels(), size = rows * pixels;
+    const Index rows = block_.layer1.depth, pixels = shape.grid.pixels(), size = rows * pixels;
     const Index first = task % shape.groups * rows;
     sources.fill(1, rows, [&](Index, Index r) { return block_.x + task * size + r * pixels; });
     targets.fill(1, rows, [&](Index, Index r) { return dx_ + task * size + r * pixels; });
@@ -27,26 +34,26 @@ class Completion {
       prefetch.add(block_.x + (task - 1) * size, size);
       prefetch.add(dx_ + (task - 1) * size, size);
     }
-    Product job{extra_.weight.at(first * rows), rows, 1, rows, rows, pixels, sources[0], targets[0],
-                &prefetch};
-    job.bias = extra_.bias.at(first);
-    job.add = true;
-    micro().multiply(job);
+    GemmArgs args{conv_.weight.at(first * rows), rows, 1, rows, rows, pixels, sources[0], targets[0],
+                  &prefetch};
+    args.bias = conv_.bias.at(first);
+    args.accumulate = true;
+    micro().gemm(args);
   }
 
  private:
   const Block& block_;
   float* dx_;
-  StatisticsGrad extra_;
+  BatchStatsConv conv_;
 };
 
-// Calls body(worker, n, group) for each group of each sample, after `pending` has completed it.
-// It runs backwards, to meet in cache what the sweep before it touched last.
+// Calls body(worker, n, group) for each group of each sample, after `pending` has run on it.
+// It runs backwards, to meet in cache what the pass before it touched last.
 template <class Body>
-void sweep(const BlockShape& shape, const std::optional<Completion>& pending, Body body) {
+void for_each_group(const BlockShape& shape, const std::optional<BatchStatsInputGrad>& pending, Body body) {
   parallel(shape.batch * shape.groups, [&](Index worker, Index begin, Index end) {
-    Sources sources;
-    Targets targets;
+    InputRows sources;
+    OutputRows targets;
     Prefetch prefetch;
     for (Index task = end - 1; task >= begin; --task) {
       if (pending) pending->run(task, sources, targets, prefetch);
@@ -55,15 +62,15 @@ void sweep(const BlockShape& shape, const std::optional<Completion>& pending, Bo
   });
 }
 
-// Writes dy and the second batch-norm's gradients, and returns the maps from dy to dz.
-std::vector<NormGrad> output_grad(const Block& block, const float* grad, const BlockGrads& grads,
-                                  const std::optional<Completion>& pending) {
-  const Micro& kernels = micro();
+// Writes dy and the second batch-norm's gradients, and returns each channel's map from dy to dz.
+std::vector<BnGradCoefficients> output_grad(const Block& block, const float* grad, const BlockGrads& grads,
+                                            const std::optional<BatchStatsInputGrad>& pending) {
+  const MicroKernels& kernels = micro();
   const BlockShape& shape = block.shape;
-  const Norm& norm = block.second.norm;
+  const BatchNorm& norm = block.layer2.norm;
   const Index pixels = shape.grid.out_pixels(), rows = (shape.shortcut + shape.branch) / shape.groups;
-  Totals totals(shape.batch * shape.groups, shape.branch * 2);
-  sweep(shape, pending, [&](Index worker, Index n, Index group) {
+  ThreadSums totals(shape.batch * shape.groups, shape.branch * 2);
+  for_each_group(shape, pending, [&](Index worker, Index n, Index group) {
     double* sums = totals.of(worker);
     for (Index c = group * rows; c < (group + 1) * rows; ++c) {
       const Index at = shape.out_at(n, c), b = c - shape.shortcut;
@@ -72,40 +79,42 @@ std::vector<NormGrad> output_grad(const Block& block, const float* grad, const B
         continue;
       }
       double plane[2];
-      kernels.norm_sums(grad + at, block.out + at, block.z + shape.branch_at(n, b), pixels,
-                        norm.stats[b], grads.dy + at, plane);
-      for (int i = 0; i < 2; ++i) sums[2 * b + i] += plane[i] * (block.keep ? block.keep[n] : 1);
+      kernels.bn_grad_sums(grad + at, block.out + at, block.z + shape.branch_at(n, b), pixels,
+                           norm.stats[b], grads.dy + at, plane);
+      for (int i = 0; i < 2; ++i) sums[2 * b + i] += plane[i] * (block.branch_scale ? block.branch_scale[n] : 1);
     }
   });
   const std::vector<double> sums = totals.take();
-  std::vector<NormGrad> maps;
+  std::vector<BnGradCoefficients> coefficients;
   for (Index c = 0; c < shape.branch; ++c) {
-    const Scaling channel(norm, c);
+    const ChannelAffine channel(norm, c);
     const double dbeta = sums[2 * c], dgamma = sums[2 * c + 1] * channel.inverse_std;
-    const double pull = norm.measure ? -channel.scale / (shape.batch * pixels) : 0;
-    grads.second.gamma[c] = dgamma;
-    grads.second.beta[c] = dbeta;
-    maps.push_back({float(channel.scale), float(pull * dgamma * channel.inverse_std), norm.stats[c],
-                    float(pull * dbeta)});
+    const double stats_scale = norm.use_batch_stats ? -channel.scale / (shape.batch * pixels) : 0;
+    grads.layer2.gamma[c] = dgamma;
+    grads.layer2.beta[c] = dbeta;
+    coefficients.push_back({.dy_scale = float(channel.scale),
+                            .z_scale = float(stats_scale * dgamma * channel.inverse_std),
+                            .mean = norm.stats[c],
+                            .offset = float(stats_scale * dbeta)});
   }
-  return maps;
+  return coefficients;
 }
 
 }  // namespace
 
 void blocks_grad(const std::vector<Block>& chain, const float* grad,
                  const std::vector<BlockGrads>& all_grads) {
-  std::optional<Completion> pending;
+  std::optional<BatchStatsInputGrad> pending;
   for (std::size_t i = chain.size(); i-- > 0;) {
     const Block& block = chain[i];
     const BlockGrads& grads = all_grads[i];
     prefer_huge_pages(grads.dx, block.shape.in_at(block.shape.batch, 0));
     branch_grad(block, grads, output_grad(block, grad, grads, pending));
     pending.reset();
-    if (block.first.norm.measure) pending.emplace(block, grads);
+    if (block.layer1.norm.use_batch_stats) pending.emplace(block, grads);
     grad = grads.dx;
   }
-  if (pending) sweep(chain.front().shape, pending, [](Index, Index, Index) {});
+  if (pending) for_each_group(chain.front().shape, pending, [](Index, Index, Index) {});
 }
 
 }  // namespace lit_shift::cpu

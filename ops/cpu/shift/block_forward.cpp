@@ -1,9 +1,13 @@
-// The forward pass of a chain of blocks. Each batch-norm needs the whole batch, which makes two
-// sweeps over memory for each block:
-//   1. z = w2 shift(relu(w1 x + b1)), and the second batch-norm's statistics
-//   2. out = relu(norm(z) + x), or relu([pool(x), norm(z)]) with each part written in place; and,
-//      while that is in cache, its moments, which fold the next block's first batch-norm
-#include "middle.h"
+// The forward pass of a chain of blocks; `BlockOf` has the formula. Maps are NCHW.
+//
+// Each batch-norm needs the whole batch before it can be applied, which makes two passes over memory for
+// each block. A task in either is one group of one sample.
+//   1. `branch_forward`:  z = w2 shift(relu(w1 x + b1)), with the first batch-norm folded into w1 and b1
+//      (batch_norm.h) and the wide map between the convolutions kept in cache (mid_tile.h). It also sums
+//      the second batch-norm's statistics.
+//   2. `lazy_output`:  out = relu(norm(z) + x), or relu([pool(x), norm(z)]) with each part written in
+//      place. It runs inside the next block's `map_moments`, which reads each piece while it is in cache.
+#include "first_conv.h"
 
 namespace lit_shift::cpu {
 namespace {
@@ -16,23 +20,23 @@ void add_sums(const float* const* planes, Index rows, Index pixels, std::vector<
   for (Index r = 0; r < rows; ++r) {
     const double mean = float(totals[r] / pixels);
     sums[2 * r] += mean * pixels;
-    sums[2 * r + 1] += micro().spread(planes[r], pixels, mean) + mean * mean * pixels;
+    sums[2 * r + 1] += micro().squared_deviations(planes[r], pixels, mean) + mean * mean * pixels;
   }
 }
 
-void branch(const Block& block) {
+void branch_forward(const Block& block) {
   const BlockShape& shape = block.shape;
-  const Folded folded(block.first);
-  const Windows windows(shape, 1);
+  const FoldedConvBn folded(block.layer1);
+  const MidTiles tiles(shape, 1);
   const Index depth = shape.mid / shape.groups, rows = shape.branch / shape.groups;
   const Index pixels = shape.grid.out_pixels(), tasks = shape.batch * shape.groups;
   const Index inputs = shape.in / shape.groups * shape.grid.pixels();
-  Totals totals(tasks, shape.branch * 2);
+  ThreadSums totals(tasks, shape.branch * 2);
   parallel(tasks, [&](Index worker, Index begin, Index end) {
     double* sums = totals.of(worker);
     Prefetch prefetch;
-    Middle middle(block, folded, windows, 1, prefetch);
-    Targets targets;
+    FirstConv first_conv(block, folded, tiles, 1, prefetch);
+    OutputRows targets;
     std::vector<double> spare;
     for (Index task = begin; task < end; ++task) {
       const Index n = task / shape.groups, group = task % shape.groups, first = group * rows;
@@ -43,80 +47,80 @@ void branch(const Block& block) {
       prefetch.add(z, rows * pixels);
       if (task + 2 < tasks) prefetch.add(block.x + (task + 2) * inputs, inputs);
       targets.fill(1, rows, [&](Index, Index r) { return z + r * pixels; });
-      micro().multiply({block.second.weight + first * depth, depth, 1, rows, depth, pixels,
-                        middle.compute(windows.all[group], n, 1)[0], targets[0], &prefetch});
-      if (block.second.norm.measure) add_sums(targets[0], rows, pixels, spare, sums + 2 * first);
+      micro().gemm({block.layer2.weight + first * depth, depth, 1, rows, depth, pixels,
+                    first_conv.compute(tiles.all[group], n, 1)[0], targets[0], &prefetch});
+      if (block.layer2.norm.use_batch_stats) add_sums(targets[0], rows, pixels, spare, sums + 2 * first);
     }
   });
-  if (!block.second.norm.measure) return;
+  if (!block.layer2.norm.use_batch_stats) return;
   const std::vector<double> sums = totals.take();
   for (Index c = 0; c < shape.branch; ++c) {
     const double count = shape.batch * pixels, mean = sums[2 * c] / count;
-    set_stats(block.second.norm, c, mean, sums[2 * c + 1] / count - mean * mean);
+    set_stats(block.layer2.norm, c, mean, sums[2 * c + 1] / count - mean * mean);
   }
 }
 
 // A block's output, to be made from x and z.
-LazyMap merged(const Block& block) {
+LazyMap lazy_output(const Block& block) {
   const BlockShape& shape = block.shape;
   const Index channels = shape.shortcut + shape.branch, rows = channels / shape.groups;
   const Index pixels = shape.grid.out_pixels();
-  std::vector<Scaling> norms;
-  for (Index c = 0; c < shape.branch; ++c) norms.emplace_back(block.second.norm, c);
+  std::vector<ChannelAffine> norms;
+  for (Index c = 0; c < shape.branch; ++c) norms.emplace_back(block.layer2.norm, c);
 
-  const auto make = [&block, &shape, rows, pixels, norms](Index n, Index group) {
-    const Micro& kernels = micro();
-    const double keep = block.keep ? block.keep[n] : 1;
+  const auto compute = [&block, &shape, rows, pixels, norms](Index n, Index group) {
+    const MicroKernels& kernels = micro();
+    const double branch_scale = block.branch_scale ? block.branch_scale[n] : 1;
     for (Index c = group * rows; c < (group + 1) * rows; ++c) {
       float* out = block.out + shape.out_at(n, c);
       if (const Index b = c - shape.shortcut; b >= 0) {
-        kernels.activate(block.z + shape.branch_at(n, b), pixels, keep * norms[b].scale,
-                         keep * norms[b].shift,
-                         shape.shortcut ? nullptr : block.x + shape.in_at(n, c), out);
+        kernels.bn_add_relu(block.z + shape.branch_at(n, b), pixels, branch_scale * norms[b].scale,
+                            branch_scale * norms[b].shift,
+                            shape.shortcut ? nullptr : block.x + shape.in_at(n, c), out);
       } else {
         const float* source = block.x + shape.in_at(n, c);
         if (shape.grid.stride > 1) kernels.pool(source, shape.grid, out), source = out;
-        kernels.activate(source, pixels, 1, 0, nullptr, out);
+        kernels.bn_add_relu(source, pixels, 1, 0, nullptr, out);
       }
     }
   };
   // Only z: the moments' arithmetic is too short to hide more.
-  const auto request = [&block, &shape, rows, pixels](Index n, Index group, Prefetch& prefetch) {
+  const auto prefetch_inputs = [&block, &shape, rows, pixels](Index n, Index group, Prefetch& prefetch) {
     if (const Index b = group * rows - shape.shortcut; b >= 0)
       prefetch.add(block.z + shape.branch_at(n, b), rows * pixels);
   };
-  return {shape.batch, channels, shape.groups, pixels, block.out, make, request};
+  return {shape.batch, channels, shape.groups, pixels, block.out, compute, prefetch_inputs};
 }
 
 // The first block's input, which exists already.
-LazyMap given(const Block& block) {
+LazyMap existing_input(const Block& block) {
   const BlockShape& shape = block.shape;
   const Index size = shape.in / shape.groups * shape.grid.pixels();
-  const auto request = [&block, &shape, size](Index n, Index group, Prefetch& prefetch) {
+  const auto prefetch_inputs = [&block, &shape, size](Index n, Index group, Prefetch& prefetch) {
     prefetch.add(block.x + (n * shape.groups + group) * size, size);
   };
   return {shape.batch, shape.in, shape.groups, shape.grid.pixels(), block.x, [](Index, Index) {},
-          request};
+          prefetch_inputs};
 }
 
-void complete(const LazyMap& map) {
+void materialize(const LazyMap& map) {
   parallel(map.batch * map.groups, [&](Index, Index begin, Index end) {
-    for (Index task = begin; task < end; ++task) map.make(task / map.groups, task % map.groups);
+    for (Index task = begin; task < end; ++task) map.compute(task / map.groups, task % map.groups);
   });
 }
 
 }  // namespace
 
 void blocks(const std::vector<Block>& chain) {
-  LazyMap x = given(chain.front());
+  LazyMap x = existing_input(chain.front());
   for (const Block& block : chain) {
     prefer_huge_pages(block.z, block.shape.branch_at(block.shape.batch, 0));
     prefer_huge_pages(block.out, block.shape.out_at(block.shape.batch, 0));
-    block.first.norm.measure ? measure(block.first, map_moments(x)) : complete(x);
-    branch(block);
-    x = merged(block);
+    block.layer1.norm.use_batch_stats ? compute_batch_stats(block.layer1, map_moments(x)) : materialize(x);
+    branch_forward(block);
+    x = lazy_output(block);
   }
-  complete(x);
+  materialize(x);
 }
 
 }  // namespace lit_shift::cpu

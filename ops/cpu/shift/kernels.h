@@ -7,14 +7,14 @@
 
 namespace lit_shift::cpu {
 
-using ConvNorm = ConvNormOf<float>;
+using ConvBn = ConvBnOf<float>;
 using Block = BlockOf<float>;
 using BlockGrads = BlockGradsOf<float>;
 
 // shift.cpp
-void shift(Index batch, Index channels, Index pixels, const Shift&, const float* x,
+void shift(Index batch, Index channels, Index pixels, const ShiftOffsets&, const float* x,
            float* out);
-void shift_grad(Index batch, Index channels, Index pixels, const Shift&, const float* grad,
+void shift_grad(Index batch, Index channels, Index pixels, const ShiftOffsets&, const float* grad,
                 float* dx);
 
 // shift_conv.cpp; weight is [out, in/groups] and bias may be null
@@ -28,8 +28,8 @@ void blocks(const std::vector<Block>&);
 void blocks_grad(const std::vector<Block>&, const float* grad, const std::vector<BlockGrads>&);
 
 // stem.cpp
-void stem(const StemShape&, const float* x, const ConvNorm&, float* out);
+void stem(const StemShape&, const float* x, const ConvBn&, float* out);
 void stem_grad(const StemShape&, const float* grad, const float* out, const float* x,
-               const ConvNorm&, LayerGrads);
+               const ConvBn&, ConvBnGrads);
 
 }  // namespace lit_shift::cpu

@@ -11,7 +11,7 @@
 namespace lit_shift::cpu {
 
 template <class T>
-class RowTable {
+class RowPointers {
  public:
   // Sets row r of sample s to address(s, r), and returns the table.
   template <class Address>
@@ -30,10 +30,10 @@ class RowTable {
   std::vector<T*> pointers_;
 };
 
-using Sources = RowTable<const float>;
-using Targets = RowTable<float>;
+using InputRows = RowPointers<const float>;
+using OutputRows = RowPointers<float>;
 
-// How many samples to handle at once: enough pixels to pay for a correlation's sums across lanes,
+// How many samples to handle at once: enough pixels to pay for weight_grad's sums across lanes,
 // and few enough floats that several such buffers share the L2 cache.
 inline Index chunk_samples(Index rows, Index pixels) {
   return std::clamp<Index>(std::min(1024 / pixels, 48 * 1024 / (rows * pixels)), 1, 32);
@@ -54,10 +54,10 @@ inline void write_transposed(const std::vector<double>& matrices, Index rows, In
 }
 
 // A shifted plane of one sample: `head` floats from `start`, and the rest from the sample's start.
-struct RingSpan {
+struct ShiftedPlane {
   Index start, head, pixels;
 
-  RingSpan(Index channel, Index offset, Index channels, Index plane) : pixels(plane) {
+  ShiftedPlane(Index channel, Index offset, Index channels, Index plane) : pixels(plane) {
     const Index length = channels * pixels;
     start = channel * pixels + offset;
     if (start < 0 || start >= length) start = floor_mod(start, length);

@@ -1,28 +1,32 @@
-// The shifts on their own: out[n, c*P + p] = x[n, (c*P + p + offsets[c]) mod C*P].
-// Some elements are read twice and some never, so the gradient accumulates.
+// The shifts on their own, on NCHW maps of P pixels to a plane:
+//   out[n, c*P + p] = x[n, (c*P + p + offsets[c]) mod C*P].
+//
+// A shifted plane is one copy, or two where it crosses the sample's end, so the forward pass shares out
+// planes. Some elements are read twice and some never, so the gradient accumulates, and one thread owns
+// each sample.
 #include "kernels.h"
 #include "rows.h"
 
 namespace lit_shift::cpu {
 
-void shift(Index batch, Index channels, Index pixels, const Shift& shift, const float* x,
+void shift(Index batch, Index channels, Index pixels, const ShiftOffsets& shift, const float* x,
            float* out) {
   parallel(batch * channels, [&](Index, Index begin, Index end) {
     for (Index plane = begin; plane < end; ++plane) {
       const Index c = plane % channels;
-      RingSpan(c, shift.offsets[c], channels, pixels).read(x + (plane - c) * pixels, out + plane * pixels);
+      ShiftedPlane(c, shift.offsets[c], channels, pixels).read(x + (plane - c) * pixels, out + plane * pixels);
     }
   });
 }
 
-void shift_grad(Index batch, Index channels, Index pixels, const Shift& shift, const float* grad,
+void shift_grad(Index batch, Index channels, Index pixels, const ShiftOffsets& shift, const float* grad,
                 float* dx) {
   parallel(batch, [&](Index, Index begin, Index end) {
     for (Index n = begin; n < end; ++n) {
       float* sample = dx + n * channels * pixels;
       std::fill_n(sample, channels * pixels, 0.0f);
       for (Index c = 0; c < channels; ++c)
-        RingSpan(c, shift.offsets[c], channels, pixels).add(grad + (n * channels + c) * pixels, sample);
+        ShiftedPlane(c, shift.offsets[c], channels, pixels).add(grad + (n * channels + c) * pixels, sample);
     }
   });
 }

@@ -1,9 +1,10 @@
-// Grouped 1x1 convolution of a shifted map:
-//   out[n, o, h, w] = bias[o] + sum_k weight[o, k] * x[n, (c*P + offsets[c] + (h*W + w)*stride) mod L]
+// Grouped 1x1 convolution of a shifted NCHW map, and its gradients:
+//   out[n, o, h, w] = bias[o] + sum_k weight[o, k] * x[n, (c*P + offsets[c] + (h*W + w)*stride) mod C*P]
 // where c is the k-th channel of o's group.
 //
-// The shifts are the addresses of the rows handed to the micro-kernels. Only a row that crosses
-// the sample's end, or the pixels that a stride picks, pass through a scratch row in cache.
+// One group of one sample is one GEMM, and the shifts are the addresses of the rows handed to it. Only a
+// row that crosses the sample's end, or the pixels that a stride picks, are first copied to a row in cache.
+// Shifted rows overlap, so for the input's gradient one thread owns each sample.
 #include "kernels.h"
 #include "rows.h"
 
@@ -24,7 +25,7 @@ class ShiftedRows {
   const float* const* read(const float* x, Index first, Index samples, Index group) {
     return sources_.fill(samples, depth_, [&](Index s, Index k) -> const float* {
       const float* sample = x + (first + s) * shape_.in * pixels_;
-      const RingSpan span = locate(group, k);
+      const ShiftedPlane span = locate(group, k);
       const float* row = sample + span.start;
       float* slot = packed_.at((s * depth_ + k) * out_pixels_);
       if (in_place(span)) return row;
@@ -37,7 +38,7 @@ class ShiftedRows {
   // Rows to which a gradient may be added; `flush` then completes `sample`.
   float* const* open(float* sample, Index group) {
     return targets_.fill(1, depth_, [&](Index, Index k) {
-      const RingSpan span = locate(group, k);
+      const ShiftedPlane span = locate(group, k);
       if (in_place(span)) return sample + span.start;
       std::fill_n(packed_.at(k * out_pixels_), out_pixels_, 0.0f);
       return packed_.at(k * out_pixels_);
@@ -46,7 +47,7 @@ class ShiftedRows {
 
   void flush(float* sample, Index group) {
     for (Index k = 0; k < depth_; ++k) {
-      const RingSpan span = locate(group, k);
+      const ShiftedPlane span = locate(group, k);
       if (in_place(span)) continue;
       const Grid grid = shape_.grid;
       float* row = span.wraps() ? plane_.at() : sample + span.start;
@@ -57,18 +58,18 @@ class ShiftedRows {
   }
 
  private:
-  RingSpan locate(Index group, Index k) const {
+  ShiftedPlane locate(Index group, Index k) const {
     const Index channel = group * depth_ + k;
     return {channel, shape_.shift.offsets[channel], shape_.in, pixels_};
   }
 
-  bool in_place(const RingSpan& span) const { return shape_.grid.stride == 1 && !span.wraps(); }
+  bool in_place(const ShiftedPlane& span) const { return shape_.grid.stride == 1 && !span.wraps(); }
 
   const ConvShape& shape_;
   const Index depth_, pixels_, out_pixels_;
-  Scratch<float> plane_, packed_;
-  Sources sources_;
-  Targets targets_;
+  Workspace<float> plane_, packed_;
+  InputRows sources_;
+  OutputRows targets_;
 };
 
 }  // namespace
@@ -78,7 +79,7 @@ void shift_conv(const ConvShape& shape, const float* x, const float* weight, con
   const Index depth = shape.in / shape.groups, rows = shape.out / shape.groups;
   parallel(shape.batch * shape.groups, [&](Index, Index begin, Index end) {
     ShiftedRows shifted(shape, 1);
-    Targets targets;
+    OutputRows targets;
     Prefetch prefetch;
     for (Index task = begin; task < end; ++task) {
       const Index n = task / shape.groups, group = task % shape.groups, first = group * rows;
@@ -89,10 +90,10 @@ void shift_conv(const ConvShape& shape, const float* x, const float* weight, con
         prefetch.add(out + shape.out_at(next / shape.groups, next % shape.groups * rows),
                      rows * shape.grid.out_pixels());
       }
-      Product job{weight + first * depth,       depth,      1, rows, depth, shape.grid.out_pixels(),
-                  shifted.read(x, n, 1, group), targets[0], &prefetch};
-      job.bias = bias ? bias + first : nullptr;
-      micro().multiply(job);
+      GemmArgs args{weight + first * depth,       depth,      1, rows, depth, shape.grid.out_pixels(),
+                    shifted.read(x, n, 1, group), targets[0], &prefetch};
+      args.bias = bias ? bias + first : nullptr;
+      micro().gemm(args);
     }
   });
 }
@@ -103,17 +104,17 @@ void shift_conv_input_grad(const ConvShape& shape, const float* grad, const floa
   const Index length = shape.in * shape.grid.pixels();
   parallel(shape.batch, [&](Index, Index begin, Index end) {
     ShiftedRows shifted(shape, 1);
-    Sources sources;
+    InputRows sources;
     for (Index n = begin; n < end; ++n) {
       float* sample = dx + n * length;
       std::fill_n(sample, length, 0.0f);
       for (Index group = 0; group < shape.groups; ++group) {
         const Index first = group * rows;
         sources.fill(1, rows, [&](Index, Index r) { return grad + shape.out_at(n, first + r); });
-        Product job{weight + first * depth,  1,          depth, depth, rows,
-                    shape.grid.out_pixels(), sources[0], shifted.open(sample, group)};
-        job.add = true;
-        micro().multiply(job);
+        GemmArgs args{weight + first * depth,  1,          depth, depth, rows,
+                      shape.grid.out_pixels(), sources[0], shifted.open(sample, group)};
+        args.accumulate = true;
+        micro().gemm(args);
         shifted.flush(sample, group);
       }
     }
@@ -123,17 +124,17 @@ void shift_conv_input_grad(const ConvShape& shape, const float* grad, const floa
 void shift_conv_weight_grad(const ConvShape& shape, const float* grad, const float* x, float* dw) {
   const Index depth = shape.in / shape.groups, rows = shape.out / shape.groups;
   const Index pixels = shape.grid.out_pixels(), chunk = chunk_samples(depth, pixels);
-  Totals totals(shape.batch, shape.out * depth);
+  ThreadSums totals(shape.batch, shape.out * depth);
   parallel(shape.batch, [&](Index worker, Index begin, Index end) {
     double* sums = totals.of(worker);
     ShiftedRows shifted(shape, chunk);
-    Sources grads;
+    InputRows grads;
     for_chunks(begin, end, chunk, [&](Index n, Index samples) {
       for (Index group = 0; group < shape.groups; ++group) {
         grads.fill(samples, rows,
                    [&](Index s, Index r) { return grad + shape.out_at(n + s, group * rows + r); });
-        micro().correlate({shifted.read(x, n, samples, group), grads[0], depth, rows, samples,
-                           pixels, sums + group * depth * rows});
+        micro().weight_grad({shifted.read(x, n, samples, group), grads[0], depth, rows, samples,
+                             pixels, sums + group * depth * rows});
       }
     });
   });

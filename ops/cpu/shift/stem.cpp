@@ -1,15 +1,15 @@
-// The stem: out = relu(conv3x3(x) + bias), with batch-norm folded into weight and bias.
+// The stem, on NCHW maps:  out = relu(conv3x3(x) + bias), with batch-norm folded into weight and bias.
 //
-// A band of output rows is unfolded into 9*in rows in cache, which makes it a 1x1 convolution. As
-// in a block, batch-norm's statistics come from the moments of those rows, so the output is
-// written once and nothing else is saved for the backward pass.
-#include "norm.h"
+// A band of output rows is unfolded (im2col) into [9 * in, pixels], which makes it one GEMM; a band has
+// about a thousand pixels, so that it stays in cache. As in a block, batch-norm's statistics come from the
+// moments of those rows. So the output is written once, and the backward pass unfolds the image again.
+#include "batch_norm.h"
 
 namespace lit_shift::cpu {
 namespace {
 
 // Cuts the batch into bands of about a thousand output pixels, and unfolds one at a time.
-class Bands {
+class Im2col {
  public:
   static Index band_rows(const StemShape& shape) {
     return std::clamp<Index>(1024 / shape.grid.out_width(), 1, shape.grid.out_height());
@@ -19,7 +19,7 @@ class Bands {
   }
   static Index count(const StemShape& shape) { return shape.batch * per_sample(shape); }
 
-  Bands(const StemShape& shape, const float* x)
+  Im2col(const StemShape& shape, const float* x)
       : most_pixels(band_rows(shape) * shape.grid.out_width()),
         pitch(pitch_of(most_pixels)), shape_(shape), x_(x),
         patches_(shape.taps() * pitch) {
@@ -60,20 +60,20 @@ class Bands {
   const StemShape& shape_;
   const float* x_;
   Index at_ = 0;
-  Scratch<float> patches_;
-  Sources taps_;
+  Workspace<float> patches_;
+  InputRows taps_;
 };
 
 MomentSums patch_moments(const StemShape& shape, const float* x) {
-  const Index tasks = Bands::count(shape), taps = shape.taps();
-  Totals sum_totals(tasks, taps), product_totals(tasks, taps * taps);
+  const Index tasks = Im2col::count(shape), taps = shape.taps();
+  ThreadSums sum_totals(tasks, taps), product_totals(tasks, taps * taps);
   parallel(tasks, [&](Index worker, Index begin, Index end) {
     double *own_sums = sum_totals.of(worker), *own_products = product_totals.of(worker);
-    Bands bands(shape, x);
-    Moments moments(taps, bands.most_pixels, 1);
+    Im2col im2col(shape, x);
+    MomentAccumulator moments(taps, im2col.most_pixels, 1);
     for (Index band = begin; band < end; ++band) {
-      const float* const* rows = bands.unfold(band);
-      moments.add(rows, 1, bands.pixels, own_sums, own_products);
+      const float* const* rows = im2col.unfold(band);
+      moments.add(rows, 1, im2col.pixels, own_sums, own_products);
     }
   });
   return {shape.batch * shape.grid.out_pixels(), sum_totals.take(), product_totals.take()};
@@ -81,47 +81,47 @@ MomentSums patch_moments(const StemShape& shape, const float* x) {
 
 }  // namespace
 
-void stem(const StemShape& shape, const float* x, const ConvNorm& layer, float* out) {
-  if (layer.norm.measure) measure(layer, patch_moments(shape, x));
+void stem(const StemShape& shape, const float* x, const ConvBn& layer, float* out) {
+  if (layer.norm.use_batch_stats) compute_batch_stats(layer, patch_moments(shape, x));
   prefer_huge_pages(out, shape.batch * shape.out * shape.grid.out_pixels());
-  const Folded folded(layer);
-  parallel(Bands::count(shape), [&](Index, Index begin, Index end) {
-    Bands bands(shape, x);
-    Targets targets;
+  const FoldedConvBn folded(layer);
+  parallel(Im2col::count(shape), [&](Index, Index begin, Index end) {
+    Im2col im2col(shape, x);
+    OutputRows targets;
     for (Index band = begin; band < end; ++band) {
-      const float* const* rows = bands.unfold(band);
-      targets.fill(1, shape.out, [&](Index, Index c) { return out + bands.out_at(c); });
-      Product job{folded.weight.at(), shape.taps(), 1,    shape.out,
-                  shape.taps(),       bands.pixels, rows, targets[0]};
-      job.bias = folded.bias.at();
-      job.relu = true;
-      micro().multiply(job);
+      const float* const* rows = im2col.unfold(band);
+      targets.fill(1, shape.out, [&](Index, Index c) { return out + im2col.out_at(c); });
+      GemmArgs args{folded.weight.at(), shape.taps(), 1,    shape.out,
+                    shape.taps(),       im2col.pixels, rows, targets[0]};
+      args.bias = folded.bias.at();
+      args.relu = true;
+      micro().gemm(args);
     }
   });
 }
 
 void stem_grad(const StemShape& shape, const float* grad, const float* out, const float* x,
-               const ConvNorm& layer, LayerGrads grads) {
-  const Micro& kernels = micro();
-  const Index tasks = Bands::count(shape);
-  Totals weight_totals(tasks, shape.out * shape.taps()), bias_totals(tasks, shape.out);
+               const ConvBn& layer, ConvBnGrads grads) {
+  const MicroKernels& kernels = micro();
+  const Index tasks = Im2col::count(shape);
+  ThreadSums weight_totals(tasks, shape.out * shape.taps()), bias_totals(tasks, shape.out);
   parallel(tasks, [&](Index worker, Index begin, Index end) {
     double *own_dw = weight_totals.of(worker), *own_db = bias_totals.of(worker);
-    Bands bands(shape, x);
-    Scratch<float> dy(shape.out * bands.pitch);
-    Sources dy_rows;
+    Im2col im2col(shape, x);
+    Workspace<float> dy(shape.out * im2col.pitch);
+    InputRows dy_rows;
     for (Index band = begin; band < end; ++band) {
-      const float* const* rows = bands.unfold(band);
+      const float* const* rows = im2col.unfold(band);
       dy_rows.fill(1, shape.out, [&](Index, Index c) {
-        float* row = dy.at(c * bands.pitch);
-        kernels.relu_grad(grad + bands.out_at(c), out + bands.out_at(c), bands.pixels, row);
+        float* row = dy.at(c * im2col.pitch);
+        kernels.relu_grad(grad + im2col.out_at(c), out + im2col.out_at(c), im2col.pixels, row);
         return row;
       });
-      kernels.sum_rows(dy_rows[0], 1, shape.out, bands.pixels, own_db);
-      kernels.correlate({dy_rows[0], rows, shape.out, shape.taps(), 1, bands.pixels, own_dw});
+      kernels.sum_rows(dy_rows[0], 1, shape.out, im2col.pixels, own_db);
+      kernels.weight_grad({dy_rows[0], rows, shape.out, shape.taps(), 1, im2col.pixels, own_dw});
     }
   });
-  unfold_grads(layer, weight_totals.take(), bias_totals.take(), grads);
+  conv_bn_grads(layer, weight_totals.take(), bias_totals.take(), grads);
 }
 
 }  // namespace lit_shift::cpu

@@ -11,7 +11,7 @@
 
 namespace lit_shift::cpu {
 
-struct Pair {
+struct ActivePair {
   std::uint32_t sample;
   union {
     std::uint32_t place;  // among the sample's active classes
@@ -20,18 +20,18 @@ struct Pair {
 };
 
 // One class, its pairs and their samples' rows; `next` is the class that the thread takes next.
-struct Group {
+struct ClassPairs {
   Index label, next;
-  const Pair* pairs;
-  Blend samples;
+  const ActivePair* pairs;
+  WeightedSum samples;
 };
 
 // Calls body(group, workspace) for every class that has pairs, with a workspace of at least `floats`,
 // and of one for each pair. With `grad`, pairs whose gradient is zero are left out, and the others
 // carry it as a factor.
 template <class Body>
-void by_class(const Pairs& s, const float* x, const float* grad, Index floats, Body body,
-              Index threads = thread_count()) {
+void for_each_class(const ActivePairs& s, const float* x, const float* grad, Index floats, Body body,
+                    Index threads = thread_count()) {
   const auto counts = [&](Index p) { return !grad || grad[p] != 0; };
   // `labels` has the classes with pairs, and `starts` where each one's begin. `ends` follows the sort.
   std::vector<Index> labels, starts{0};
@@ -63,16 +63,16 @@ void by_class(const Pairs& s, const float* x, const float* grad, Index floats, B
   for (Index g = 0, w = 0; g < groups && w < workers; ++g)
     while (w < workers && (starts[g] + kRowCost * g) * workers >= cost * w) edges[w++] = g;
 
-  Scratch<Pair> pairs(starts.back());
+  Workspace<ActivePair> pairs(starts.back());
   parallel(workers, [&](Index worker, Index, Index) {
     const Index begin = edges[worker], end = edges[worker + 1];
     if (begin == end) return;
     const Index lowest = labels[begin], highest = labels[end - 1];
     for (Index sample = 0, p = 0, next = starts[begin]; sample < s.batch; ++sample)
-      for (Index place = 0; place < s.count; ++place, ++p) {
+      for (Index place = 0; place < s.num_active; ++place, ++p) {
         const Index label = s.active[p];
         if (label < lowest || label > highest || !counts(p)) continue;
-        Pair& pair = *pairs.at(sorted ? next++ : ends[label]++);
+        ActivePair& pair = *pairs.at(sorted ? next++ : ends[label]++);
         pair.sample = sample;
         if (grad) pair.grad = grad[p];
         else pair.place = place;
@@ -80,17 +80,17 @@ void by_class(const Pairs& s, const float* x, const float* grad, Index floats, B
 
     Index longest = 0;
     for (Index g = begin; g < end; ++g) longest = std::max(longest, starts[g + 1] - starts[g]);
-    Scratch<const float*> rows(longest);
-    Scratch<float> factors(longest), workspace(std::max(floats, longest));
+    Workspace<const float*> rows(longest);
+    Workspace<float> factors(longest), workspace(std::max(floats, longest));
     for (Index g = begin; g < end; ++g) {
-      const Pair* own = pairs.at(starts[g]);
+      const ActivePair* own = pairs.at(starts[g]);
       const Index size = starts[g + 1] - starts[g];
       for (Index i = 0; i < size; ++i)
         *rows.at(i) = x + own[i].sample * s.width, *factors.at(i) = grad ? own[i].grad : 0;
-      body(Group{labels[g],
-                 labels[std::min(g + 1, end - 1)],
-                 own,
-                 {rows.at(), factors.at(), size, s.width}},
+      body(ClassPairs{labels[g],
+                      labels[std::min(g + 1, end - 1)],
+                      own,
+                      {rows.at(), factors.at(), size, s.width}},
            workspace.at());
     }
   });

@@ -4,16 +4,16 @@
 namespace lit_shift {
 namespace {
 
-void screened_topk(Tensor x, Tensor weight, OptionalTensor bias, Tensor bytes, Tensor steps,
-                     Tensor active, Tensor values, Tensor classes) {
+void screened_topk(Tensor x, Tensor weight, OptionalTensor bias, Tensor quantized, Tensor scales,
+                   Tensor active, Tensor values, Tensor classes) {
   const Index k = Matrix<float>(values, "values").columns;
   const Matrix<float> w(weight, "weight");
-  const Pairs s = pairs_of(active, w.rows, w.columns);
-  STD_TORCH_CHECK(k <= s.count, "k must be from 1 to ", s.count, ", got ", k);
-  const cpu::ByteRows rows{checked<std::int8_t>(bytes, "bytes", {s.classes, s.width}),
-                           checked<float>(steps, "steps", {s.classes})};
+  const ActivePairs s = pairs_of(active, w.rows, w.columns);
+  STD_TORCH_CHECK(k <= s.num_active, "k must be from 1 to ", s.num_active, ", got ", k);
+  const cpu::Int8Rows rows{checked<std::int8_t>(quantized, "quantized", {s.classes, s.width}),
+                           checked<float>(scales, "scales", {s.classes})};
   cpu::screened_topk(s, per_sample(s, x, "x"), w.data, checked<float>(bias, "bias", {s.classes}),
-                       rows, k, checked<float>(values, "values", {s.batch, k}),
+                     rows, k, checked<float>(values, "values", {s.batch, k}),
                      checked<Index>(classes, "classes", {s.batch, k}));
 }
 

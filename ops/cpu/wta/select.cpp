@@ -1,100 +1,103 @@
-// Scores every class for a few samples at a time, and hands them to a `Chooser`. The scores are
-// never stored.
-#include "chooser.h"
+// Selects each sample's active classes, by look-up scores (micro/scan.h) or by votes; see `Selection`.
+//
+// x is [batch, width], and `CodeLayout` and `HashTables` have the layouts of the index. Look-up scores
+// are never stored: up to 16 samples share each pass over the codes, which are far larger than their
+// look-up tables, and a `Selector` keeps only the candidates. Votes are counted for one sample at a time.
+#include "selector.h"
 #include "kernels.h"
 
 namespace lit_shift::cpu {
 namespace {
 
-// So many classes are offered between two looks at the lists' sizes.
-constexpr Index kStretch = 4 * CodeLayout::kBlock;
+// So many classes are scored between two looks at the lists' sizes.
+constexpr Index kClassesPerPrune = 4 * CodeLayout::kBlock;
 
 // The look-up tables of up to kScanSamples samples.
 class LookupTile {
  public:
-  LookupTile(const Windows& windows, const CodeLayout& layout, const std::uint8_t* codes,
-             Terms terms, bool sampling)
+  LookupTile(const HashWindows& windows, const CodeLayout& layout, const std::uint8_t* codes,
+             ScoreTerms terms, bool sampling)
       : windows_(windows),
         levels_(windows.width + 16),
-        tables_(table_bytes(windows)),
-        scan_{layout, codes, terms, sampling, 0, 0, 0, tables_.at(), quantisers_, nullptr} {
-    std::fill_n(tables_.at(), table_bytes(windows), 0);
+        luts_(lut_bytes(windows)),
+        scan_{layout, codes, terms, sampling, 0, 0, 0, luts_.at(), quantizers_, nullptr} {
+    std::fill_n(luts_.at(), lut_bytes(windows), 0);
   }
 
   void load(const float* x, Index samples) {
     scan_.samples = samples;
-    const Windows w = windows_;
+    const HashWindows w = windows_;
     const std::uint8_t* levels = levels_.at();
     for (Index i = 0; i < samples; ++i) {
-      quantisers_[i] = micro().wta.quantise(x + i * w.width, w.width, scan_.sampling, levels_.at());
+      quantizers_[i] = micro().wta.quantize(x + i * w.width, w.width, scan_.sampling, levels_.at());
       Index sum = 0;
       for (Index s = 0; s < w.sections; ++s) {
-        std::uint8_t* table = tables_.at(table_offset(i, s));
-        for (Index e = 0; e < w.window; ++e) sum += table[e] = levels[w.coordinates[s * w.window + e]];
+        std::uint8_t* lut = luts_.at(lut_offset(i, s));
+        for (Index e = 0; e < w.window; ++e) sum += lut[e] = levels[w.coordinates[s * w.window + e]];
       }
-      quantisers_[i].chance = sum / w.window;
+      quantizers_[i].expected_sum = sum / w.window;
     }
   }
 
-  void score(Index first_block, Index last_block, Chooser& chooser) const {
-    Scan part = scan_;
-    part.lists = chooser.lists;
+  void score(Index first_block, Index last_block, Selector& selector) const {
+    ScanArgs part = scan_;
+    part.lists = selector.lists;
     for (part.first = first_block; part.first < last_block; part.first = part.last) {
-      part.last = std::min(part.first + kStretch / CodeLayout::kBlock, last_block);
+      part.last = std::min(part.first + kClassesPerPrune / CodeLayout::kBlock, last_block);
       micro().wta.scan(part);
-      chooser.narrow_full_lists();
+      selector.prune_full_lists();
     }
   }
 
  private:
-  static Index table_bytes(const Windows& w) { return table_offset(0, ceil_div(w.sections, 4) * 4); }
+  static Index lut_bytes(const HashWindows& w) { return lut_offset(0, round_up(w.sections, 4)); }
 
-  Windows windows_;
-  Scratch<std::uint8_t> levels_, tables_;
-  Quantiser quantisers_[kScanSamples];
-  Scan scan_;
+  HashWindows windows_;
+  Workspace<std::uint8_t> levels_, luts_;
+  Quantizer quantizers_[kScanSamples];
+  ScanArgs scan_;
 };
 
 }  // namespace
 
-void select_by_lookup(const Windows& windows, const CodeLayout& layout, const float* x,
-                      const std::uint8_t* codes, Terms terms, const Choice& choice,
+void select_by_lookup(const HashWindows& windows, const CodeLayout& layout, const float* x,
+                      const std::uint8_t* codes, ScoreTerms terms, const Selection& selection,
                       const Sampling& sampling) {
-  if (choice.batch <= kScanSamples) {  // too few samples to share out, so the threads share the classes
-    LookupTile tile(windows, layout, codes, terms, sampling.count);
-    tile.load(x, choice.batch);
-    std::vector<std::unique_ptr<Chooser>> choosers(worker_count(layout.blocks()));
+  if (selection.batch <= kScanSamples) {  // too few samples to share out, so the threads share the classes
+    LookupTile tile(windows, layout, codes, terms, sampling.num_sampled);
+    tile.load(x, selection.batch);
+    std::vector<std::unique_ptr<Selector>> selectors(worker_count(layout.blocks()));
     parallel(layout.blocks(), [&](Index worker, Index begin, Index end) {
-      choosers[worker] = std::make_unique<Chooser>(choice, sampling, choice.batch);
-      choosers[worker]->start(0, choice.batch);
-      tile.score(begin, end, *choosers[worker]);
-      choosers[worker]->narrow_all_lists();
+      selectors[worker] = std::make_unique<Selector>(selection, sampling, selection.batch);
+      selectors[worker]->start(0, selection.batch);
+      tile.score(begin, end, *selectors[worker]);
+      selectors[worker]->prune_all_lists();
     });
-    for (std::size_t worker = 1; worker < choosers.size(); ++worker)
-      choosers[0]->extend(*choosers[worker]);
-    for (Index i = 0; i < choice.batch; ++i) choosers[0]->choose(i);
+    for (std::size_t worker = 1; worker < selectors.size(); ++worker)
+      selectors[0]->extend(*selectors[worker]);
+    for (Index i = 0; i < selection.batch; ++i) selectors[0]->select(i);
     return;
   }
-  parallel(choice.batch, [&](Index, Index begin, Index end) {
-    LookupTile tile(windows, layout, codes, terms, sampling.count);
-    Chooser chooser(choice, sampling, kScanSamples);
+  parallel(selection.batch, [&](Index, Index begin, Index end) {
+    LookupTile tile(windows, layout, codes, terms, sampling.num_sampled);
+    Selector selector(selection, sampling, kScanSamples);
     for (Index first = begin; first < end; first += kScanSamples) {
       const Index samples = std::min(kScanSamples, end - first);
       tile.load(x + first * windows.width, samples);
-      chooser.start(first, samples);
-      tile.score(0, layout.blocks(), chooser);
-      for (Index i = 0; i < samples; ++i) chooser.choose(i);
+      selector.start(first, samples);
+      tile.score(0, layout.blocks(), selector);
+      for (Index i = 0; i < samples; ++i) selector.select(i);
     }
   });
 }
 
 // A class gets a vote from each table in which it shares the sample's bucket.
-void select_by_votes(const CodeLayout& layout, const std::int16_t* keys, const Tables& tables,
-                     const Choice& choice) {
+void select_by_votes(const CodeLayout& layout, const std::int16_t* keys, const HashTables& tables,
+                     const Selection& selection) {
   const std::uint32_t classes = tables.classes;
-  parallel(choice.batch, [&](Index, Index begin, Index end) {
-    Scratch<std::int32_t> votes(classes + 64);
-    Chooser chooser(choice, {}, 1);
+  parallel(selection.batch, [&](Index, Index begin, Index end) {
+    Workspace<std::int32_t> votes(classes + 64);
+    Selector selector(selection, {}, 1);
     std::vector<std::pair<const std::int32_t*, const std::int32_t*>> buckets;
     for (Index sample = begin; sample < end; ++sample) {
       // Finding all buckets first lets their cache misses overlap.
@@ -113,13 +116,13 @@ void select_by_votes(const CodeLayout& layout, const std::int16_t* keys, const T
       for (const auto& [first, last] : buckets)
         for (const std::int32_t* member = first; member < last; ++member)
           if (std::uint32_t(*member) < classes) ++*votes.at(*member);
-      chooser.start(sample, 1);
-      for (Index first = 0; first < classes; first += kStretch) {
-        micro().wta.offer(votes.at(), first, std::min<Index>(first + kStretch, classes),
-                          chooser.lists[0]);
-        chooser.narrow_full_lists();
+      selector.start(sample, 1);
+      for (Index first = 0; first < classes; first += kClassesPerPrune) {
+        micro().wta.add_candidates(votes.at(), first, std::min<Index>(first + kClassesPerPrune, classes),
+                                   selector.lists[0]);
+        selector.prune_full_lists();
       }
-      chooser.choose(0);
+      selector.select(0);
     }
   });
 }

@@ -1,22 +1,27 @@
-// out[b][a] = x[b] . weight[active[b][a]] + bias[active[b][a]], its gradients, and optimizers on it.
+// out[b][a] = x[b] . weight[active[b][a]] + bias[active[b][a]], its gradients, and optimizers on it:
+//   dx[b] = sum over a of grad[b][a] * weight[active[b][a]]
+//   dw[n] = sum of grad[b][a] * x[b] over the pairs with active[b][a] == n
 //
-// The weight is far larger than the cache and the batch is not. So pairs are grouped by class, and
-// each chosen row crosses the memory bus once. One thread owns a row, which fixes the order of sums.
+// Layout. All is row-major: x is [batch, width], the weight [classes, width], and the rest [batch, num_active].
+//
+// Tiling. The weight is far larger than the cache and the batch is not. So pairs are grouped by class, and
+// each active row crosses the memory bus once. One thread owns a row, which fixes the order of sums. The
+// optimizers use a row of dw while it is in registers, and never store it.
 #include "by_class.h"
 #include "kernels.h"
 
 namespace lit_shift::cpu {
 
-void sparse_linear(const Pairs& s, const float* x, const float* weight, const float* bias,
+void sparse_linear(const ActivePairs& s, const float* x, const float* weight, const float* bias,
                    float* out) {
   const auto dots = micro().wta.dots;
   const auto of_samples = [&](Index first, Index last, Index threads) {
-    const Pairs own{last - first, s.count, s.classes, s.width, s.active + first * s.count};
-    by_class(own, x + first * s.width, nullptr, 0, [&](const Group& g, float* sums) {
+    const ActivePairs own{last - first, s.num_active, s.classes, s.width, s.active + first * s.num_active};
+    for_each_class(own, x + first * s.width, nullptr, 0, [&](const ClassPairs& g, float* sums) {
       dots(weight + g.label * s.width, weight + g.next * s.width, g.samples.rows, g.samples.count,
            s.width, sums);
       for (Index i = 0; i < g.samples.count; ++i)
-        out[(first + g.pairs[i].sample) * s.count + g.pairs[i].place] =
+        out[(first + g.pairs[i].sample) * s.num_active + g.pairs[i].place] =
             sums[i] + (bias ? bias[g.label] : 0);
     }, threads);
   };
@@ -27,21 +32,21 @@ void sparse_linear(const Pairs& s, const float* x, const float* weight, const fl
   parallel(s.batch, [&](Index, Index begin, Index end) { of_samples(begin, end, 1); });
 }
 
-void sparse_input_grad(const Pairs& s, const float* grad, const float* weight, float* dx) {
+void sparse_input_grad(const ActivePairs& s, const float* grad, const float* weight, float* dx) {
   parallel(s.batch, [&](Index, Index begin, Index end) {
-    std::vector<const float*> rows(s.count);
+    std::vector<const float*> rows(s.num_active);
     for (Index b = begin; b < end; ++b) {
-      for (Index a = 0; a < s.count; ++a) rows[a] = weight + s.active[b * s.count + a] * s.width;
-      micro().wta.gather_blend({rows.data(), grad + b * s.count, s.count, s.width}, dx + b * s.width);
+      for (Index a = 0; a < s.num_active; ++a) rows[a] = weight + s.active[b * s.num_active + a] * s.width;
+      micro().wta.gather_weighted_sum({rows.data(), grad + b * s.num_active, s.num_active, s.width}, dx + b * s.width);
     }
   });
 }
 
-void sparse_weight_grad(const Pairs& s, const float* grad, const float* x, float* dw) {
+void sparse_weight_grad(const ActivePairs& s, const float* grad, const float* x, float* dw) {
   prefer_huge_pages(dw, s.classes * s.width);
   std::vector<char> written(s.classes);
-  by_class(s, x, grad, 0, [&](const Group& g, float*) {
-    micro().wta.blend(g.samples, dw + g.label * s.width);
+  for_each_class(s, x, grad, 0, [&](const ClassPairs& g, float*) {
+    micro().wta.weighted_sum(g.samples, dw + g.label * s.width);
     written[g.label] = true;
   });
   parallel(s.classes, [&](Index, Index begin, Index end) {
@@ -50,37 +55,37 @@ void sparse_weight_grad(const Pairs& s, const float* grad, const float* x, float
   });
 }
 
-void sparse_weight_norms(const Pairs& s, const float* grad, const float* x, float* norms) {
+void sparse_weight_norms(const ActivePairs& s, const float* grad, const float* x, float* norms) {
   std::fill_n(norms, s.classes, 0.0f);
-  by_class(s, x, grad, s.width, [&](const Group& g, float* row) {
-    micro().wta.blend(g.samples, row);
-    norms[g.label] = micro().spread(row, s.width, 0);
+  for_each_class(s, x, grad, s.width, [&](const ClassPairs& g, float* row) {
+    micro().wta.weighted_sum(g.samples, row);
+    norms[g.label] = micro().squared_deviations(row, s.width, 0);
   });
 }
 
-void sparse_sgd(const Pairs& s, const float* grad, const float* x, Descent rule, float* weight,
-                float* momentum, bool* dirty) {
-  by_class(s, x, grad, 0, [&](const Group& g, float*) {
+void sparse_sgd(const ActivePairs& s, const float* grad, const float* x, SgdOptions options, float* weight,
+                float* momentum_buffer, bool* dirty) {
+  for_each_class(s, x, grad, 0, [&](const ClassPairs& g, float*) {
     const Index at = g.label * s.width;
-    micro().wta.descend(g.samples, rule, weight + at, momentum ? momentum + at : nullptr,
-                        (g.next - g.label) * s.width);
+    micro().wta.sgd_step(g.samples, options, weight + at, momentum_buffer ? momentum_buffer + at : nullptr,
+                         (g.next - g.label) * s.width);
     dirty[g.label] = true;
   });
 }
 
-void sparse_adamw(const Pairs& s, const float* grad, const float* x, Adam rule, float* weight,
+void sparse_adamw(const ActivePairs& s, const float* grad, const float* x, AdamWOptions options, float* weight,
                   float* exp_avg, float* exp_avg_sq, bool* dirty) {
   // Most rows were last updated a few steps ago, and share their factors.
   constexpr int kRecent = 64;
-  const float step = *rule.step;
-  AdamRow recent[kRecent];
-  for (int gap = 0; gap < kRecent; ++gap) recent[gap] = rule.row(step - gap);
-  by_class(s, x, grad, 0, [&](const Group& g, float*) {
+  const float step = *options.step;
+  AdamWRow recent[kRecent];
+  for (int gap = 0; gap < kRecent; ++gap) recent[gap] = options.row(step - gap);
+  for_each_class(s, x, grad, 0, [&](const ClassPairs& g, float*) {
     const Index at = g.label * s.width;
-    const float last = rule.last_steps[g.label], gap = step - last;
-    micro().wta.adamw(g.samples, 0 <= gap && gap < kRecent ? recent[int(gap)] : rule.row(last),
-                      weight + at, exp_avg + at, exp_avg_sq + at, (g.next - g.label) * s.width);
-    rule.last_steps[g.label] = step, dirty[g.label] = true;
+    const float last = options.last_steps[g.label], gap = step - last;
+    micro().wta.adamw_step(g.samples, 0 <= gap && gap < kRecent ? recent[int(gap)] : options.row(last),
+                           weight + at, exp_avg + at, exp_avg_sq + at, (g.next - g.label) * s.width);
+    options.last_steps[g.label] = step, dirty[g.label] = true;
   });
 }
 

@@ -6,19 +6,30 @@
 #include <memory>
 #include <mutex>
 
-#include "../../tensors.h"
+#include "../../network_bindings.h"
 #include "graph.h"
 #include "kernels.h"
 
 namespace lit_shift::cuda::network {
 
-template <class Row>
-std::span<const Row> host_table(const Tensor& tensor, const char* name) {
-  constexpr Index kColumns = sizeof(Row) / sizeof(Index);
-  STD_TORCH_CHECK(tensor.is_cpu() && tensor.scalar_type() == ScalarType::Long && tensor.dim() == 2 &&
-                      tensor.size(1) == kColumns && tensor.is_contiguous(),
-                  name, " must be a contiguous int64 table of ", kColumns, " columns on the CPU");
-  return {static_cast<const Row*>(tensor.data_ptr()), std::size_t(tensor.size(0))};
+inline Encoded encode_cuda_map(Index region, Index first, Index channels, Index pitch, Index level,
+                               Index max_move) {
+  return encode(MapSpec{.region = region, .first = first, .channels = channels, .pitch = pitch, .level = level,
+                        .max_move = max_move});
+}
+
+inline Encoded encode_cuda_step(Index kind, Index source, Index target, Index offset, Index groups,
+                                Index depth_steps, Index units, Index shortcut, Index shortcut_column,
+                                Index concat_columns) {
+  return encode(Step{.kind = kind, .source = source, .target = target, .offset = offset, .groups = groups,
+                     .depth_steps = depth_steps, .units = units, .shortcut = shortcut,
+                     .shortcut_column = shortcut_column, .concat_columns = concat_columns});
+}
+
+inline Encoded encode_cuda_read(Index column, Index dy, Index dx) {
+  STD_TORCH_CHECK(column == int(column) && dy == short(dy) && dx == short(dx), "the read of column ", column,
+                  " moved by (", dy, ", ", dx, ") is out of range");
+  return encode(ShiftedRead{.column = int(column), .dy = short(dy), .dx = short(dx)});
 }
 
 template <class T>
@@ -32,7 +43,7 @@ T* aligned(const Tensor& tensor, const char* name, Index size) {
 inline Layout layout_of(const Tensor& x, const Tensor& maps, const Tensor& steps, const Tensor& constants) {
   check_rank(x, "x", 4);
   const Index words = constants.numel();
-  return {{host_table<MapSpec>(maps, "maps"), host_table<Step>(steps, "steps"),
+  return {{decode_table<MapSpec>(maps, "maps"), decode_table<Step>(steps, "steps"),
            {aligned<int>(constants, "constants", words), std::size_t(words)}},
           {x.size(0), x.size(1), x.size(2), x.size(3)}};
 }
@@ -47,24 +58,24 @@ inline Index workspace_size(const Layout& layout) {
 }
 
 // A graph keeps the tensors whose addresses it holds.
-struct Recording {
+struct CapturedGraph {
   Tensor constants, workspace;
   Images images;
   Graph graph;
 };
 
-struct Recordings {
+struct GraphRegistry {
   std::mutex lock;
-  std::map<Index, std::shared_ptr<const Recording>> by_number;
+  std::map<Index, std::shared_ptr<const CapturedGraph>> by_number;
   Index last = 0;
 
   // Never destroyed: at exit, CUDA and torch's allocator may have gone first.
-  static Recordings& all() {
-    static auto* recordings = new Recordings;
-    return *recordings;
+  static GraphRegistry& all() {
+    static auto* registry = new GraphRegistry;
+    return *registry;
   }
 
-  std::shared_ptr<const Recording> find(Index number) {
+  std::shared_ptr<const CapturedGraph> find(Index number) {
     const std::lock_guard guard(lock);
     const auto found = by_number.find(number);
     STD_TORCH_CHECK(found != by_number.end(), "there is no graph ", number);
@@ -72,68 +83,65 @@ struct Recordings {
   }
 };
 
-inline Index folded_workspace_size(Tensor x, Tensor maps, Tensor steps, Tensor constants) {
-  const Call call(x);
+inline Index cuda_network_workspace_size(Tensor x, Tensor maps, Tensor steps, Tensor constants) {
+  const OpScope scope(x);
   return workspace_size(layout_of(x, maps, steps, constants));
 }
 
 // Returns the number of a graph of the blocks, which is not 0.
-inline Index folded_capture(Tensor x, Tensor maps, Tensor steps, Tensor constants, bool tf32, Tensor workspace) {
-  Call call(x);
+inline Index cuda_network_capture(Tensor x, Tensor maps, Tensor steps, Tensor constants, bool tf32, Tensor workspace) {
+  OpScope scope(x);
   const Layout layout = layout_of(x, maps, steps, constants);
   const auto record = [&](cudaStream_t stream) {
-    call.stream = stream;
-    by_type(workspace, [&]<class T>(T) {
+    scope.stream = stream;
+    dispatch_dtype(workspace, [&]<class T>(T) {
       blocks(layout, tf32, aligned<T>(workspace, "workspace", workspace_size(layout)));
     });
   };
-  std::shared_ptr<const Recording> made(new Recording{constants, workspace, layout.images, Graph(record)});
-  Recordings& all = Recordings::all();
+  std::shared_ptr<const CapturedGraph> made(new CapturedGraph{constants, workspace, layout.images, Graph(record)});
+  GraphRegistry& all = GraphRegistry::all();
   const std::lock_guard guard(all.lock);
   return all.by_number.emplace(++all.last, std::move(made)).first->first;
 }
 
-inline void folded_release(Tensor workspace, Index graph) {
-  const Call call(workspace);
-  Recordings& all = Recordings::all();
-  const auto recording = all.find(graph);  // it is dropped after the lock
+inline void cuda_network_release(Tensor workspace, Index graph) {
+  const OpScope scope(workspace);
+  GraphRegistry& all = GraphRegistry::all();
+  const auto captured = all.find(graph);  // it is dropped after the lock
   const std::lock_guard guard(all.lock);
   all.by_number.erase(graph);
 }
 
 // With a `graph` of 0, the blocks are launched one by one.
-inline void folded_network(Tensor x, Tensor maps, Tensor steps, Tensor constants, bool tf32, Tensor workspace,
-                           Index graph, OptionalTensor weight, OptionalTensor bias, Tensor out) {
-  const Call call(x);
+inline void cuda_network(Tensor x, Tensor maps, Tensor steps, Tensor constants, bool tf32, Tensor workspace,
+                         Index graph, OptionalTensor weight, OptionalTensor bias, Tensor out) {
+  const OpScope scope(x);
   const Layout layout = layout_of(x, maps, steps, constants);
   const auto [batch, in_chans, height, width] = layout.images;
   const float* images = checked<float>(x, "x", {batch, in_chans, height, width});
-  const Index channels = result_channels(layout), classes = weight && weight->dim() ? weight->size(0) : channels;
-  const Ending ending{weight || out.dim() == 2, classes, checked<float>(weight, "weight", {classes, channels}),
-                      checked<float>(bias, "bias", {classes})};
+  const HeadArgs head = head_of(weight, bias, out, result_channels(layout));
   const Plane last = layout.plane(layout.program.maps[layout.program.steps.back().target]);
-  float* result = ending.averages ? checked<float>(out, "out", {batch, classes})
-                                  : checked<float>(out, "out", {batch, channels, last.height, last.width});
-  const auto recording = graph ? Recordings::all().find(graph) : nullptr;
-  STD_TORCH_CHECK(!recording || (recording->workspace.data_ptr() == workspace.data_ptr() &&
-                                 recording->constants.data_ptr() == constants.data_ptr() &&
-                                 recording->images == layout.images),
+  float* result = head_output(head, out, batch, last.height, last.width);
+  const auto captured = graph ? GraphRegistry::all().find(graph) : nullptr;
+  STD_TORCH_CHECK(!captured || (captured->workspace.data_ptr() == workspace.data_ptr() &&
+                                captured->constants.data_ptr() == constants.data_ptr() &&
+                                captured->images == layout.images),
                   "graph ", graph, " was captured for another program, workspace or shape");
-  by_type(workspace, [&]<class T>(T) {
+  dispatch_dtype(workspace, [&]<class T>(T) {
     T* data = aligned<T>(workspace, "workspace", workspace_size(layout));
     stem(layout, images, data);
-    if (recording) recording->graph.replay();
+    if (captured) captured->graph.replay();
     else blocks(layout, tf32, data);
-    finish(layout, ending, data, reinterpret_cast<float*>(data + layout.size()), result);
+    apply_head(layout, head, data, reinterpret_cast<float*>(data + layout.size()), result);
   });
 }
 
 template <class Library>
 void bind(Library& m) {
-  m.impl("folded_workspace_size", TORCH_BOX(&folded_workspace_size));
-  m.impl("folded_capture", TORCH_BOX(&folded_capture));
-  m.impl("folded_release", TORCH_BOX(&folded_release));
-  m.impl("folded_network", TORCH_BOX(&folded_network));
+  m.impl("cuda_network_workspace_size", TORCH_BOX(&cuda_network_workspace_size));
+  m.impl("cuda_network_capture", TORCH_BOX(&cuda_network_capture));
+  m.impl("cuda_network_release", TORCH_BOX(&cuda_network_release));
+  m.impl("cuda_network", TORCH_BOX(&cuda_network));
 }
 
 }  // namespace lit_shift::cuda::network

@@ -4,7 +4,7 @@
 // it can before the previous kernel has ended: it finds its addresses, and fetches its weights into
 // shared memory, where they lie as the fragments of mma's operand A.
 //
-// A warp takes 16 pixels and up to kMostUnits units of columns. A block's warps lie side by side along
+// A warp takes 16 pixels and up to kMaxUnits units of columns. A block's warps lie side by side along
 // the pixels, or split the depth where a map has few. No two warps read the same input, so it goes from
 // global memory straight into operand B: in each step, lane 4g + t loads chunk t of the pixels g and
 // g + 8, the two halves. The sums pass through shared memory, and that lane stores quad t of each unit.
@@ -14,7 +14,7 @@
 
 namespace lit_shift::cuda::network {
 
-constexpr int kWarpRows = 16, kMostUnits = 3;
+constexpr int kWarpRows = 16, kMaxUnits = 3;
 constexpr int kRoundSteps = 4;          // a warp has this many steps' loads in flight
 constexpr int kStepChunks = 2 * kWarp;  // of weights, for one unit
 
@@ -24,16 +24,16 @@ using Chunk = Words<kChunkBytes>;
 // Quad[unit][half][thread]; and the quads of an added shortcut, PackedQuad[turn][thread].
 template <class T>
 struct ConvArgs {
-  Map<T> source, target, shortcut;
+  NhwcMap<T> source, target, shortcut;
   const int *bounds, *groups;
   Index group_size;
-  int steps, units, stride, joined;
+  int depth_steps, units, stride, concat_columns;
   bool adds;
   int log_split, tile_units;       // 2^log_split warps share a pixel's depth
   int sums_start, shortcut_start;  // in shared memory, in chunks
-  Divisor group_tiles, all_tiles;  // along the columns
-  int conv_blocks;                 // the blocks after these copy the joined shortcut
-  Divisor joined_quads;
+  FastDivisor group_tiles, all_tiles;  // along the columns
+  int conv_blocks;                 // the blocks after these copy the concatenated shortcut
+  FastDivisor concat_quads;
 };
 
 // Where a warp keeps a half's quad. Neither its writers nor its readers meet in a bank.
@@ -51,12 +51,12 @@ struct MmaSums {
     LIT_SHIFT_UNROLL for (auto& d : sums) d[0] = d[1] = own.x, d[2] = d[3] = own.y;
   }
 
-  static LIT_SHIFT_DEVICE void step(MmaSums (&all)[kMostUnits], int units, Chunk (&x)[2], const Chunk* weights,
+  static LIT_SHIFT_DEVICE void step(MmaSums (&all)[kMaxUnits], int units, Chunk (&x)[2], const Chunk* weights,
                                     int lane) {
     if constexpr (sizeof(T) == 4) {
       LIT_SHIFT_UNROLL for (int i = 0; i < 8; ++i) x[i / 4].words[i % 4] = round_to_tf32(x[i / 4].words[i % 4]);
     }
-    LIT_SHIFT_UNROLL for (int unit = 0; unit < kMostUnits; ++unit) {
+    LIT_SHIFT_UNROLL for (int unit = 0; unit < kMaxUnits; ++unit) {
       if (unit && unit >= units) break;
       LIT_SHIFT_UNROLL for (int k = 0; k < 2; ++k) {
         Chunk w = weights[unit * kStepChunks + k * kWarp + lane];
@@ -70,7 +70,7 @@ struct MmaSums {
     }
   }
 
-  LIT_SHIFT_DEVICE void leave(Quad* quads, int lane) const {
+  LIT_SHIFT_DEVICE void store_shared(Quad* quads, int lane) const {
     LIT_SHIFT_UNROLL for (int i = 0; i < 4; ++i) {
       Quad* quad = quads + i / 2 * kThreads + slot(lane % 4 * 2 + i % 2, lane / 8);
       reinterpret_cast<float2*>(quad)[lane / 4 % 2] = {sums[i / 2][i % 2], sums[i / 2][i % 2 + 2]};
@@ -85,7 +85,7 @@ struct FmaSums {
   LIT_SHIFT_DEVICE void start(const Quad* bias, int lane) { sums[0] = sums[1] = bias[lane % 4]; }
 
   // The four lanes of a pixel pass their chunks round.
-  static LIT_SHIFT_DEVICE void step(FmaSums (&all)[kMostUnits], int units, Chunk (&x)[2], const Chunk* weights,
+  static LIT_SHIFT_DEVICE void step(FmaSums (&all)[kMaxUnits], int units, Chunk (&x)[2], const Chunk* weights,
                                     int lane) {
     _Pragma("unroll 1") for (int turn = 0; turn < 4; ++turn) {
       float values[2][4];
@@ -93,7 +93,7 @@ struct FmaSums {
         values[i / 4][i % 4] = __uint_as_float(__shfl_xor_sync(0xffffffff, x[i / 4].words[i % 4], turn));
       }
       const Chunk* own = weights + lane % 4 * 8 + (lane % 4 ^ turn);
-      LIT_SHIFT_UNROLL for (int unit = 0; unit < kMostUnits; ++unit) {
+      LIT_SHIFT_UNROLL for (int unit = 0; unit < kMaxUnits; ++unit) {
         if (unit && unit >= units) break;
         LIT_SHIFT_UNROLL for (int part = 0; part < 4; ++part) {
           const int k = part / 2, pair = part % 2;
@@ -108,18 +108,20 @@ struct FmaSums {
     }
   }
 
-  LIT_SHIFT_DEVICE void leave(Quad* quads, int lane) const {
-    LIT_SHIFT_UNROLL for (int half = 0; half < 2; ++half) quads[half * kThreads + slot(lane / 4, lane % 4)] = sums[half];
+  LIT_SHIFT_DEVICE void store_shared(Quad* quads, int lane) const {
+    LIT_SHIFT_UNROLL for (int half = 0; half < 2; ++half) {
+      quads[half * kThreads + slot(lane / 4, lane % 4)] = sums[half];
+    }
   }
 };
 
 // Copies a quad of the shortcut in front of the branch. Across a stride it is the mean of 3 × 3 pixels.
 template <class T>
-LIT_SHIFT_DEVICE void join(const ConvArgs<T>& args, int item) {
-  const Map<T>&from = args.shortcut, &to = args.target;
-  const int row = args.joined_quads.into(item), column = (item - row * args.joined_quads.value) * kQuad;
+LIT_SHIFT_DEVICE void concat_shortcut(const ConvArgs<T>& args, int item) {
+  const NhwcMap<T>&from = args.shortcut, &to = args.target;
+  const int row = args.concat_quads.divide(item), column = (item - row * args.concat_quads.value) * kQuad;
   const Pixel pixel = to.pixel(row);
-  const int y = to.by_width.into(pixel.index), x = pixel.index - y * to.width;
+  const int y = to.by_width.divide(pixel.index), x = pixel.index - y * to.width;
   const int stride = args.stride, reach = stride - 1;
   const T* centre = from.at({pixel.sample, (y * from.width + x) * stride}) + column;
   wait_for_previous_kernel();
@@ -137,7 +139,7 @@ LIT_SHIFT_DEVICE void join(const ConvArgs<T>& args, int item) {
     const Quad quad = unpacked<T>(tap);
     LIT_SHIFT_UNROLL for (int i = 0; i < kQuad; ++i) mean.values[i] += quad.values[i] * (reach ? 1.f / 9 : 1);
   }
-  to.store(pixel, column, mean, 0, args.joined);
+  to.store(pixel, column, mean, 0, args.concat_columns);
 }
 
 template <class T, bool kTensorCores>
@@ -145,19 +147,19 @@ LIT_SHIFT_KERNEL folded_conv_kernel(const __grid_constant__ ConvArgs<T> args) {
   using Sums = std::conditional_t<kTensorCores, MmaSums<T>, FmaSums>;
   if (kTensorCores && !has_mma<T>()) return;  // it is not launched there
   if (int(blockIdx.x) >= args.conv_blocks)
-    return join(args, (blockIdx.x - args.conv_blocks) * kThreads + threadIdx.x);
+    return concat_shortcut(args, (blockIdx.x - args.conv_blocks) * kThreads + threadIdx.x);
 
-  const Map<T>&source = args.source, &target = args.target;
+  const NhwcMap<T>&source = args.source, &target = args.target;
   // The shuffle tells the compiler that a warp's lanes branch alike.
   const int warp = __shfl_sync(0xffffffff, threadIdx.x / kWarp, 0), lane = threadIdx.x % kWarp, t = lane % 4;
   const int split = 1 << args.log_split, share = warp & (split - 1);
-  const int row_tile = args.all_tiles.into(blockIdx.x), tile = blockIdx.x - row_tile * args.all_tiles.value;
-  const int group = args.group_tiles.into(tile);
+  const int row_tile = args.all_tiles.divide(blockIdx.x), tile = blockIdx.x - row_tile * args.all_tiles.value;
+  const int group = args.group_tiles.divide(tile);
   const int first_unit = (tile - group * args.group_tiles.value) * args.tile_units;
   const int units = min(args.tile_units, args.units - first_unit);
 
-  const auto* reads = reinterpret_cast<const Read*>(args.groups + group * args.group_size);
-  const auto* biases = reinterpret_cast<const Quad*>(reads + args.steps * 4);
+  const auto* reads = reinterpret_cast<const ShiftedRead*>(args.groups + group * args.group_size);
+  const auto* biases = reinterpret_cast<const Quad*>(reads + args.depth_steps * 4);
   const auto* weights = reinterpret_cast<const Chunk*>(biases + args.units * 4) + first_unit * kStepChunks;
   const int begin = args.bounds[group], end = args.bounds[group + 1];
   const int column = (begin & -kQuad) + first_unit * kUnit + t * kQuad;
@@ -166,32 +168,32 @@ LIT_SHIFT_KERNEL folded_conv_kernel(const __grid_constant__ ConvArgs<T> args) {
   const int row = ((row_tile * kWarps + warp) >> args.log_split) * kWarpRows + lane / 4;
   const auto input = [](const ConvArgs<T>& args, int row) {
     const Pixel pixel = args.target.pixel(min(row, args.target.rows - 1));
-    const int y = args.target.by_width.into(pixel.index), x = pixel.index - y * args.target.width;
+    const int y = args.target.by_width.divide(pixel.index), x = pixel.index - y * args.target.width;
     return args.source.at({pixel.sample, (y * args.source.width + x) * args.stride});
   };
   const T* inputs[] = {input(args, row), input(args, row + 8)};
 
-  Sums sums[kMostUnits];
-  LIT_SHIFT_UNROLL for (int unit = 0; unit < kMostUnits; ++unit) {
+  Sums sums[kMaxUnits];
+  LIT_SHIFT_UNROLL for (int unit = 0; unit < kMaxUnits; ++unit) {
     if (unit < units && !share) sums[unit].start(biases + (first_unit + unit) * 4, lane);
   }
 
   Chunk* staged = &shared<Chunk>();
   auto* added = reinterpret_cast<PackedQuad<T>*>(staged + args.shortcut_start) + threadIdx.x;
   const int step_chunks = args.tile_units * kStepChunks;
-  for (int done = 0; done < args.steps; done += kRoundSteps * split) {
-    const int steps = min(args.steps - done, kRoundSteps * split);
+  for (int done = 0; done < args.depth_steps; done += kRoundSteps * split) {
+    const int steps = min(args.depth_steps - done, kRoundSteps * split);
     if (done) __syncthreads();
     _Pragma("unroll 1") for (int step = warp / 2; step < steps; step += kWarps / 2) {
       Chunk* to = staged + step * step_chunks + threadIdx.x % kStepChunks;
       const Chunk* from = weights + Index(done + step) * args.units * kStepChunks + threadIdx.x % kStepChunks;
-      LIT_SHIFT_UNROLL for (int unit = 0; unit < kMostUnits; ++unit) {
+      LIT_SHIFT_UNROLL for (int unit = 0; unit < kMaxUnits; ++unit) {
         if (unit < units) copy_async(to + unit * kStepChunks, from + unit * kStepChunks);
       }
     }
     int offsets[kRoundSteps];
     LIT_SHIFT_UNROLL for (int i = 0; i < kRoundSteps; ++i) {
-      const Read read = reads[(done + min(share + i * split, steps - 1)) * 4 + t];
+      const ShiftedRead read = reads[(done + min(share + i * split, steps - 1)) * 4 + t];
       offsets[i] = (read.dy * source.width + read.dx) * source.pitch + read.column;
     }
 
@@ -222,8 +224,8 @@ LIT_SHIFT_KERNEL folded_conv_kernel(const __grid_constant__ ConvArgs<T> args) {
 
   // The warps that share a depth take turns at its quads, and add the parts in order.
   Quad* quads = reinterpret_cast<Quad*>(staged + args.sums_start) + warp * kWarp;
-  LIT_SHIFT_UNROLL for (int unit = 0; unit < kMostUnits; ++unit) {
-    if (unit < units) sums[unit].leave(quads + 2 * unit * kThreads, lane);
+  LIT_SHIFT_UNROLL for (int unit = 0; unit < kMaxUnits; ++unit) {
+    if (unit < units) sums[unit].store_shared(quads + 2 * unit * kThreads, lane);
   }
   wait_for_copies();
   if (split > 1) __syncthreads();

@@ -15,12 +15,12 @@ using Weights = Quad[kChannels * kTaps][kQuads];
 
 template <class T>
 LIT_SHIFT_KERNEL folded_stem_kernel(const float* images, const Images shape, int stride, const Quad* constants,
-                                    const Divisor tiles, const Map<T> target) {
+                                    const FastDivisor tiles, const NhwcMap<T> target) {
   start_next_kernel();
-  const int row_tile = tiles.into(blockIdx.x), first_quad = (blockIdx.x - row_tile * tiles.value) * kQuads;
+  const int row_tile = tiles.divide(blockIdx.x), first_quad = (blockIdx.x - row_tile * tiles.value) * kQuads;
   const int row = row_tile * kPixels + threadIdx.x / kPixelThreads, quad = threadIdx.x % kPixelThreads;
   const Pixel pixel = target.pixel(min(row, target.rows - 1));
-  const int y = target.by_width.into(pixel.index), x = pixel.index - y * target.width;
+  const int y = target.by_width.divide(pixel.index), x = pixel.index - y * target.width;
   const int channels = shape.channels, height = shape.height, width = shape.width;
   const Index plane = shape.height * shape.width;
   const float* centre = images + Index(pixel.sample) * channels * plane + (Index(y) * width + x) * stride;
@@ -63,11 +63,11 @@ LIT_SHIFT_KERNEL folded_stem_kernel(const float* images, const Images shape, int
 template <class T>
 void stem(const Layout& layout, const float* images, T* workspace) {
   const Step& step = layout.program.steps[0];
-  const Map<T> target(layout, step.target, workspace);
+  const NhwcMap<T> target(layout, step.target, workspace);
   const Index tiles = ceil_div(target.pitch, kStemColumns);
   launch(folded_stem_kernel<T>, ceil_div(target.rows, kPixels) * tiles, sizeof(Weights), images, layout.images,
          1 << layout.program.maps[step.target].level,
-         reinterpret_cast<const Quad*>(&layout.program.constants[step.offset]), Divisor(tiles), target);
+         reinterpret_cast<const Quad*>(&layout.program.constants[step.offset]), FastDivisor(tiles), target);
 }
 
 #define LIT_SHIFT_INSTANTIATE(T) template void stem(const Layout&, const float*, T*);

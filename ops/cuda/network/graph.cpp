@@ -1,3 +1,4 @@
+// Captures launches on a stream of its own; graph.h says why.
 #include "graph.h"
 
 namespace lit_shift::cuda {

@@ -7,21 +7,14 @@
 
 namespace lit_shift::cuda::network {
 
-// The last map as float32 [batch, channels, height, width]; its means; or a linear layer of those.
-struct Ending {
-  bool averages;
-  Index classes;
-  const float *weight, *bias;
-};
-
 template <class T>
 void stem(const Layout& layout, const float* images, T* workspace);
 
 template <class T>
 void blocks(const Layout& layout, bool tf32, T* workspace);
 
-// `means` holds [batch, channels] floats where the ending has a weight.
+// `means` holds [batch, channels] floats where the head has a weight.
 template <class T>
-void finish(const Layout& layout, const Ending& ending, T* workspace, float* means, float* out);
+void apply_head(const Layout& layout, const HeadArgs& head, T* workspace, float* means, float* out);
 
 }  // namespace lit_shift::cuda::network

@@ -1,3 +1,4 @@
+// Checks a program, and sizes each region by the largest map in it.
 #include "layout.h"
 
 #include <algorithm>
@@ -8,7 +9,7 @@
 namespace lit_shift::cuda::network {
 namespace {
 
-constexpr Index kMostColumns = 1 << 19, kMostRows = 1 << 30;
+constexpr Index kMaxColumns = 1 << 19, kMaxRows = 1 << 30;
 
 void require(bool holds, const char* what) {
   if (!holds) throw std::invalid_argument(std::string("the network's program has a wrong ") + what);
@@ -22,12 +23,12 @@ Layout::Layout(const Program& program, const Images& images) : program(program),
   if (!images.height || !images.width) throw std::invalid_argument("the images have no pixels");
   for (const MapSpec& map : program.maps) {
     require(within(map.region, 0, kRegions - 1) && within(map.level, 0, 30) &&
-                within(map.reach, 0, INT16_MAX) && within(map.pitch, 1, kMostColumns) &&
-                map.pitch % kPitchStep == 0 && within(map.first, 0, map.pitch) &&
-                within(map.channels, 1, map.pitch - map.first),
+            within(map.max_move, 0, INT16_MAX) && within(map.pitch, 1, kMaxColumns) &&
+            map.pitch % kPitchStep == 0 && within(map.first, 0, map.pitch) &&
+            within(map.channels, 1, map.pitch - map.first),
             "map");
     const Index rows = images.batch * plane(map).span();
-    if (rows > kMostRows)
+    if (rows > kMaxRows)
       throw std::invalid_argument("on a GPU, a map must have at most 2^30 pixels, got " +
                                   std::to_string(rows));
     Index& size = starts_[map.region + 1];
@@ -40,7 +41,7 @@ Layout::Layout(const Program& program, const Images& images) : program(program),
 
 Plane Layout::plane(const MapSpec& map) const {
   const Index scale = Index(1) << map.level, width = ceil_div(images.width, scale);
-  return {ceil_div(images.height, scale), width, map.reach * (width + 1)};
+  return {ceil_div(images.height, scale), width, map.max_move * (width + 1)};
 }
 
 void Layout::check(const Step& step) const {
@@ -57,22 +58,22 @@ void Layout::check(const Step& step) const {
   Index words = 2 * target.pitch;
   if (step.kind == kStem) words = (1 + 9 * images.channels) * round_up(target.pitch, kStemColumns);
   if (step.kind == kConv) {
-    for (Index count : {step.groups, step.steps, step.units})
-      require(within(count, 1, kMostColumns / 8), "size of a convolution");
+    for (Index count : {step.groups, step.depth_steps, step.units})
+      require(within(count, 1, kMaxColumns / 8), "size of a convolution");
     words = bounds_size(step) + step.groups * group_size(step);
     if (step.shortcut != -1) {
       const MapSpec shortcut = map(step.shortcut);
-      const Index columns = step.joined ? step.joined : target.pitch;
+      const Index columns = step.concat_columns ? step.concat_columns : target.pitch;
       require(shortcut.region != target.region && within(columns, 1, target.pitch) &&
-                  within(target.level - shortcut.level, 0, step.joined != 0) &&
-                  within(step.shortcut_column, 0, shortcut.pitch - columns) &&
-                  step.shortcut_column % kPitchStep == 0,
+              within(target.level - shortcut.level, 0, step.concat_columns != 0) &&
+              within(step.shortcut_column, 0, shortcut.pitch - columns) &&
+              step.shortcut_column % kPitchStep == 0,
               "shortcut");
     }
-    require(step.shortcut != -1 || !step.joined, "shortcut");
+    require(step.shortcut != -1 || !step.concat_columns, "shortcut");
   }
   require(step.offset % (kChunkBytes / 4) == 0 &&
-              within(step.offset, 0, Index(program.constants.size()) - words),
+          within(step.offset, 0, Index(program.constants.size()) - words),
           "offset");
 }
 

@@ -30,25 +30,25 @@ LIT_SHIFT_DEVICE Quad unpacked(const PackedQuad<T> packed) {
 }
 
 template <class T>
-struct Map {
+struct NhwcMap {
   T* data;  // the first sample's first pixel
   int pitch, first, channels, height, width, pixels, halo, span, rows;
-  Divisor by_width, by_pixels;
+  FastDivisor by_width, by_pixels;
 
-  Map() = default;
-  Map(const Layout& layout, Index number, T* workspace) {
+  NhwcMap() = default;
+  NhwcMap(const Layout& layout, Index number, T* workspace) {
     const MapSpec& spec = layout.program.maps[number];
     const Plane plane = layout.plane(spec);
     data = workspace + layout.start(spec) + plane.halo * spec.pitch;
     pitch = spec.pitch, first = spec.first, channels = spec.channels;
     height = plane.height, width = plane.width, pixels = plane.pixels();
     halo = plane.halo, span = plane.span(), rows = layout.images.batch * pixels;
-    by_width = Divisor(width), by_pixels = Divisor(pixels);
+    by_width = FastDivisor(width), by_pixels = FastDivisor(pixels);
   }
 
   // Of the batch's pixels, counted without halos.
   LIT_SHIFT_DEVICE Pixel pixel(int row) const {
-    const int sample = by_pixels.into(row);
+    const int sample = by_pixels.divide(row);
     return {sample, row - sample * pixels};
   }
 
@@ -62,7 +62,7 @@ struct Map {
     const float* v = quad.values;
     if (column < begin || column + kQuad > end) {
       LIT_SHIFT_UNROLL for (int i = 0; i < kQuad; ++i) {
-        if (begin <= column + i && column + i < end) row[column + i] = narrow<T>(v[i]);
+        if (begin <= column + i && column + i < end) row[column + i] = from_float<T>(v[i]);
       }
     } else if constexpr (sizeof(T) == 4) {
       *reinterpret_cast<Quad*>(row + column) = quad;
@@ -88,7 +88,7 @@ struct Map {
         const unsigned channel = columns[i] - first;
         const bool wraps = channel == (kSide > 0 ? 0 : channels - 1);
         if (channel < unsigned(channels)) columns[i] += kSide * (wraps ? channels - 1 : -1);
-        if (begin <= column + i && column + i < end) row[columns[i]] = narrow<T>(quad.values[i]);
+        if (begin <= column + i && column + i < end) row[columns[i]] = from_float<T>(quad.values[i]);
       }
     }
   }

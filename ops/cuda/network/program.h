@@ -1,4 +1,4 @@
-// A folded network as tables, for any size of image. lit_shift/inference/cuda_program.py makes them.
+// A folded network as tables, for any size of image. lit_shift/inference/cuda_program.py plans them.
 //
 // Maps are channels-last: a row for each pixel and a column for each channel. A shift then moves a
 // run of columns by whole rows, so every load is 16 aligned bytes. Address shift spills from a plane
@@ -8,11 +8,10 @@
 
 #include <span>
 
-#include "../../index.h"
+#include "../../network_shapes.h"
 
 namespace lit_shift::cuda::network {
 
-constexpr int kRegions = 4;
 constexpr int kPitchStep = 8;     // columns
 constexpr int kQuad = 4;          // columns that a thread stores at once
 constexpr int kUnit = 16;         // output columns of a tensor-core tile
@@ -23,25 +22,23 @@ constexpr int kStemColumns = 32;  // of a thread block
 struct MapSpec {
   Index region, first, channels, pitch;
   Index level;  // how often the image's sides were halved
-  Index reach;  // the longest move with which it is read
+  Index max_move;  // the longest move with which it is read
 };
-
-enum Kind : Index { kStem, kConv, kCopy };
 
 // `source`, `target` and `shortcut` number maps. `offset` is in words, into the constants:
 //   stem  float bias[columns], float weight[in_chans * 9][columns]
-//   copy  Read[pitch]
+//   copy  ShiftedRead[pitch]
 //   conv  int bounds[groups + 1], padded to whole chunks; and for each group, which writes the columns
 //         [bounds[g], bounds[g + 1]) in units that start at the quad of bounds[g]:
-//         Read[steps * 4], float bias[units * kUnit], T weight[steps][units][2][lane][chunk]
-// The shortcut's columns from `shortcut_column` on are added, or else, if `joined` is not 0, that many
+//         ShiftedRead[depth_steps * 4], float bias[units * kUnit], T weight[depth_steps][units][2][lane][chunk]
+// The shortcut's columns from `shortcut_column` on are added, or else, if `concat_columns` is not 0, that many
 // of them are copied to the target's first columns. Across a stride they are averaged.
 struct Step {
-  Index kind, source, target, offset, groups, steps, units, shortcut, shortcut_column, joined;
+  Index kind, source, target, offset, groups, depth_steps, units, shortcut, shortcut_column, concat_columns;
 };
 
 // Where a chunk of a convolution's input starts, or where a copy finds a column.
-struct alignas(8) Read {
+struct alignas(8) ShiftedRead {
   int column;
   short dy, dx;
 };
@@ -57,14 +54,12 @@ struct Images {
   bool operator==(const Images&) const = default;
 };
 
-constexpr Index round_up(Index size, Index step) { return ceil_div(size, step) * step; }
-
-constexpr bool adds(const Step& step) { return step.shortcut >= 0 && !step.joined; }
+constexpr bool adds(const Step& step) { return step.shortcut >= 0 && !step.concat_columns; }
 
 // Of a convolution's constants, in words.
 constexpr Index bounds_size(const Step& step) { return round_up(step.groups + 1, kChunkBytes / 4); }
 constexpr Index group_size(const Step& step) {
-  return step.steps * 8 + step.units * kUnit * (1 + step.steps * kChunkBytes);
+  return step.depth_steps * 8 + step.units * kUnit * (1 + step.depth_steps * kChunkBytes);
 }
 
 }  // namespace lit_shift::cuda::network

@@ -1,79 +1,85 @@
-// A block, forward and backward.
+// A block, forward and backward; `BlockOf` has the formula. Maps are NCHW.
 //
-// The wide map between the convolutions is stored as the first one leaves it. The second one and its
-// weight's gradient apply batch-norm, ReLU and both shifts as they load it, and batch-norm's backward
-// pass undoes the shifts as it loads the gradient.
+// The wide map between the convolutions, `mid`, is stored as the first one leaves it. The second one and its
+// weight's gradient apply batch-norm, ReLU and both shifts as they load it, and batch-norm's backward pass
+// undoes the shifts as it loads the gradient. So neither the activated nor the shifted map is ever stored.
 #include "conv.h"
-#include "norm.h"
+#include "batch_norm.h"
 
 namespace lit_shift::cuda {
 namespace {
 
 // A block's maps and weights, as the kernels take them.
 template <class T>
-struct Parts {
+struct BlockMaps {
   const BlockShape& s;
-  Index before, after;  // the pixels of a plane
+  Index before, after;  // the pixels of a plane, before and after the stride
   Planes<T> x;
-  Normed<T> middle, branch;
+  BnInput<T> mid, branch;  // conv1(x) and z, each with its batch-norm
 
-  explicit Parts(const BlockOf<T>& b)
+  explicit BlockMaps(const BlockOf<T>& b)
       : s(b.shape), before(s.grid.pixels()), after(s.grid.out_pixels()), x(b.x, s.in, before),
-        middle{b.first.norm, s.batch, {b.first.map, s.mid, before}},
-        branch{b.second.norm, s.batch, {b.z, s.branch, after}, b.keep} {}
+        mid{b.layer1.norm, s.batch, {b.layer1.conv_out, s.mid, before}},
+        branch{b.layer2.norm, s.batch, {b.z, s.branch, after}, b.branch_scale} {}
 
   // Of a map like the output.
   Planes<T> shortcut_of(const T* map) const { return {map, s.shortcut + s.branch, after}; }
   Planes<T> branch_of(const T* map) const { return {map, s.shortcut + s.branch, after, s.shortcut}; }
 
-  Shifted<T> shifted(const Scratch<Affine>& norm) const {
-    return {middle.x.data, s.mid, s.grid, s.shift, norm.at()};
+  ShiftedPlanes<T> shifted(const Workspace<Affine>& norm) const {
+    return {mid.x.data, s.mid, s.grid, s.shift, norm.at()};
   }
 };
 
 // Two for each block.
 template <class T>
-std::vector<Packed<T>> weights_of(const std::vector<BlockOf<T>>& chain, bool transposed) {
-  std::vector<Weight> weights;
+std::vector<PackedWeight<T>> weights_of(const std::vector<BlockOf<T>>& chain, bool transposed) {
+  std::vector<WeightView> weights;
   for (const BlockOf<T>& b : chain) {
     const BlockShape& s = b.shape;
-    const Weight both[] = {Weight(b.first.weight, s.groups, s.mid, s.in),
-                           Weight(b.second.weight, s.groups, s.branch, s.mid)};
-    for (const Weight& w : both) weights.push_back(transposed ? w.transpose() : w);
+    const WeightView both[] = {WeightView(b.layer1.weight, s.groups, s.mid, s.in),
+                               WeightView(b.layer2.weight, s.groups, s.branch, s.mid)};
+    for (const WeightView& w : both) weights.push_back(transposed ? w.transpose() : w);
   }
   return pack_weights<T>(weights);
 }
 
 template <class T>
-void forward(const BlockOf<T>& b, const Packed<T>* weights) {
-  const Parts<T> p(b);
+void forward(const BlockOf<T>& b, const PackedWeight<T>* weights) {
+  const BlockMaps<T> p(b);
   const BlockShape& s = b.shape;
-  const auto first = gemm(weights[0], p.x, s.batch, {.out = p.middle.x, .measure = b.first.norm.measure}, s.tf32);
-  const auto norm = affine_table(b.first.norm, first.sums, s.batch * p.before);
-  const auto second =
-      gemm(weights[1], p.shifted(norm), s.batch, {.out = p.branch.x, .measure = b.second.norm.measure}, s.tf32);
-  activate(p.branch, second.sums, s.shortcut ? Planes<T>() : p.x, p.branch_of(b.out));
+  const Epilogue<T> to_mid{.out = p.mid.x, .collect_stats = b.layer1.norm.use_batch_stats};
+  const Epilogue<T> to_z{.out = p.branch.x, .collect_stats = b.layer2.norm.use_batch_stats};
+  const auto moments1 = gemm(weights[0], p.x, s.batch, to_mid, s.tf32);
+  const auto norm = affine_table(b.layer1.norm, moments1.sums, s.batch * p.before);
+  const auto moments2 = gemm(weights[1], p.shifted(norm), s.batch, to_z, s.tf32);
+  bn_add_relu(p.branch, moments2.sums, s.shortcut ? Planes<T>() : p.x, p.branch_of(b.out));
   if (s.shortcut) shortcut(s.batch, s.in, s.grid, p.x, p.shortcut_of(b.out));
 }
 
 template <class T>
-void backward(const BlockOf<T>& b, const Packed<T>* transposed, const T* grad, const BlockGradsOf<T>& grads,
+void backward(const BlockOf<T>& b, const PackedWeight<T>* transposed, const T* grad, const BlockGradsOf<T>& grads,
               WeightGrads& weight_grads) {
-  const Parts<T> p(b);
+  const BlockMaps<T> p(b);
   const BlockShape& s = b.shape;
-  const Scratch<T> branch_room(s.batch * s.branch * p.after), shifted_room(s.batch * s.mid * p.after),
-      middle_room(s.batch * s.mid * p.before);
-  const Planes<T> dz(branch_room.at(), s.branch, p.after), dy(middle_room.at(), s.mid, p.before),
-      dx(grads.dx, s.in, p.before), gated = p.branch_of(grads.dy);
+  const Workspace<T> dz_memory(s.batch * s.branch * p.after), dshifted_memory(s.batch * s.mid * p.after),
+      dmid_memory(s.batch * s.mid * p.before);
+  const Planes<T> dz(dz_memory.at(), s.branch, p.after), dmid(dmid_memory.at(), s.mid, p.before),
+      dx(grads.dx, s.in, p.before), before_relu = p.branch_of(grads.dy);
 
-  activate_grad(p.branch, p.branch_of(grad), p.branch_of(b.out), gated, grads.second, dz);
-  gemm(transposed[1], dz, s.batch, {.out = {shifted_room.at(), s.mid, p.after}}, s.tf32);
-  const auto norm = shifted_grad(p.middle, Unshifted(shifted_room.at(), s.mid, s.grid, s.shift), grads.first, dy);
-  weight_grads.add(transposed[1].shape, p.shifted(norm), dz, s.batch, grads.second.weight);
-  weight_grads.add(transposed[0].shape.transpose(), dy, p.x, s.batch, grads.first.weight);
+  // Back through the last ReLU and the second batch-norm, to dz.
+  bn_add_relu_grad(p.branch, p.branch_of(grad), p.branch_of(b.out), before_relu, grads.layer2, dz);
+  // Through the second convolution; then the shift, the first ReLU and the first batch-norm, to dmid.
+  gemm(transposed[1], dz, s.batch, {.out = {dshifted_memory.at(), s.mid, p.after}}, s.tf32);
+  const ShiftTranspose dshifted(dshifted_memory.at(), s.mid, s.grid, s.shift);
+  const auto norm = bn_relu_shift_grad(p.mid, dshifted, grads.layer1, dmid);
+  // Both weights.
+  weight_grads.add(transposed[1].shape, p.shifted(norm), dz, s.batch, grads.layer2.weight);
+  weight_grads.add(transposed[0].shape.transpose(), dmid, p.x, s.batch, grads.layer1.weight);
+  // dx = the shortcut's gradient + w1' dmid
   if (s.shortcut)
     shortcut_grad(s.batch, s.in, s.grid, p.shortcut_of(grad), p.shortcut_of(b.out), p.shortcut_of(grads.dy), dx);
-  gemm(transposed[0], dy, s.batch, {.out = dx, .addend = s.shortcut ? dx : gated}, s.tf32);
+  gemm(transposed[0], dmid, s.batch, {.out = dx, .residual = s.shortcut ? dx : before_relu}, s.tf32);
 }
 
 }  // namespace

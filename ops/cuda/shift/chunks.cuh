@@ -19,12 +19,12 @@ constexpr int kChunk = sizeof(Chunk) / sizeof(T);
 
 // A chunk's pixels as floats.
 template <class T>
-struct Values {
+struct FloatChunk {
   float at[kChunk<T>] = {};
 
-  Values() = default;
+  FloatChunk() = default;
 
-  LIT_SHIFT_DEVICE explicit Values(const Chunk& chunk) {
+  LIT_SHIFT_DEVICE explicit FloatChunk(const Chunk& chunk) {
     LIT_SHIFT_EACH_PIXEL(j) at[j] = value_at<T>(chunk.words, j);
   }
 
@@ -35,7 +35,7 @@ struct Values {
   }
 
   // The same after a ReLU.
-  LIT_SHIFT_DEVICE Chunk rectified() const {
+  LIT_SHIFT_DEVICE Chunk relu_rounded() const {
     Chunk chunk;
     LIT_SHIFT_UNROLL for (int i = 0; i < 4; ++i) {
       if constexpr (sizeof(T) == 4) chunk.words[i] = __float_as_uint(relu(at[i]));
@@ -59,36 +59,36 @@ LIT_SHIFT_DEVICE void insert(Chunk& chunk, int j, const T* from) {
 }
 
 // A `Grid` for the device.
-struct Size {
+struct DeviceGrid {
   int height, pixels, out_height;
-  Divisor width, out_width, stride;
+  FastDivisor width, out_width, stride;
 
-  explicit Size(const Grid& g)
+  explicit DeviceGrid(const Grid& g)
       : height(g.height), pixels(g.pixels()), out_height(g.out_height()), width(g.width),
         out_width(g.out_width()), stride(g.stride) {}
 };
 
 // Where a chunk lies in any channel. It has `count` pixels if that is between 0 and kChunk.
-struct Place {
+struct ChunkPosition {
   int sample, pixel, count;
 };
 
 // The chunks of one channel through the batch, with `gap` empty ones after each sample.
 template <class T>
-struct Columns {
+struct ChannelChunks {
   int pixels;
-  Divisor per_sample;
+  FastDivisor per_sample;
   unsigned chunks;
 
-  Columns(Index batch, Index plane, int gap = 0)
+  ChannelChunks(Index batch, Index plane, int gap = 0)
       : pixels(plane), per_sample(ceil_div(plane, kChunk<T>) + gap), chunks(batch * per_sample.value) {
     if (std::max(batch * per_sample.value, plane) > INT32_MAX - (1 << 20))
       fail("on a GPU, one channel of the batch is limited to about 2^31 chunks");
   }
 
   // Chunks past the end are empty.
-  LIT_SHIFT_DEVICE Place operator[](unsigned chunk) const {
-    const unsigned own = min(chunk, chunks - 1), sample = per_sample.into(own);
+  LIT_SHIFT_DEVICE ChunkPosition operator[](unsigned chunk) const {
+    const unsigned own = min(chunk, chunks - 1), sample = per_sample.divide(own);
     const int pixel = (own - sample * per_sample.value) * kChunk<T>;
     return {int(sample), pixel, chunk < chunks ? pixels - pixel : 0};
   }
@@ -111,37 +111,37 @@ struct Planes {
     alignment = bits & -bits;
   }
 
-  LIT_SHIFT_DEVICE T* at(const Place& place, int channel) const {
-    return data + Index(place.sample) * sample_length + unsigned(channel * pixels + place.pixel);
+  LIT_SHIFT_DEVICE T* at(const ChunkPosition& pos, int channel) const {
+    return data + Index(pos.sample) * sample_length + unsigned(channel * pixels + pos.pixel);
   }
 
-  LIT_SHIFT_DEVICE Chunk load(const Place& place, int channel) const {
-    const T* from = at(place, channel);
+  LIT_SHIFT_DEVICE Chunk load(const ChunkPosition& pos, int channel) const {
+    const T* from = at(pos, channel);
     Chunk chunk = {};
     if (alignment == 16) {
-      if (place.count > 0) chunk = *reinterpret_cast<const Chunk*>(from);
+      if (pos.count > 0) chunk = *reinterpret_cast<const Chunk*>(from);
     } else if (alignment == 8) {
       LIT_SHIFT_UNROLL for (int i = 0; i < 2; ++i) {
-        const Half half = place.count > i * kChunk<T> / 2 ? reinterpret_cast<const Half*>(from)[i] : Half{};
+        const Half half = pos.count > i * kChunk<T> / 2 ? reinterpret_cast<const Half*>(from)[i] : Half{};
         chunk.words[2 * i] = half.words[0], chunk.words[2 * i + 1] = half.words[1];
       }
     } else {
-      LIT_SHIFT_EACH_PIXEL(j) if (j < place.count) insert(chunk, j, from + j);
+      LIT_SHIFT_EACH_PIXEL(j) if (j < pos.count) insert(chunk, j, from + j);
     }
     return chunk;
   }
 
-  // The place must not be empty.
-  LIT_SHIFT_DEVICE void store(const Place& place, int channel, const Chunk& chunk) const {
-    T* to = at(place, channel);
+  // The position must not be empty.
+  LIT_SHIFT_DEVICE void store(const ChunkPosition& pos, int channel, const Chunk& chunk) const {
+    T* to = at(pos, channel);
     if (alignment == 16) {
       *reinterpret_cast<Chunk*>(to) = chunk;
     } else if (alignment == 8) {
       reinterpret_cast<Half*>(to)[0] = {chunk.words[0], chunk.words[1]};
-      if (place.count > kChunk<T> / 2) reinterpret_cast<Half*>(to)[1] = {chunk.words[2], chunk.words[3]};
+      if (pos.count > kChunk<T> / 2) reinterpret_cast<Half*>(to)[1] = {chunk.words[2], chunk.words[3]};
     } else {
       LIT_SHIFT_EACH_PIXEL(j) {
-        if (j < place.count)
+        if (j < pos.count)
           reinterpret_cast<Bits<T>*>(to)[j] = chunk.words[j * sizeof(T) / 4] >> j * sizeof(T) % 4 * 8;
       }
     }
@@ -150,34 +150,34 @@ struct Planes {
   // As a source of the tiled kernels; see tile.cuh.
   static constexpr int kGap = 0;
 
-  LIT_SHIFT_DEVICE void start(Chunk* slot, Place place, int channel, bool wanted, bool) const {
-    if (!wanted) place.count = 0;
-    const T* from = at(place, channel);
+  LIT_SHIFT_DEVICE void start(Chunk* slot, ChunkPosition pos, int channel, bool wanted, bool) const {
+    if (!wanted) pos.count = 0;
+    const T* from = at(pos, channel);
     if (alignment == 16) {
-      copy_async(slot, from, place.count > 0);
+      copy_async(slot, from, pos.count > 0);
     } else if (alignment == 8) {
-      copy_async<8>(slot->words, from, place.count > 0);
-      copy_async<8>(slot->words + 2, from + kChunk<T> / 2, place.count > kChunk<T> / 2);
+      copy_async<8>(slot->words, from, pos.count > 0);
+      copy_async<8>(slot->words + 2, from + kChunk<T> / 2, pos.count > kChunk<T> / 2);
     } else {
-      *slot = load(place, channel);
+      *slot = load(pos, channel);
     }
   }
 
-  LIT_SHIFT_DEVICE void finish(Chunk*, const Place&, int, bool) const {}
+  LIT_SHIFT_DEVICE void finish(Chunk*, const ChunkPosition&, int, bool) const {}
 };
 
-// A run is a chunk that starts at any pixel. It lies in two aligned chunks.
+// A chunk that starts at any pixel. It lies in two aligned chunks.
 template <class T>
-struct Run {
+struct UnalignedChunk {
   const Chunk* aligned;
   unsigned bytes;
 
-  LIT_SHIFT_DEVICE explicit Run(const T* first) {
+  LIT_SHIFT_DEVICE explicit UnalignedChunk(const T* first) {
     bytes = reinterpret_cast<std::uintptr_t>(first) % 16;
     aligned = reinterpret_cast<const Chunk*>(reinterpret_cast<const char*>(first) - bytes);
   }
 
-  // Whether the run at this offset has that many aligned chunks inside a sample of this length.
+  // Whether the one at this offset has that many aligned chunks inside a sample of this length.
   static LIT_SHIFT_DEVICE bool fits(int offset, int chunks, int length) {
     return offset >= kChunk<T> && offset <= length - chunks * kChunk<T>;
   }

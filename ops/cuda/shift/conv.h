@@ -1,4 +1,4 @@
-// A grouped 1x1 convolution and its gradients, on a source that is `Planes` or `Shifted`.
+// A grouped 1x1 convolution and its gradients, on a source that is `Planes` or `ShiftedPlanes`.
 #pragma once
 
 #include <vector>
@@ -9,17 +9,17 @@
 namespace lit_shift::cuda {
 
 // Each group has a rows x depth matrix. If `transposed`, `values` holds it as depth x rows.
-struct Weight {
+struct WeightView {
   const float* values;
   int groups, rows, depth;
   bool transposed = false;
 
-  Weight(const float* weight, Index count, Index out, Index in)
+  WeightView(const float* weight, Index count, Index out, Index in)
       : values(weight), groups(count), rows(out / count), depth(in / count) {}
 
   // For the input's gradient.
-  Weight transpose() const {
-    Weight other = *this;
+  WeightView transpose() const {
+    WeightView other = *this;
     std::swap(other.rows, other.depth), other.transposed = !transposed;
     return other;
   }
@@ -27,26 +27,26 @@ struct Weight {
 
 // The same, rounded to T and padded with zeros to whole tiles.
 template <class T>
-struct Packed {
-  Weight shape;
-  Scratch<T> values;
+struct PackedWeight {
+  WeightView shape;
+  Workspace<T> values;
 };
 
-// out = weight * source + bias + addend. The addend may be `out`.
+// out = weight * source + bias + residual. The residual may be `out`.
 template <class T>
 struct Epilogue {
-  Planes<T> out, addend;
+  Planes<T> out, residual;
   const float* bias = nullptr;
-  bool measure = false;
+  bool collect_stats = false;
 };
 
 // gemm.cu
 template <class T>
-std::vector<Packed<T>> pack_weights(const std::vector<Weight>&);
+std::vector<PackedWeight<T>> pack_weights(const std::vector<WeightView>&);
 
-// With `measure`, returns each output channel's sum and sum of squares.
+// With `collect_stats`, returns each output channel's sum and sum of squares.
 template <class T, class Source>
-SumsWorkspace gemm(const Packed<T>&, const Source&, Index batch, const Epilogue<T>&, bool tf32);
+SumsWorkspace gemm(const PackedWeight<T>&, const Source&, Index batch, const Epilogue<T>&, bool tf32);
 
 // weight_grad.cu. Gradients are made in parts; they are whole after `finish`.
 class WeightGrads {
@@ -56,12 +56,12 @@ class WeightGrads {
   // Within each group, dw[r][d] is the sum over the batch's pixels of rows[r] * depths[d], laid out
   // as the weight's values are.
   template <class T, class Source>
-  void add(const Weight&, const Source& rows, const Planes<T>& depths, Index batch, float* dw);
+  void add(const WeightView&, const Source& rows, const Planes<T>& depths, Index batch, float* dw);
   void finish();
 
  private:
   struct Pending {
-    Scratch<float> parts;
+    Workspace<float> parts;
     Index count, size;
     float* dw;
   };

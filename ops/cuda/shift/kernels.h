@@ -11,12 +11,12 @@ namespace lit_shift::cuda {
 
 // shift.cu
 template <class T>
-void shift(Index batch, Index channels, Index pixels, const Shift&, const T* x, T* out);
+void shift(Index batch, Index channels, Index pixels, const ShiftOffsets&, const T* x, T* out);
 template <class T>
-void shift_grad(Index batch, Index channels, Index pixels, const Shift&, const T* grad, T* dx);
+void shift_grad(Index batch, Index channels, Index pixels, const ShiftOffsets&, const T* grad, T* dx);
 // The same for a shifted map that the grid's stride has sampled.
 template <class T>
-void unshift(Index batch, Index channels, const Grid&, const Shift&, const T* grad, T* dx);
+void shift_transpose(Index batch, Index channels, const Grid&, const ShiftOffsets&, const T* grad, T* dx);
 
 // shift_conv.cu
 template <class T>
@@ -34,9 +34,9 @@ void blocks_grad(const std::vector<BlockOf<T>>&, const T* grad, const std::vecto
 
 // stem.cu
 template <class T>
-void stem(const StemShape&, const T* x, const ConvNormOf<T>&, T* out);
+void stem(const StemShape&, const T* x, const ConvBnOf<T>&, T* out);
 template <class T>
-void stem_grad(const StemShape&, const T* grad, const T* out, const T* x, const ConvNormOf<T>&,
-               LayerGrads);
+void stem_grad(const StemShape&, const T* grad, const T* out, const T* x, const ConvBnOf<T>&,
+               ConvBnGrads);
 
 }  // namespace lit_shift::cuda

@@ -1,5 +1,8 @@
-// The grouped 1x1 convolution of a shifted map. The forward pass and the weight's gradient shift as
-// they load. The input's gradient is that of the shifted map, moved back by a second kernel.
+// The grouped 1x1 convolution of a shifted NCHW map:  out = weight * shift(x) + bias.
+//
+// It has no kernel of its own. The forward pass is gemm.cu, and the weight's gradient weight_grad.cu, both
+// with a source that shifts as it loads. The input's gradient is that of the shifted map, which
+// `shift_transpose` then moves back, since a GEMM's epilogue could do that only with atomics.
 #include "conv.h"
 
 namespace lit_shift::cuda {
@@ -15,24 +18,24 @@ Planes<T> slice_of(const ConvShape& s, const T* result) {
 
 template <class T>
 void shift_conv(const ConvShape& s, const T* x, const float* weight, const float* bias, T* out) {
-  gemm(pack_weights<T>({Weight(weight, s.groups, s.out, s.in)})[0], Shifted(x, s.in, s.grid, s.shift),
+  gemm(pack_weights<T>({WeightView(weight, s.groups, s.out, s.in)})[0], ShiftedPlanes(x, s.in, s.grid, s.shift),
        s.batch, {.out = slice_of(s, out), .bias = bias}, s.tf32);
 }
 
 template <class T>
 void shift_conv_weight_grad(const ConvShape& s, const T* grad, const T* x, float* dw) {
   WeightGrads grads(s.tf32);
-  grads.add(Weight(nullptr, s.groups, s.out, s.in).transpose(), Shifted(x, s.in, s.grid, s.shift),
+  grads.add(WeightView(nullptr, s.groups, s.out, s.in).transpose(), ShiftedPlanes(x, s.in, s.grid, s.shift),
             slice_of(s, grad), s.batch, dw);
   grads.finish();
 }
 
 template <class T>
 void shift_conv_input_grad(const ConvShape& s, const T* grad, const float* weight, T* dx) {
-  const Scratch<T> shifted(s.batch * s.in * s.grid.out_pixels());
-  gemm(pack_weights<T>({Weight(weight, s.groups, s.out, s.in).transpose()})[0], slice_of(s, grad), s.batch,
+  const Workspace<T> shifted(s.batch * s.in * s.grid.out_pixels());
+  gemm(pack_weights<T>({WeightView(weight, s.groups, s.out, s.in).transpose()})[0], slice_of(s, grad), s.batch,
        {.out = {shifted.at(), s.in, s.grid.out_pixels()}}, s.tf32);
-  unshift(s.batch, s.in, s.grid, s.shift, shifted.at(), dx);
+  shift_transpose(s.batch, s.in, s.grid, s.shift, shifted.at(), dx);
 }
 
 #define INSTANTIATE(T)                                                                  \

@@ -1,39 +1,45 @@
-// The input's channels in a wider block's output. Pooling has 3x3 windows, stride 2 and padding 1,
-// and counts the padding.
-#include "norm.h"
-#include "sweep.cuh"
+// The input's channels in a wider block's output, and their gradient, on NCHW maps:
+//   at stride 1  out = relu(x)
+//   at stride 2  out[h][w] = relu(the sum of x[2h-1 .. 2h+1][2w-1 .. 2w+1] / 9), with zeros outside
+//
+// A thread gathers all that one chunk of its result needs, so nothing is scattered. The tiling is that of
+// elementwise.cuh.
+#include "batch_norm.h"
+#include "elementwise.cuh"
 
 namespace lit_shift::cuda {
 namespace {
 
-// out = x where the gate is positive, which is relu(x) if x is the gate.
+// out = x where relu_out is positive. Given x as relu_out, that is relu(x).
 template <class T>
-LIT_SHIFT_SWEEP gate_kernel(const Sweep<T> sweep, const Planes<T> x, const Planes<T> gate, const Planes<T> out) {
-  take_turn();
-  const int c = sweep.channel();
-  for (const Place place : sweep) {
-    const Chunk values = x.load(place, c), gates = gate.load(place, c);
-    Values<T> y(values);
-    LIT_SHIFT_EACH_PIXEL(j) y[j] = gated(y[j], Values<T>(gates)[j]);
-    out.store(place, c, y.rounded());
+LIT_SHIFT_ELEMENTWISE relu_grad_kernel(const ElementwiseLoop<T> loop, const Planes<T> x,
+                                       const Planes<T> relu_out, const Planes<T> out) {
+  wait_then_start_next();
+  const int c = loop.channel();
+  for (const ChunkPosition pos : loop) {
+    const Chunk values = x.load(pos, c), outs = relu_out.load(pos, c);
+    FloatChunk<T> y(values);
+    LIT_SHIFT_EACH_PIXEL(j) y[j] = relu_backward(y[j], FloatChunk<T>(outs)[j]);
+    out.store(pos, c, y.rounded());
   }
 }
 
 template <class T>
-LIT_SHIFT_KERNEL pool_kernel(const Sweep<T> sweep, const Size size, const Planes<T> x, const Planes<T> out) {
-  take_turn();
-  const int c = sweep.channel(), width = size.width.value;
-  for (const Place place : sweep) {
-    const T* plane = x.at({place.sample}, c);
-    int h = size.out_width.into(place.pixel), w = place.pixel - h * size.out_width.value;
-    Values<T> y;
+LIT_SHIFT_KERNEL pool_kernel(const ElementwiseLoop<T> loop, const DeviceGrid size, const Planes<T> x,
+                             const Planes<T> out) {
+  wait_then_start_next();
+  const int c = loop.channel(), width = size.width.value;
+  for (const ChunkPosition pos : loop) {
+    const T* plane = x.at({pos.sample}, c);
+    int h = size.out_width.divide(pos.pixel), w = pos.pixel - h * size.out_width.value;
+    FloatChunk<T> y;
     float left = 0;  // the sum of the column that two windows share
     LIT_SHIFT_EACH_PIXEL(j) {
       const T* centre = plane + 2 * (h * width + w);
-      const bool inside = j < place.count, above = h > 0, below = 2 * h + 1 < size.height;
+      const bool inside = j < pos.count, above = h > 0, below = 2 * h + 1 < size.height;
       const auto column = [=](int i, bool wanted) {
-        return widen(wanted && above ? centre[i - width] : T{}) + widen(wanted ? centre[i] : T{}) +
-               widen(wanted && below ? centre[i + width] : T{});
+        return to_float(wanted && above ? centre[i - width] : T{}) + to_float(wanted ? centre[i] : T{}) +
+               to_float(wanted && below ? centre[i + width] : T{});
       };
       if (j == 0) left = column(-1, w > 0);
       const float right = column(1, inside && 2 * w + 1 < width);
@@ -41,29 +47,30 @@ LIT_SHIFT_KERNEL pool_kernel(const Sweep<T> sweep, const Size size, const Planes
       left = right;
       if (++w == int(size.out_width.value)) w = 0, ++h, left = 0;
     }
-    out.store(place, c, y.rounded());
+    out.store(pos, c, y.rounded());
   }
 }
 
 // A pixel lies in one window, or in two along each odd coordinate.
 template <class T>
-LIT_SHIFT_SWEEP unpool_kernel(const Sweep<T> sweep, const Size size, const Planes<T> grad, const Planes<T> dx) {
-  take_turn();
-  const int c = sweep.channel(), pitch = size.out_width.value;
-  for (const Place place : sweep) {
-    const T* plane = grad.at({place.sample}, c);
-    int h = size.width.into(place.pixel), w = place.pixel - h * size.width.value;
-    Values<T> y;
+LIT_SHIFT_ELEMENTWISE pool_grad_kernel(const ElementwiseLoop<T> loop, const DeviceGrid size,
+                                       const Planes<T> grad, const Planes<T> dx) {
+  wait_then_start_next();
+  const int c = loop.channel(), pitch = size.out_width.value;
+  for (const ChunkPosition pos : loop) {
+    const T* plane = grad.at({pos.sample}, c);
+    int h = size.width.divide(pos.pixel), w = pos.pixel - h * size.width.value;
+    FloatChunk<T> y;
     LIT_SHIFT_EACH_PIXEL(j) {
       const T* window = plane + (h >> 1) * pitch + (w >> 1);
-      const bool inside = j < place.count, below = inside && h & 1 && h + 1 < size.height;
+      const bool inside = j < pos.count, below = inside && h & 1 && h + 1 < size.height;
       const bool right = inside && w & 1 && w + 1 < int(size.width.value);
-      y[j] = (widen(inside ? window[0] : T{}) + widen(right ? window[1] : T{}) +
-              widen(below ? window[pitch] : T{}) + widen(below && right ? window[pitch + 1] : T{})) *
+      y[j] = (to_float(inside ? window[0] : T{}) + to_float(right ? window[1] : T{}) +
+              to_float(below ? window[pitch] : T{}) + to_float(below && right ? window[pitch + 1] : T{})) *
              (1.0f / 9);
       if (++w == int(size.width.value)) w = 0, ++h;
     }
-    dx.store(place, c, y.rounded());
+    dx.store(pos, c, y.rounded());
   }
 }
 
@@ -71,17 +78,18 @@ LIT_SHIFT_SWEEP unpool_kernel(const Sweep<T> sweep, const Size size, const Plane
 
 template <class T>
 void shortcut(Index batch, Index channels, const Grid& grid, const Planes<T>& x, const Planes<T>& out) {
-  const Sweep<T> sweep(batch, channels, out.pixels);
-  if (grid.stride == 1) launch<kEarly>(gate_kernel<T>, sweep.blocks(), 0, sweep, x, x, out);
-  else launch<kEarly>(pool_kernel<T>, sweep.blocks(), 0, sweep, Size(grid), x, out);
+  const ElementwiseLoop<T> loop(batch, channels, out.pixels);
+  if (grid.stride == 1) launch<kEarly>(relu_grad_kernel<T>, loop.blocks(), 0, loop, x, x, out);
+  else launch<kEarly>(pool_kernel<T>, loop.blocks(), 0, loop, DeviceGrid(grid), x, out);
 }
 
 template <class T>
 void shortcut_grad(Index batch, Index channels, const Grid& grid, const Planes<T>& grad,
-                   const Planes<T>& out, const Planes<T>& gated, const Planes<T>& dx) {
-  const Sweep<T> after(batch, channels, out.pixels), before(batch, channels, dx.pixels);
-  launch<kEarly>(gate_kernel<T>, after.blocks(), 0, after, grad, out, grid.stride == 1 ? dx : gated);
-  if (grid.stride > 1) launch<kEarly>(unpool_kernel<T>, before.blocks(), 0, before, Size(grid), gated, dx);
+                   const Planes<T>& out, const Planes<T>& before_relu, const Planes<T>& dx) {
+  const ElementwiseLoop<T> after(batch, channels, out.pixels), before(batch, channels, dx.pixels);
+  launch<kEarly>(relu_grad_kernel<T>, after.blocks(), 0, after, grad, out, grid.stride == 1 ? dx : before_relu);
+  if (grid.stride > 1) launch<kEarly>(pool_grad_kernel<T>, before.blocks(), 0, before, DeviceGrid(grid),
+                                      before_relu, dx);
 }
 
 #define INSTANTIATE(T)                                                                       \

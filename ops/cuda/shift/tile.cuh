@@ -1,8 +1,8 @@
-// What gemm.cu and weight_grad.cu share: a ring of stages in shared memory, and a warp's product.
+// What gemm.cu and weight_grad.cu share: a ring of stages in shared memory, and a warp's accumulator.
 //
-// A source fills a stage's rows with chunks. `start(slot, place, channel, wanted, last)` begins a
+// A source fills a stage's rows with chunks. `start(slot, pos, channel, wanted, last)` begins a
 // copy, some stages ahead of its use; `last` marks a row's last slot, which a spare one follows.
-// Once the copy has arrived, the whole warp calls `finish(slot, place, channel, wanted)`. The slot
+// Once the copy has arrived, the whole warp calls `finish(slot, pos, channel, wanted)`. The slot
 // then holds the chunk, or zeros if it was not wanted. The spare slot also staggers the rows' banks.
 #pragma once
 
@@ -11,32 +11,30 @@
 namespace lit_shift::cuda {
 
 constexpr int kTile = 16;  // the side of a warp's smallest product
-constexpr int kSlab = 96;  // the most rows of a result that one block takes
+constexpr int kPanelRows = 96;  // the most rows of a result that one block takes
 
 // sm_75 copies at once, and has room for no more than two stages.
 constexpr int stages_on(int architecture, int wanted) { return architecture < 80 ? 2 : wanted; }
 
-constexpr int round_up(Index size, int unit) { return ceil_div(size, unit) * unit; }
-
-// Rows, cut into equal slabs of whole tiles.
-struct Slabs {
+// Rows, cut into equal panels of whole tiles.
+struct Panels {
   int rows, count, height;
 
-  explicit Slabs(Index size)
-      : rows(size), count(ceil_div(size, kSlab)), height(round_up(ceil_div(size, count), kTile)) {}
+  explicit Panels(Index size)
+      : rows(size), count(ceil_div(size, kPanelRows)), height(round_up(ceil_div(size, count), kTile)) {}
 
-  LIT_SHIFT_DEVICE int rows_in(int slab) const { return min(height, rows - slab * height); }
+  LIT_SHIFT_DEVICE int rows_in(int panel) const { return min(height, rows - panel * height); }
 };
 
-// Blocks stay for the whole launch, two to a multiprocessor. Each of `jobs` gets a team of this many,
+// Blocks stay for the whole launch, two to a multiprocessor. Each of `jobs` gets this many,
 // which take turns at the tiles of columns.
-inline int team_size(Index jobs, Index tiles) {
-  return std::clamp<Index>(2 * limits().multiprocessors / jobs, 1, std::max<Index>(tiles, 1));
+inline int blocks_for_each_job(Index jobs, Index tiles) {
+  return std::clamp<Index>(2 * device_limits().multiprocessors / jobs, 1, std::max<Index>(tiles, 1));
 }
 
 // An operand whose rows of kPitch chunks run along the depth. Its tiles are kSpacing rows apart.
 template <class T, int kPitch, int kSpacing>
-struct AlongDepth {
+struct KMajorOperand {
   const Chunk* first;
 
   // {rows 0-7, rows 8-15} of the step's first 16 bytes, and then of its second.
@@ -46,13 +44,13 @@ struct AlongDepth {
   }
 
   LIT_SHIFT_DEVICE float value(int tile, int row, int k) const {
-    return widen(reinterpret_cast<const T*>(first + (tile * kSpacing + row) * kPitch)[k]);
+    return to_float(reinterpret_cast<const T*>(first + (tile * kSpacing + row) * kPitch)[k]);
   }
 };
 
 // An operand with a row of kPitch chunks for each step of the depth. Its tiles lie side by side.
 template <class T, int kPitch>
-struct AcrossDepth {
+struct MnMajorOperand {
   const Chunk* first;
 
   LIT_SHIFT_DEVICE void load(unsigned (&fragment)[4], int tile, int step) const {
@@ -68,7 +66,7 @@ struct AcrossDepth {
   }
 
   LIT_SHIFT_DEVICE float value(int tile, int column, int k) const {
-    return widen(reinterpret_cast<const T*>(first + k * kPitch)[tile * kTile + column]);
+    return to_float(reinterpret_cast<const T*>(first + k * kPitch)[tile * kTile + column]);
   }
 };
 
@@ -82,7 +80,7 @@ struct Accumulator {
   template <int kSteps, class A, class B>
   LIT_SHIFT_DEVICE void add(const A& a, int down, const B& b, int across, int steps, bool tf32) {
     if (down <= 0 || across <= 0) return;
-    if (!has_mma<T>() || (sizeof(T) == 4 && !tf32)) return add_exactly(a, down, b, across, steps);
+    if (!has_mma<T>() || (sizeof(T) == 4 && !tf32)) return add_with_fma(a, down, b, across, steps);
     LIT_SHIFT_UNROLL for (int step = 0; step < kSteps; ++step) {
       if (step >= steps) break;
       unsigned left[4], right[kAcross][4];
@@ -107,7 +105,7 @@ struct Accumulator {
   }
 
   template <class A, class B>
-  LIT_SHIFT_DEVICE void add_exactly(const A& a, int down, const B& b, int across, int steps) {
+  LIT_SHIFT_DEVICE void add_with_fma(const A& a, int down, const B& b, int across, int steps) {
     const int g = threadIdx.x % kWarp / 4, t = threadIdx.x % 4;
     _Pragma("unroll 1") for (int k = 0; k < steps * 2 * kChunk<T>; ++k) {
       LIT_SHIFT_UNROLL for (int n = 0; n < kAcross; ++n) {

@@ -1,9 +1,12 @@
-// dw[r][d] = sum over the columns of rows[r][column] * depths[d][column], within each group.
+// A grouped 1x1 convolution's weight gradient. Within each group, with a column for each pixel of the batch:
+//   dw[r][d] = sum over the columns of rows[r][column] * depths[d][column].
 //
-// A block keeps up to kSlab x kSlab sums, and streams tiles of 8 chunks of both operands past them.
-// Its warps lie 2 down by 4 across. Blocks that share the columns each leave a part, and a second
-// kernel adds the parts in order.
-#include "batch.cuh"
+// Layout. Both operands are NCHW maps, and move in the chunks of chunks.cuh. dw is float32.
+//
+// Tiling. The result is small and the sum is long, so the sum is split (split-K). A block keeps up to
+// kPanelRows x kPanelRows sums, and streams tiles of 8 chunks of both operands past them. Its warps lie
+// 2 down by 4 across. Each block leaves a part, and a second kernel adds the parts in order, without atomics.
+#include "job_batch.cuh"
 #include "conv.h"
 #include "tile.cuh"
 
@@ -11,14 +14,14 @@ namespace lit_shift::cuda {
 namespace {
 
 constexpr int kStages = 3, kColumnChunks = 8, kPitch = kColumnChunks + 1, kSteps = kColumnChunks / 2;
-constexpr int kDown = kSlab / kTile / 2, kAcross = 2, kWarpsAcross = 4;
+constexpr int kDown = kPanelRows / kTile / 2, kAcross = 2, kWarpsAcross = 4;
 
 template <class T>
-struct Correlation {
-  Slabs rows, depths;
-  int groups, team;
+struct WeightGradArgs {
+  Panels rows, depths;
+  int groups, blocks_per_job;
   int row_pitch, depth_pitch;  // in a group's gradient
-  Columns<T> columns;
+  ChannelChunks<T> columns;
   float* parts;
   bool tf32;
 
@@ -32,74 +35,74 @@ struct Operand {
   int first_channel, count;
 
   template <bool kFinish>
-  LIT_SHIFT_DEVICE void load(Chunk* rows, const Place& place) const {
+  LIT_SHIFT_DEVICE void load(Chunk* rows, const ChunkPosition& pos) const {
     const int column = threadIdx.x % kColumnChunks, own = threadIdx.x / kColumnChunks;
     // Rows past the count reach only sums that are never stored.
     _Pragma("unroll 1") for (int row = own; row - own % 4 < count; row += kThreads / kColumnChunks) {
       Chunk* slot = rows + row * kPitch + column;
-      if (kFinish) source.finish(slot, place, first_channel + row, row < count);
-      else source.start(slot, place, first_channel + row, row < count, column == kColumnChunks - 1);
+      if (kFinish) source.finish(slot, pos, first_channel + row, row < count);
+      else source.start(slot, pos, first_channel + row, row < count, column == kColumnChunks - 1);
     }
   }
 };
 
 template <class T, class Source>
-LIT_SHIFT_KERNEL weight_grad_kernel(const __grid_constant__ Correlation<T> job,
+LIT_SHIFT_KERNEL weight_grad_kernel(const __grid_constant__ WeightGradArgs<T> args,
                                     const __grid_constant__ Source row_source,
                                     const __grid_constant__ Planes<T> depth_source) {
-  take_turn();
+  wait_then_start_next();
   int rest = blockIdx.x;
-  const int depth_slab = rest % job.depths.count, row_slab = (rest /= job.depths.count) % job.rows.count;
-  const int group = (rest /= job.rows.count) % job.groups, member = rest / job.groups;
-  const int first_row = row_slab * job.rows.height, first_depth = depth_slab * job.depths.height;
-  const Operand<Source> rows{row_source, group * job.rows.rows + first_row, job.rows.rows_in(row_slab)};
-  const Operand<Planes<T>> depths{depth_source, group * job.depths.rows + first_depth,
-                                  job.depths.rows_in(depth_slab)};
+  const int depth_panel = rest % args.depths.count, row_panel = (rest /= args.depths.count) % args.rows.count;
+  const int group = (rest /= args.rows.count) % args.groups, rank = rest / args.groups;
+  const int first_row = row_panel * args.rows.height, first_depth = depth_panel * args.depths.height;
+  const Operand<Source> rows{row_source, group * args.rows.rows + first_row, args.rows.rows_in(row_panel)};
+  const Operand<Planes<T>> depths{depth_source, group * args.depths.rows + first_depth,
+                                  args.depths.rows_in(depth_panel)};
 
   // The warps that share a scheduler take different depths, of which narrow layers have few.
   const int warp_row = threadIdx.x / kWarp % 2 * kTile, warp_depth = threadIdx.x / kWarp / 2 * kTile;
   const int down = (rows.count - warp_row + 2 * kTile - 1) / (2 * kTile);
   const int across = (depths.count - warp_depth + kWarpsAcross * kTile - 1) / (kWarpsAcross * kTile);
-  Accumulator<T, kDown, kAcross> product;
+  Accumulator<T, kDown, kAcross> accumulator;
 
-  const int stages = stages_on(ptx::architecture(), kStages), step = job.team * kColumnChunks;
-  const int end = job.columns.chunks, column = threadIdx.x % kColumnChunks, lead = (stages - 1) * step;
+  const int stages = stages_on(ptx::architecture(), kStages), step = args.blocks_per_job * kColumnChunks;
+  const int end = args.columns.chunks, column = threadIdx.x % kColumnChunks, lead = (stages - 1) * step;
   Chunk* ring = &shared<Chunk>();
   // The first turns only start copies.
   int stage = 1;
-  for (int chunk = member * kColumnChunks - lead; chunk < end; chunk += step) {
-    Chunk *now = ring + stage * job.stage_chunks(), *now_depths = now + job.rows.height * kPitch;
+  for (int chunk = rank * kColumnChunks - lead; chunk < end; chunk += step) {
+    Chunk *now = ring + stage * args.stage_chunks(), *now_depths = now + args.rows.height * kPitch;
     if (chunk >= 0) {
       wait_for_copies<kStages - 2>();
-      rows.template load<true>(now, job.columns[chunk + column]);
+      rows.template load<true>(now, args.columns[chunk + column]);
       __syncthreads();
     }
     if (chunk + lead < end) {
-      Chunk* ahead = ring + (stage ? stage - 1 : stages - 1) * job.stage_chunks();
-      const Place place = job.columns[chunk + lead + column];
-      rows.template load<false>(ahead, place);
-      depths.template load<false>(ahead + job.rows.height * kPitch, place);
+      Chunk* ahead = ring + (stage ? stage - 1 : stages - 1) * args.stage_chunks();
+      const ChunkPosition pos = args.columns[chunk + lead + column];
+      rows.template load<false>(ahead, pos);
+      depths.template load<false>(ahead + args.rows.height * kPitch, pos);
     }
     commit_copies();
     if (chunk >= 0) {
-      const AlongDepth<T, kPitch, 2 * kTile> a{now + warp_row * kPitch};
-      const AlongDepth<T, kPitch, kWarpsAcross * kTile> b{now_depths + warp_depth * kPitch};
-      product.template add<kSteps>(a, down, b, across, kSteps, job.tf32);
+      const KMajorOperand<T, kPitch, 2 * kTile> a{now + warp_row * kPitch};
+      const KMajorOperand<T, kPitch, kWarpsAcross * kTile> b{now_depths + warp_depth * kPitch};
+      accumulator.template add<kSteps>(a, down, b, across, kSteps, args.tf32);
     }
     stage = stage + 1 == stages ? 0 : stage + 1;
   }
 
   const int row = warp_row + threadIdx.x % kWarp / 4, depth = warp_depth + threadIdx.x % 4 * 2;
-  float* part = job.parts + (Index(member) * job.groups + group) * job.rows.rows * job.depths.rows +
-                Index(first_row + row) * job.row_pitch + Index(first_depth + depth) * job.depth_pitch;
+  float* part = args.parts + (Index(rank) * args.groups + group) * args.rows.rows * args.depths.rows +
+                Index(first_row + row) * args.row_pitch + Index(first_depth + depth) * args.depth_pitch;
   LIT_SHIFT_UNROLL for (int i = 0; i < 2 * kDown; ++i) {
     const int below = i / 2 * 2 * kTile + i % 2 * 8;
     if (row + below >= rows.count) break;
     LIT_SHIFT_UNROLL for (int j = 0; j < 4 * kAcross; ++j) {
       const int right = j / 4 * kWarpsAcross * kTile + j / 2 % 2 * 8 + j % 2;
       if (depth + right >= depths.count) break;
-      part[Index(below) * job.row_pitch + Index(right) * job.depth_pitch] =
-          product.sums[i / 2][j / 4][j / 2 % 2][i % 2 * 2 + j % 2];
+      part[Index(below) * args.row_pitch + Index(right) * args.depth_pitch] =
+          accumulator.sums[i / 2][j / 4][j / 2 % 2][i % 2 * 2 + j % 2];
     }
   }
 }
@@ -110,8 +113,8 @@ struct SumJob {
   float* total;
 };
 
-LIT_SHIFT_KERNEL add_parts_kernel(const __grid_constant__ Batch<SumJob> batch) {
-  take_turn();
+LIT_SHIFT_KERNEL add_parts_kernel(const __grid_constant__ JobBatch<SumJob> batch) {
+  wait_then_start_next();
   const SumJob& job = batch.own();
   for (Index i = batch.first(); i < job.size; i += batch.blocks_each * kThreads) {
     float sum = 0;
@@ -123,18 +126,18 @@ LIT_SHIFT_KERNEL add_parts_kernel(const __grid_constant__ Batch<SumJob> batch) {
 }  // namespace
 
 template <class T, class Source>
-void WeightGrads::add(const Weight& w, const Source& rows, const Planes<T>& depths, Index batch, float* dw) {
-  const Slabs row_slabs(w.rows), depth_slabs(w.depth);
-  const Columns<T> columns(batch, depths.pixels, Source::kGap);
-  const Index jobs = Index(w.groups) * row_slabs.count * depth_slabs.count;
+void WeightGrads::add(const WeightView& w, const Source& rows, const Planes<T>& depths, Index batch, float* dw) {
+  const Panels row_panels(w.rows), depth_panels(w.depth);
+  const ChannelChunks<T> columns(batch, depths.pixels, Source::kGap);
+  const Index jobs = Index(w.groups) * row_panels.count * depth_panels.count;
   const Index size = Index(w.groups) * w.rows * w.depth;
-  const int team = batch ? team_size(jobs, ceil_div(columns.chunks, kColumnChunks)) : 0;
-  pending_.push_back({Scratch<float>(team * size), team, size, dw});
-  const Correlation<T> job{row_slabs, depth_slabs, w.groups, team, w.transposed ? 1 : w.depth,
-                           w.transposed ? w.rows : 1, columns, pending_.back().parts.at(), tf32_};
-  const int chunks = stages_on(limits().architecture, kStages) * job.stage_chunks();
-  launch<kEarly>(weight_grad_kernel<T, Source>, jobs * team, chunks * sizeof(Chunk), job, rows, depths);
-  if (pending_.size() == kMostJobs) finish();
+  const int blocks_per_job = batch ? blocks_for_each_job(jobs, ceil_div(columns.chunks, kColumnChunks)) : 0;
+  pending_.push_back({Workspace<float>(blocks_per_job * size), blocks_per_job, size, dw});
+  const WeightGradArgs<T> args{row_panels, depth_panels, w.groups, blocks_per_job, w.transposed ? 1 : w.depth,
+                               w.transposed ? w.rows : 1, columns, pending_.back().parts.at(), tf32_};
+  const int chunks = stages_on(device_limits().architecture, kStages) * args.stage_chunks();
+  launch<kEarly>(weight_grad_kernel<T, Source>, jobs * blocks_per_job, chunks * sizeof(Chunk), args, rows, depths);
+  if (pending_.size() == kMaxJobs) finish();
 }
 
 void WeightGrads::finish() {
@@ -148,9 +151,9 @@ void WeightGrads::finish() {
   pending_.clear();
 }
 
-#define INSTANTIATE(T)                                                                              \
-  template void WeightGrads::add(const Weight&, const Planes<T>&, const Planes<T>&, Index, float*); \
-  template void WeightGrads::add(const Weight&, const Shifted<T>&, const Planes<T>&, Index, float*);
+#define INSTANTIATE(T)                                                                                  \
+  template void WeightGrads::add(const WeightView&, const Planes<T>&, const Planes<T>&, Index, float*); \
+  template void WeightGrads::add(const WeightView&, const ShiftedPlanes<T>&, const Planes<T>&, Index, float*);
 LIT_SHIFT_EACH_TYPE(INSTANTIATE)
 
 }  // namespace lit_shift::cuda

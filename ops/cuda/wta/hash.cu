@@ -1,6 +1,10 @@
-// Hashes rows into codes, and sorts classes into hash tables by their codes.
+// Hashes rows into codes, and sorts classes into hash tables by their codes:
+//   winner[row][s] = argmax over e of (row - centre)[coordinates[s][e]]
+//   code[row][c] = sum over i of winner[row][c * sections_per_code + i] * radix^i
 //
-// A block reads up to 32 rows into shared memory in order, and its threads pick their windows'
+// Layout. Rows are row-major, and `CodeLayout` has the codes' layout.
+//
+// Tiling. A block reads up to 32 rows into shared memory in order, and its threads pick their windows'
 // scattered values from there. A warp's lanes take one window of different rows, so they share the
 // coordinates' loads and meet no bank conflict. Rows too wide for that are read where they lie.
 #include <bit>
@@ -13,12 +17,12 @@ namespace {
 
 // Code c of the row whose value at coordinate i is value(i).
 template <class Code, class Value>
-LIT_SHIFT_DEVICE Code code_of(const Windows& w, const CodeLayout& layout, int c, bool abstain,
+LIT_SHIFT_DEVICE Code code_of(const HashWindows& w, const CodeLayout& layout, int c, bool abstain,
                               Value value) {
-  const int join = layout.join, window = w.window;
+  const int sections_per_code = layout.sections_per_code, window = w.window;
   unsigned code = 0;
   bool flat = false;
-  for (int s = min((c + 1) * join, int(w.sections)) - 1; s >= c * join; --s) {
+  for (int s = min((c + 1) * sections_per_code, int(w.sections)) - 1; s >= c * sections_per_code; --s) {
     const std::int32_t* coordinates = w.coordinates + s * window;
     float best = -INFINITY, worst = INFINITY;
     int winner = 0;
@@ -34,9 +38,9 @@ LIT_SHIFT_DEVICE Code code_of(const Windows& w, const CodeLayout& layout, int c,
 
 // A block takes 2^row_bits rows.
 template <class T, class Code>
-LIT_SHIFT_KERNEL hash_kernel(const Windows w, const CodeLayout layout, const T* rows,
+LIT_SHIFT_KERNEL hash_kernel(const HashWindows w, const CodeLayout layout, const T* rows,
                              const float* centre, const bool* dirty, bool abstain, int row_bits,
-                             bool staged, Code* codes, float* spreads) {
+                             bool staged, Code* codes, float* rms) {
   constexpr int kLoads = 16;
   const int count = 1 << row_bits, pitch = w.width | 1, lane = threadIdx.x % kWarp;
   const Index first = Index(blockIdx.x) << row_bits;
@@ -52,7 +56,7 @@ LIT_SHIFT_KERNEL hash_kernel(const Windows w, const CodeLayout layout, const T* 
       const int left = min(w.width - start, Index{kLoads * kWarp});
       float values[kLoads], means[kLoads];
       LIT_SHIFT_UNROLL for (int i = 0; i < kLoads; ++i) {
-        values[i] = i * kWarp < left ? widen(row[i * kWarp]) : 0;
+        values[i] = i * kWarp < left ? to_float(row[i * kWarp]) : 0;
         means[i] = i * kWarp < left && centre ? centre[start + i * kWarp] : 0;
       }
       LIT_SHIFT_UNROLL for (int i = 0; i < kLoads; ++i) {
@@ -61,8 +65,8 @@ LIT_SHIFT_KERNEL hash_kernel(const Windows w, const CodeLayout layout, const T* 
         if (staged && i * kWarp < left) copies[r * pitch + int(start) + i * kWarp] = v;
       }
     }
-    squares = across_lanes(squares);
-    if (spreads && lane == 0) spreads[first + r] = sqrt(squares / w.width);
+    squares = warp_reduce(squares);
+    if (rms && lane == 0) rms[first + r] = sqrt(squares / w.width);
   }
   __syncthreads();
 
@@ -71,15 +75,15 @@ LIT_SHIFT_KERNEL hash_kernel(const Windows w, const CodeLayout layout, const T* 
   const float* copy = copies + (staged ? r * pitch : 0);
   const T* row = rows + (first + r) * w.width;
   const auto from_copy = [=](unsigned i) { return copy[i]; };
-  const auto from_row = [=](unsigned i) { return widen(row[i]) - (centre ? centre[i] : 0); };
+  const auto from_row = [=](unsigned i) { return to_float(row[i]) - (centre ? centre[i] : 0); };
   codes += layout.at(first + r, 0);
-  for (int c = threadIdx.x >> row_bits; c < layout.per_row; c += kThreads >> row_bits)
+  for (int c = threadIdx.x >> row_bits; c < layout.codes_per_row; c += kThreads >> row_bits)
     codes[c * CodeLayout::kBlock] = staged ? code_of<Code>(w, layout, c, abstain, from_copy)
                                            : code_of<Code>(w, layout, c, abstain, from_row);
 }
 
 // A counting sort, with a block for each table.
-LIT_SHIFT_KERNEL tables_kernel(const CodeLayout layout, const std::int16_t* codes, const Tables t) {
+LIT_SHIFT_KERNEL tables_kernel(const CodeLayout layout, const std::int16_t* codes, const HashTables t) {
   const Index h = blockIdx.x;
   std::int32_t* starts = t.starts + h * (t.buckets + 1);
   const auto bucket = [&](Index n) { return min(max(int(codes[layout.at(n, h)]), 0), int(t.buckets - 1)); };
@@ -106,25 +110,25 @@ LIT_SHIFT_KERNEL tables_kernel(const CodeLayout layout, const std::int16_t* code
 }  // namespace
 
 template <class T, class Code>
-void hash(const Windows& windows, const CodeLayout& layout, const T* rows, const float* centre,
-          const bool* dirty, bool abstain, Code* codes, float* spreads) {
+void hash(const HashWindows& windows, const CodeLayout& layout, const T* rows, const float* centre,
+          const bool* dirty, bool abstain, Code* codes, float* rms) {
   // Three blocks share a multiprocessor where it is large, so that some load while others compare.
   const Index row_bytes = (windows.width | 1) * sizeof(float);
-  const Index fitting = std::max<Index>(limits().shared_bytes / 3, kMostShared) / row_bytes;
+  const Index fitting = std::max<Index>(device_limits().shared_bytes / 3, kMaxSharedBytes) / row_bytes;
   const int row_bits = std::bit_width(std::clamp<std::size_t>(fitting, 1, kWarp)) - 1;
   launch(hash_kernel<T, Code>, ceil_div(layout.rows, 1 << row_bits), fitting ? row_bytes << row_bits : 0,
-         windows, layout, rows, centre, dirty, abstain, row_bits, fitting > 0, codes, spreads);
+         windows, layout, rows, centre, dirty, abstain, row_bits, fitting > 0, codes, rms);
 }
 
-void fill_tables(const CodeLayout& layout, const std::int16_t* codes, const Tables& tables) {
+void fill_tables(const CodeLayout& layout, const std::int16_t* codes, const HashTables& tables) {
   zero(tables.starts, tables.hashes * (tables.buckets + 1));
   launch(tables_kernel, tables.hashes, sizeof(std::int32_t[kThreads]), layout, codes, tables);
 }
 
-#define INSTANTIATE(T)                                                                             \
-  template void hash(const Windows&, const CodeLayout&, const T*, const float*, const bool*, bool, \
-                     std::uint8_t*, float*);                                                       \
-  template void hash(const Windows&, const CodeLayout&, const T*, const float*, const bool*, bool, \
+#define INSTANTIATE(T)                                                                                 \
+  template void hash(const HashWindows&, const CodeLayout&, const T*, const float*, const bool*, bool, \
+                     std::uint8_t*, float*);                                                           \
+  template void hash(const HashWindows&, const CodeLayout&, const T*, const float*, const bool*, bool, \
                      std::int16_t*, float*);
 LIT_SHIFT_EACH_TYPE(INSTANTIATE)
 

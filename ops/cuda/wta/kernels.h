@@ -10,30 +10,30 @@ namespace lit_shift::cuda {
 
 // hash.cu. A bucket's members come in no fixed order, which no vote depends on.
 template <class T, class Code>
-void hash(const Windows&, const CodeLayout&, const T* rows, const float* centre, const bool* dirty,
-          bool abstain, Code* codes, float* spreads);
-void fill_tables(const CodeLayout&, const std::int16_t* codes, const Tables&);
+void hash(const HashWindows&, const CodeLayout&, const T* rows, const float* centre, const bool* dirty,
+          bool abstain, Code* codes, float* rms);
+void fill_tables(const CodeLayout&, const std::int16_t* codes, const HashTables&);
 
 // lookup.cu, votes.cu
-void select_by_lookup(const Windows&, const CodeLayout&, const float* x, const std::uint8_t* codes,
-                      Terms, const Choice&, const Sampling&);
-void select_by_votes(const CodeLayout&, const std::int16_t* keys, const Tables&, const Choice&);
+void select_by_lookup(const HashWindows&, const CodeLayout&, const float* x, const std::uint8_t* codes,
+                      ScoreTerms, const Selection&, const Sampling&);
+void select_by_votes(const CodeLayout&, const std::int16_t* keys, const HashTables&, const Selection&);
 
 // sparse.cu
 template <class T>
-void sparse_linear(const Pairs&, const float* x, const T* weight, const T* bias, float* out);
+void sparse_linear(const ActivePairs&, const float* x, const T* weight, const T* bias, float* out);
 template <class T>
-void sparse_input_grad(const Pairs&, const float* grad, const T* weight, float* dx);
+void sparse_input_grad(const ActivePairs&, const float* grad, const T* weight, float* dx);
 
 // row_grad.cu. These need the pairs' `by_class`.
 template <class T>
-void sparse_weight_grad(const Pairs&, const float* grad, const float* x, T* dw);
-void sparse_weight_norms(const Pairs&, const float* grad, const float* x, float* norms);
+void sparse_weight_grad(const ActivePairs&, const float* grad, const float* x, T* dw);
+void sparse_weight_norms(const ActivePairs&, const float* grad, const float* x, float* norms);
 template <class T>
-void sparse_sgd(const Pairs&, const float* grad, const float* x, Descent, T* weight, T* momentum,
+void sparse_sgd(const ActivePairs&, const float* grad, const float* x, SgdOptions, T* weight, T* momentum_buffer,
                 bool* dirty);
 template <class T>
-void sparse_adamw(const Pairs&, const float* grad, const float* x, Adam, T* weight, T* exp_avg,
+void sparse_adamw(const ActivePairs&, const float* grad, const float* x, AdamWOptions, T* weight, T* exp_avg,
                   T* exp_avg_sq, bool* dirty);
 
 }  // namespace lit_shift::cuda

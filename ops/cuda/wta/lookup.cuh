@@ -1,4 +1,4 @@
-// What the kernels of look-up scoring share: how a score becomes a matrix product, and the scratch.
+// What the kernels of look-up scoring share: how a score becomes a matrix product, and the workspace.
 //
 // A class's sum of levels is  sum_k counts[class][k] * levels[sample][k],  where a column k stands
 // for a coordinate, and counts says how many sections that coordinate wins. Sections share their
@@ -6,7 +6,7 @@
 // Where a layer is too wide for that to pay, a column stands for one place of one section.
 #pragma once
 
-#include "best.cuh"
+#include "topk.cuh"
 
 namespace lit_shift::cuda {
 
@@ -14,26 +14,26 @@ namespace lit_shift::cuda {
 constexpr int kTileClasses = 32, kWarpSamples = 32, kBlockSamples = kWarps * kWarpSamples;
 constexpr int kDepth = 512;
 // The codes that are counted at once. Their 128 sections cannot overflow a byte.
-constexpr int kChunkCodes = 64;
+constexpr int kStepCodes = 64;
 // The classes of a tile whose scores one thread gets.
 constexpr int kGroup = 8;
 
-// The columns come in slabs of kDepth. A chunk is the counts of some codes within one slab. By
-// coordinate, each slab's chunks go through all codes; otherwise a slab has one chunk.
-struct Columns {
+// The columns come in slabs of kDepth. A depth step takes the counts of some codes within one slab.
+// By coordinate, each slab's depth steps go through all codes; otherwise a slab has one depth step.
+struct CountColumns {
   bool by_coordinate;
-  unsigned count, slabs, chunk_codes, chunks;
+  unsigned count, slabs, step_codes, depth_steps;
 
-  static constexpr Columns of(const Windows& w) {
-    const bool by_coordinate = w.width < 16 * std::min<Index>(w.sections, 2 * kChunkCodes);
+  static constexpr CountColumns of(const HashWindows& w) {
+    const bool by_coordinate = w.width < 16 * std::min<Index>(w.sections, 2 * kStepCodes);
     const unsigned count = by_coordinate ? w.width : 16 * w.sections, slabs = ceil_div(count, kDepth);
     if (!by_coordinate) return {false, count, slabs, kDepth / 32, slabs};
-    return {true, count, slabs, kChunkCodes, slabs * unsigned(ceil_div(w.sections, 2 * kChunkCodes))};
+    return {true, count, slabs, kStepCodes, slabs * unsigned(ceil_div(w.sections, 2 * kStepCodes))};
   }
 };
 
-// A chunk's table has each winner's `count_bit`, as [section % 4, section / 4, 16].
-constexpr int kTableSize = 2 * kChunkCodes * 16;
+// A depth step's table has each winner's `count_bit`, as [section % 4, section / 4, 16].
+constexpr int kTableSize = 2 * kStepCodes * 16;
 
 // A tile is half of a block of codes, 32 bytes of each code. Byte 4*g + i of those is this class.
 constexpr unsigned class_in_tile(unsigned tile, unsigned i, unsigned g) {
@@ -41,7 +41,7 @@ constexpr unsigned class_in_tile(unsigned tile, unsigned i, unsigned g) {
 }
 
 // A tile's counts are bytes, [kDepth / 16 + 1, i, g, 16]: `load_matrices` reads them without bank
-// conflicts. Winners outside the chunk's slab are counted at column kDepth, which nothing reads.
+// conflicts. Winners outside the depth step's slab are counted at column kDepth, which nothing reads.
 // This gives the byte offset of a column's word, times 32, plus the place of its lowest bit there.
 constexpr unsigned count_bit(unsigned column) {
   return (column / 16 * 16 * kTileClasses + column % 16 / 4 * 4) * 32 + column % 4 * 8;
@@ -56,8 +56,8 @@ constexpr Index level_offset(Index sample, unsigned column) {
 // Classes are ranked by their scores, and under sampling once more with noise; see `Sampling::key`.
 enum Ranking { kByScore, kWithNoise };
 
-struct Sample {
-  Quantiser quantiser;
+struct SampleState {
+  Quantizer quantizer;
   unsigned first_rank;  // that of class 0
   unsigned hash;        // for its noise
   Key thresholds[2];    // by ranking; a candidate reaches either
@@ -68,14 +68,14 @@ struct __align__(8) Candidate {
   std::int32_t score;
 };
 
-struct Lookup {
-  Windows windows;
+struct LookupArgs {
+  HashWindows windows;
   CodeLayout layout;
-  Columns columns;
+  CountColumns columns;
   const float* x;
   const std::uint8_t* codes;
-  Terms terms;
-  Choice choice;
+  ScoreTerms terms;
+  Selection selection;
   Sampling sampling;
   unsigned reciprocal;     // multiplier * 2^32 / classes
   unsigned tiles, parts;   // part p scans tiles p, p + parts, ...
@@ -83,14 +83,14 @@ struct Lookup {
   unsigned capacity;       // of a list of candidates
   Index first;             // this piece of the batch starts here,
   unsigned batch;          // and has so many samples
-  Sample* samples;         // [batch]
+  SampleState* samples;         // [batch]
   std::uint8_t* levels;
-  unsigned* tables;        // [chunks, kTableSize]
+  unsigned* tables;        // [depth steps, kTableSize]
   Key* group_keys;         // [batch, rankings(), groups()]: one key of each surveyed group
   Candidate* lists;        // [batch, parts, capacity]
   unsigned* found;         // [batch, parts]; above `capacity` where a list has overflowed
 
-  constexpr unsigned rankings() const { return sampling.count ? 2 : 1; }
+  constexpr unsigned rankings() const { return sampling.num_sampled ? 2 : 1; }
   constexpr Index groups() const { return ceil_div(tiles, stride) * (kTileClasses / kGroup); }
   constexpr Index slab_bytes() const { return ceil_div(batch, kWarpSamples) * kWarpSamples * kDepth; }
 
@@ -100,16 +100,16 @@ struct Lookup {
     return min(named, unsigned(windows.width - 1));
   }
 
-  // With Choice::rank, by Shoup's multiplication in place of a division.
-  LIT_SHIFT_DEVICE Key key(const Sample& sample, unsigned label, std::int32_t score) const {
-    const unsigned classes = choice.classes;
-    unsigned rank = label * unsigned(choice.multiplier) - __umulhi(label, reciprocal) * classes;
+  // With Selection::rank, by Shoup's multiplication in place of a division.
+  LIT_SHIFT_DEVICE Key key(const SampleState& sample, unsigned label, std::int32_t score) const {
+    const unsigned classes = selection.classes;
+    unsigned rank = label * unsigned(selection.tie_multiplier) - __umulhi(label, reciprocal) * classes;
     rank = min(rank, rank - classes) + sample.first_rank;
     return key_of(score, min(rank, rank - classes));
   }
 
   // The key of the same class in the ranking kWithNoise.
-  LIT_SHIFT_DEVICE Key with_noise(const Sample& sample, unsigned class_hash, Key key) const {
+  LIT_SHIFT_DEVICE Key with_noise(const SampleState& sample, unsigned class_hash, Key key) const {
     const std::int32_t noise = Sampling::noise(sample.hash * class_hash);
     return key_of(sampling.key(score_of(key), noise), ~unsigned(key));
   }

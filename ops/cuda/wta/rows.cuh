@@ -23,7 +23,7 @@ void by_alignment(Index width, std::initializer_list<const void*> matrices, Body
 template <int kCount, class T>
 LIT_SHIFT_DEVICE void load(float* to, const T* from) {
   if constexpr (kCount == 1) {
-    *to = widen(*from);
+    *to = to_float(*from);
   } else {
     LIT_SHIFT_UNROLL for (int first = 0; first < kCount; first += kVector<T>) {
       const auto data = *reinterpret_cast<const Words<16>*>(from + first);
@@ -35,7 +35,7 @@ LIT_SHIFT_DEVICE void load(float* to, const T* from) {
 template <int kCount, class T>
 LIT_SHIFT_DEVICE void store(T* to, const float* from) {
   if constexpr (kCount == 1) {
-    *to = narrow<T>(*from);
+    *to = from_float<T>(*from);
   } else {
     static_assert(kCount == kVector<T>);
     Words<16> data;
@@ -44,10 +44,10 @@ LIT_SHIFT_DEVICE void store(T* to, const float* from) {
   }
 }
 
-// A lane's share of a stretch of a row that its warp holds: kLoads runs of kCount values. `left` is
-// the number of values from the stretch's start to the row's end. Beyond that, loads give zero.
+// A lane's share of a fragment of a row that its warp holds: kLoads runs of kCount values. `left` is
+// the number of values from the fragment's start to the row's end. Beyond that, loads give zero.
 template <int kCount>
-struct Stretch {
+struct RowFragment {
   static constexpr int kLoads = kCount == 1 ? 8 : 16 / kCount, kValues = kLoads * kCount;
   static constexpr int kColumns = kValues * kWarp;
   float values[kValues] = {};
@@ -58,8 +58,8 @@ struct Stretch {
   }
 
   template <class T>
-  static LIT_SHIFT_DEVICE Stretch of(const T* start, int left) {
-    Stretch made;
+  static LIT_SHIFT_DEVICE RowFragment of(const T* start, int left) {
+    RowFragment made;
     LIT_SHIFT_UNROLL for (int run = 0; run < kLoads; ++run) {
       if (column(run) < left) load<kCount>(made.values + run * kCount, start + column(run));
     }
@@ -73,11 +73,11 @@ struct Stretch {
     }
   }
 
-  LIT_SHIFT_DEVICE void add(float factor, const Stretch& other) {
+  LIT_SHIFT_DEVICE void add(float factor, const RowFragment& other) {
     LIT_SHIFT_UNROLL for (int i = 0; i < kValues; ++i) values[i] += factor * other.values[i];
   }
 
-  LIT_SHIFT_DEVICE float dot(const Stretch& other) const {
+  LIT_SHIFT_DEVICE float dot(const RowFragment& other) const {
     float sum = 0;
     LIT_SHIFT_UNROLL for (int i = 0; i < kValues; ++i) sum += values[i] * other.values[i];
     return sum;

@@ -18,12 +18,12 @@ struct TileBuffer {
 
 struct ScanMemory {
   TileBuffer buffers[3];
-  Sample samples[kBlockSamples];
+  SampleState samples[kBlockSamples];
   unsigned found[kBlockSamples];
 };
 static_assert(sizeof(ScanMemory) <= 64 << 10);
 
-// A thread's sums, less chance. Number 8*r + 2*i + e is for the warp's sample 8*r + lane / 4, and
+// A thread's sums, less the expected sum. Number 8*r + 2*i + e is for the warp's sample 8*r + lane / 4, and
 // the tile's class i, g = lane % 4 * 2 + e.
 struct TileSums {
   int fragments[2][4][4];
@@ -46,80 +46,80 @@ struct TileSums {
 };
 
 // A float estimate rules out nearly all classes. Truncation and rounding leave a score less than
-// kSlack above it, unless a term was raised to -kLargestTerm. While the sum's term stays within
-// kTame, such a score is at most -kTame. So a higher threshold is safe to test on the estimate.
-constexpr float kSlack = 128, kTame = kLargestTerm / 2;
+// kSlack above it, unless a term was raised to -kMaxTerm. While the sum's term stays within
+// kSafeTerm, such a score is at most -kSafeTerm. So a higher threshold is safe to test on the estimate.
+constexpr float kSlack = 128, kSafeTerm = kMaxTerm / 2;
 
 // Twice `Sampling::noise`'s float. A product is odd, so the subtraction drops the same bit as the shift.
 LIT_SHIFT_DEVICE unsigned uniform_bits(unsigned product) { return __float_as_uint(float(product - 1)); }
 
 // The noise is at most kNoiseOrigin - 2 * noise_steps(bits), which spares a second conversion.
-constexpr std::int32_t kNoiseOrigin = Sampling::kNoiseOfZero + Sampling::kOctave + (1 << 24);
+constexpr std::int32_t kNoiseOrigin = Sampling::kNoiseOfZero + Sampling::kLog2Unit + (1 << 24);
 LIT_SHIFT_DEVICE float noise_steps(unsigned bits) {
   return __uint_as_float(__funnelshift_r(bits, 0x4b, 8));  // 2^23 + bits / 256
 }
 
-// A step's place: its tile, its chunk, and that chunk's first code and slab.
-struct Cursor {
-  unsigned tile, chunk, code, slab;
+// A step's place: its tile, its depth step, and that depth step's first code and slab.
+struct ScanCursor {
+  unsigned tile, depth_step, code, slab;
 };
 
 // One thread's part in a scan. With kSurvey it writes `group_keys`, and otherwise `lists`.
-// kOneChunk spares a tile's only chunk the cursor's arithmetic, and has kDraws say whether it samples.
-template <bool kSurvey, bool kOneChunk, bool kDraws>
+// kOneStep spares a tile's only depth step the cursor's arithmetic, and has kDraws say whether it samples.
+template <bool kSurvey, bool kOneStep, bool kDraws>
 struct Scanner {
-  const Lookup& job;
+  const LookupArgs& args;
   ScanMemory& memory;
   const unsigned warp, part, first_sample;
   unsigned levels[2][kDepth / 32][4];
   TileSums sums;
   unsigned fetched[2] = {}, fetched_term = 0;
-  int chance[4];
-  float scale[4], bar[4];  // the scale is that of the gains under sampling, and else of the priors
-  float noisy_bar[4];
-  unsigned hash[4], lucky_bits[4];
+  int expected_sum[4];
+  float scale[4], threshold[4];  // the scale is that of the gains under sampling, and else of the priors
+  float noisy_threshold[4];
+  unsigned hash[4], cap_bits[4];
   unsigned unfiltered = 0;  // bits for the sums' numbers
 
-  LIT_SHIFT_DEVICE bool draws() const { return kOneChunk ? kDraws : job.sampling.count > 0; }
+  LIT_SHIFT_DEVICE bool draws() const { return kOneStep ? kDraws : args.sampling.num_sampled > 0; }
   static LIT_SHIFT_DEVICE unsigned lane() { return threadIdx.x % kWarp; }
-  // A thread counts this code of a chunk and the next, for the classes g = lane % 8.
+  // A thread counts this code of a depth step and the next, for the classes g = lane % 8.
   static LIT_SHIFT_DEVICE unsigned own_code() { return threadIdx.x / 8 * 2; }
   LIT_SHIFT_DEVICE unsigned own_sample(unsigned r) const {
     return warp * kWarpSamples + 8 * r + lane() / 4;
   }
 
-  LIT_SHIFT_DEVICE Cursor after(Cursor at) const {
-    const Columns& columns = job.columns;
-    if (kOneChunk || at.chunk + 1 == columns.chunks)
-      return {at.tile + job.parts * (kSurvey ? job.stride : 1), 0, 0, 0};
-    const unsigned code = at.code + columns.chunk_codes;
-    if (code >= unsigned(job.layout.per_row)) return {at.tile, at.chunk + 1, 0, at.slab + 1};
-    return {at.tile, at.chunk + 1, code, at.slab + !columns.by_coordinate};
+  LIT_SHIFT_DEVICE ScanCursor after(ScanCursor at) const {
+    const CountColumns& columns = args.columns;
+    if (kOneStep || at.depth_step + 1 == columns.depth_steps)
+      return {at.tile + args.parts * (kSurvey ? args.stride : 1), 0, 0, 0};
+    const unsigned code = at.code + columns.step_codes;
+    if (code >= unsigned(args.layout.codes_per_row)) return {at.tile, at.depth_step + 1, 0, at.slab + 1};
+    return {at.tile, at.depth_step + 1, code, at.slab + !columns.by_coordinate};
   }
 
-  LIT_SHIFT_DEVICE unsigned codes_at(Cursor at) const {
-    const unsigned left = unsigned(job.layout.per_row) - at.code;
-    return kOneChunk ? left : min(job.columns.chunk_codes, left);
+  LIT_SHIFT_DEVICE unsigned codes_at(ScanCursor at) const {
+    const unsigned left = unsigned(args.layout.codes_per_row) - at.code;
+    return kOneStep ? left : min(args.columns.step_codes, left);
   }
 
   LIT_SHIFT_DEVICE void load_samples() {
     LIT_SHIFT_UNROLL for (int r = 0; r < 4; ++r) {
-      const Sample& sample = memory.samples[own_sample(r)];
-      const Quantiser& q = sample.quantiser;
-      chance[r] = q.chance, scale[r] = draws() ? q.gain_scale : q.prior_scale, hash[r] = sample.hash;
-      bar[r] = float(score_of(sample.thresholds[kByScore])) - kSlack;
-      const Index key = score_of(sample.thresholds[kWithNoise]), lucky = job.sampling.lucky;
-      noisy_bar[r] = float(key - kNoiseOrigin - Index(kSlack));
-      // Where the threshold is itself a lucky key, it takes more noise than `lucky` to reach it.
-      const Index enough = min(max(lucky + 1, key - Sampling::kLuckyScore), Index{Sampling::kNoiseOfZero});
-      lucky_bits[r] = (Sampling::kNoiseOfZero + Sampling::kOctave + 1 - enough) << 7;
-      unfiltered |= bar[r] > -kTame && (!draws() || noisy_bar[r] > -kTame) ? 0 : 0xffu << 8 * r;
+      const SampleState& sample = memory.samples[own_sample(r)];
+      const Quantizer& q = sample.quantizer;
+      expected_sum[r] = q.expected_sum, scale[r] = draws() ? q.gain_scale : q.prior_scale, hash[r] = sample.hash;
+      threshold[r] = float(score_of(sample.thresholds[kByScore])) - kSlack;
+      const Index key = score_of(sample.thresholds[kWithNoise]), noise_cap = args.sampling.noise_cap;
+      noisy_threshold[r] = float(key - kNoiseOrigin - Index(kSlack));
+      // Where the threshold is itself a capped key, it takes more noise than `noise_cap` to reach it.
+      const Index enough = min(max(noise_cap + 1, key - Sampling::kCappedScore), Index{Sampling::kNoiseOfZero});
+      cap_bits[r] = (Sampling::kNoiseOfZero + Sampling::kLog2Unit + 1 - enough) << 7;
+      unfiltered |= threshold[r] > -kSafeTerm && (!draws() || noisy_threshold[r] > -kSafeTerm) ? 0 : 0xffu << 8 * r;
     }
   }
 
   LIT_SHIFT_DEVICE void load_levels(unsigned slab) {
     const std::uint8_t* from =
-        job.levels + slab * job.slab_bytes() + level_offset(first_sample + warp * kWarpSamples, 0);
+        args.levels + slab * args.slab_bytes() + level_offset(first_sample + warp * kWarpSamples, 0);
     LIT_SHIFT_UNROLL for (int m = 0; m < 2; ++m) {
       LIT_SHIFT_UNROLL for (int k = 0; k < kDepth / 32; ++k) {
         const auto four = reinterpret_cast<const Words<16>*>(from + level_offset(16 * m, 32 * k))[lane()];
@@ -129,34 +129,34 @@ struct Scanner {
   }
 
   // Starts the loads for the next call of `count`. Past the end, it takes the last tile again.
-  LIT_SHIFT_DEVICE void fetch(Cursor at) {
-    const unsigned tile = min(at.tile, job.tiles - 1);
-    const auto* words = reinterpret_cast<const unsigned*>(job.codes) +
-                        std::uint64_t(tile / 2) * (unsigned(job.layout.per_row) * 16) +
+  LIT_SHIFT_DEVICE void fetch(ScanCursor at) {
+    const unsigned tile = min(at.tile, args.tiles - 1);
+    const auto* words = reinterpret_cast<const unsigned*>(args.codes) +
+                        std::uint64_t(tile / 2) * (unsigned(args.layout.codes_per_row) * 16) +
                         ((at.code + own_code()) * 16 + tile % 2 * 8 + lane() % 8);
     LIT_SHIFT_UNROLL for (int c = 0; c < 2; ++c) {
       if (own_code() + c < codes_at(at)) fetched[c] = words[16 * c];
     }
     if (warp < 2) {
       const unsigned label = class_in_tile(tile, lane() / 8, lane() % 8);
-      const float* terms = warp ? job.terms.prior : job.terms.gain;
-      fetched_term = __float_as_uint(terms[min(label, unsigned(job.choice.classes) - 1)]);
+      const float* terms = warp ? args.terms.prior : args.terms.gain;
+      fetched_term = __float_as_uint(terms[min(label, unsigned(args.selection.classes) - 1)]);
     }
   }
 
-  LIT_SHIFT_DEVICE void count(Cursor at, TileBuffer& buffer) {
+  LIT_SHIFT_DEVICE void count(ScanCursor at, TileBuffer& buffer) {
     auto* terms = reinterpret_cast<unsigned*>(buffer.terms);
     if (warp < 2) terms[threadIdx.x] = fetched_term;
     if (warp == 2 && draws())
       terms[threadIdx.x] = Sampling::odd_hash(class_in_tile(at.tile, lane() / 8, lane() % 8));
     if (own_code() >= codes_at(at)) return;
     // Byte i of `places` is the low byte of a winner's place in the table, and `row` has the others.
-    const unsigned row = at.chunk * kTableSize + threadIdx.x / 8 * 16;
+    const unsigned row = at.depth_step * kTableSize + threadIdx.x / 8 * 16;
     unsigned bits[4][4];
     LIT_SHIFT_UNROLL for (int s = 0; s < 4; ++s) {
       const unsigned places = (fetched[s / 2] >> s % 2 * 4 & 0x0f0f0f0f) | row % 256 * 0x01010101;
       LIT_SHIFT_UNROLL for (int i = 0; i < 4; ++i) {
-        bits[s][i] = (job.tables + __byte_perm(places, row, 0x7650 + i))[s * kTableSize / 4];
+        bits[s][i] = (args.tables + __byte_perm(places, row, 0x7650 + i))[s * kTableSize / 4];
       }
     }
     auto* counts = reinterpret_cast<std::uint8_t*>(buffer.counts + lane() % 8);
@@ -171,22 +171,22 @@ struct Scanner {
   }
 
   // While buffer `current` is multiplied, this readies the other two.
-  LIT_SHIFT_DEVICE void prepare(Cursor next, Cursor later, int current) {
+  LIT_SHIFT_DEVICE void prepare(ScanCursor next, ScanCursor later, int current) {
     count(next, memory.buffers[current == 2 ? 0 : current + 1]), fetch(later);
     clear(memory.buffers[current == 0 ? 2 : current - 1]);
   }
 
   LIT_SHIFT_DEVICE void reset_sums() {
-    LIT_SHIFT_UNROLL for (int n = 0; n < 32; ++n) sums[n] = -chance[n / 8];
+    LIT_SHIFT_UNROLL for (int n = 0; n < 32; ++n) sums[n] = -expected_sum[n / 8];
   }
 
-  LIT_SHIFT_DEVICE void multiply(const TileBuffer& buffer) {
+  LIT_SHIFT_DEVICE void accumulate(const TileBuffer& buffer) {
     // Matrices 0 and 1 are a step's columns for one i, and 2 and 3 for the next.
     const Words<16>* rows = buffer.counts + lane() / 8 % 2 * kTileClasses + lane() / 16 * 8 + lane() % 8;
     unsigned counts[2][2][4];
     load_matrices(counts[0][0], rows), load_matrices(counts[0][1], rows + 16);
     LIT_SHIFT_UNROLL for (unsigned k = 0; k < kDepth / 32; ++k) {
-      if (k % 4 == 0 && k && 32 * k >= job.columns.count) break;
+      if (k % 4 == 0 && k && 32 * k >= args.columns.count) break;
       if (k + 1 < kDepth / 32) {
         rows += 2 * kTileClasses;
         load_matrices(counts[(k + 1) % 2][0], rows), load_matrices(counts[(k + 1) % 2][1], rows + 16);
@@ -208,10 +208,10 @@ struct Scanner {
   LIT_SHIFT_DEVICE Scored exact(unsigned tile, const TileBuffer& buffer, unsigned n, int sum) const {
     const unsigned i = n / 2 % 4, g = lane() % 4 * 2 + n % 2;
     const unsigned* terms = reinterpret_cast<const unsigned*>(buffer.terms) + 8 * i + g;
-    const Quantiser& q = memory.samples[own_sample(n / 8)].quantiser;
-    const Quantiser less_chance{0, 0, draws() ? q.gain_scale : 1, draws() ? 1 : q.prior_scale};
+    const Quantizer& q = memory.samples[own_sample(n / 8)].quantizer;
+    const Quantizer centred{0, 0, draws() ? q.gain_scale : 1, draws() ? 1 : q.prior_scale};
     return {class_in_tile(tile, i, g), terms[2 * kTileClasses],
-            less_chance.score(sum, __uint_as_float(terms[0]), __uint_as_float(terms[kTileClasses]))};
+            centred.score(sum, __uint_as_float(terms[0]), __uint_as_float(terms[kTileClasses]))};
   }
 
   struct GroupTerms {
@@ -237,7 +237,7 @@ struct Scanner {
   template <Ranking kRanking>
   LIT_SHIFT_DEVICE void keep_best(unsigned tile, const TileBuffer& buffer) {
     const GroupTerms terms = terms_in(buffer);
-    const unsigned group = tile / job.stride * (kTileClasses / kGroup) + lane() % 4;
+    const unsigned group = tile / args.stride * (kTileClasses / kGroup) + lane() % 4;
     LIT_SHIFT_UNROLL for (int r = 0; r < 4; ++r) {
       const float gain_scale = draws() ? scale[r] : 1, prior_scale = draws() ? 1 : scale[r];
       float best = -INFINITY;
@@ -245,50 +245,50 @@ struct Scanner {
         float estimate = fmaf(sums[8 * r + n] * terms.gain[n], gain_scale, terms.prior[n] * prior_scale);
         if constexpr (kRanking == kWithNoise) {
           const std::int32_t noise = Sampling::noise(hash[r] * terms.hash[n]);
-          estimate = noise + (noise > job.sampling.lucky ? Sampling::kLuckyScore : estimate);
+          estimate = noise + (noise > args.sampling.noise_cap ? Sampling::kCappedScore : estimate);
         }
         best = fmaxf(best, __uint_as_float((__float_as_uint(estimate) & ~7u) | n));
       }
       const unsigned n = __float_as_uint(best) % kGroup, own = own_sample(r);
       const Scored c = exact(tile, buffer, 8 * r + n, sums.select<kGroup>(8 * r, n));
-      Key key = job.key(memory.samples[own], c.label, c.score);
-      if constexpr (kRanking == kWithNoise) key = job.with_noise(memory.samples[own], c.hash, key);
-      if (first_sample + own < job.batch)
-        job.group_keys[((first_sample + own) * job.rankings() + kRanking) * job.groups() + group] =
-            c.label < unsigned(job.choice.classes) ? key : 0;
+      Key key = args.key(memory.samples[own], c.label, c.score);
+      if constexpr (kRanking == kWithNoise) key = args.with_noise(memory.samples[own], c.hash, key);
+      if (first_sample + own < args.batch)
+        args.group_keys[((first_sample + own) * args.rankings() + kRanking) * args.groups() + group] =
+            c.label < unsigned(args.selection.classes) ? key : 0;
     }
   }
 
-  // Bits for the sums whose estimates lie below the bar.
+  // Bits for the sums whose estimates lie below the threshold.
   LIT_SHIFT_DEVICE unsigned ruled_out(const GroupTerms& terms) {
     float gains = 0;
     LIT_SHIFT_UNROLL for (int n = 0; n < kGroup; ++n) gains += fabsf(terms.gain[n]);
     unsigned below[2] = {};
     LIT_SHIFT_UNROLL for (int n = 31; n >= 0; --n) {
-      const float rest = fmaf(terms.prior[n % 8], scale[n / 8], -bar[n / 8]);
+      const float rest = fmaf(terms.prior[n % 8], scale[n / 8], -threshold[n / 8]);
       const float lead = fmaf(float(sums[n]), terms.gain[n % 8], rest);
       below[n / 16] = __funnelshift_l(__float_as_uint(lead), below[n / 16], 1);
     }
-    const bool tame = gains * float(kLevels * int(job.windows.sections)) <= kTame;
-    return tame ? below[0] | below[1] << 16 : 0;
+    const bool safe = gains * float(kLevels * int(args.windows.sections)) <= kSafeTerm;
+    return safe ? below[0] | below[1] << 16 : 0;
   }
 
-  // The same for both rankings: noise lowers a class's bar, and enough of it passes any score. Here it
-  // is the priors that must be tame. They have no scale, so they can be raised as their terms are.
+  // The same for both rankings: noise lowers a class's threshold, and enough of it passes any score. Here it
+  // is the priors that must stay within kSafeTerm. They have no scale, so they can be raised as their terms are.
   LIT_SHIFT_DEVICE unsigned ruled_out_with_noise(const GroupTerms& terms) {
     float highest = 0;
     unsigned passed[2] = {};
     LIT_SHIFT_UNROLL for (int n = 0; n < kGroup; ++n) {
-      const float prior = fmaxf(terms.prior[n], -kLargestTerm);
+      const float prior = fmaxf(terms.prior[n], -kMaxTerm);
       highest = fmaxf(highest, prior);
       LIT_SHIFT_UNROLL for (int r = 0; r < 4; ++r) {
         const float estimate = fmaf(sums[8 * r + n] * terms.gain[n], scale[r], prior);
         const unsigned bits = uniform_bits(hash[r] * terms.hash[n]);
-        const float lowered = fminf(bar[r], fmaf(noise_steps(bits), 2, noisy_bar[r]));
-        if ((estimate >= lowered) | (bits < lucky_bits[r])) passed[r % 2] |= 1u << (8 * r + n);
+        const float lowered = fminf(threshold[r], fmaf(noise_steps(bits), 2, noisy_threshold[r]));
+        if ((estimate >= lowered) | (bits < cap_bits[r])) passed[r % 2] |= 1u << (8 * r + n);
       }
     }
-    return highest <= kTame ? ~(passed[0] | passed[1]) : 0;
+    return highest <= kSafeTerm ? ~(passed[0] | passed[1]) : 0;
   }
 
   LIT_SHIFT_DEVICE void keep_candidates(unsigned tile, const TileBuffer& buffer) {
@@ -296,14 +296,14 @@ struct Scanner {
     const unsigned skipped = draws() ? ruled_out_with_noise(terms) : ruled_out(terms);
     for (unsigned left = ~skipped | unfiltered; left; left &= left - 1) {
       const unsigned n = __ffs(left) - 1, own = own_sample(n / 8);
-      const Sample& sample = memory.samples[own];
+      const SampleState& sample = memory.samples[own];
       const Scored c = exact(tile, buffer, n, sums.select<32>(0, n));
-      const Key key = job.key(sample, c.label, c.score);
+      const Key key = args.key(sample, c.label, c.score);
       bool reaches = key >= sample.thresholds[kByScore];
-      if (draws()) reaches |= job.with_noise(sample, c.hash, key) >= sample.thresholds[kWithNoise];
-      if (reaches && c.label < unsigned(job.choice.classes))
-        if (const unsigned slot = atomicAdd(memory.found + own, 1u); slot < job.capacity)
-          job.lists[((first_sample + own) * job.parts + part) * job.capacity + slot] = {c.label, c.score};
+      if (draws()) reaches |= args.with_noise(sample, c.hash, key) >= sample.thresholds[kWithNoise];
+      if (reaches && c.label < unsigned(args.selection.classes))
+        if (const unsigned slot = atomicAdd(memory.found + own, 1u); slot < args.capacity)
+          args.lists[((first_sample + own) * args.parts + part) * args.capacity + slot] = {c.label, c.score};
     }
   }
 
@@ -317,47 +317,47 @@ struct Scanner {
   }
 };
 
-template <bool kSurvey, bool kOneChunk, bool kDraws = false>
-__global__ void __launch_bounds__(kThreads, 1) scan_kernel(const __grid_constant__ Lookup job) {
+template <bool kSurvey, bool kOneStep, bool kDraws = false>
+__global__ void __launch_bounds__(kThreads, 1) scan_kernel(const __grid_constant__ LookupArgs args) {
   // Neighbouring blocks take the same classes, and so find their codes in L2.
-  const unsigned sample_blocks = gridDim.x / job.parts, part = blockIdx.x / sample_blocks;
+  const unsigned sample_blocks = gridDim.x / args.parts, part = blockIdx.x / sample_blocks;
   const unsigned first_sample = blockIdx.x % sample_blocks * kBlockSamples;
   const unsigned sample = first_sample + threadIdx.x;
   // The shuffle tells the compiler that a warp's lanes branch alike.
   const unsigned warp = __shfl_sync(0xffffffff, threadIdx.x / kWarp, 0);
-  const bool multiplies = first_sample + warp * kWarpSamples < job.batch, late = warp >= kWarps / 2;
+  const bool multiplies = first_sample + warp * kWarpSamples < args.batch, late = warp >= kWarps / 2;
   auto& memory = shared<ScanMemory>();
-  Scanner<kSurvey, kOneChunk, kDraws> scan{job, memory, warp, part, first_sample};
+  Scanner<kSurvey, kOneStep, kDraws> scan{args, memory, warp, part, first_sample};
 
-  Cursor now{part * (kSurvey ? job.stride : 1), 0, 0, 0}, next = scan.after(now);
+  ScanCursor now{part * (kSurvey ? args.stride : 1), 0, 0, 0}, next = scan.after(now);
   scan.fetch(now);
   if (multiplies) scan.load_levels(0);
   // No class reaches the threshold of a sample that is not there.
-  memory.samples[threadIdx.x] = sample < job.batch ? job.samples[sample] : Sample{{}, 0, 0, {kNever, kNever}};
+  memory.samples[threadIdx.x] = sample < args.batch ? args.samples[sample] : SampleState{{}, 0, 0, {kNever, kNever}};
   memory.found[threadIdx.x] = 0;
   scan.clear(memory.buffers[0]), scan.clear(memory.buffers[1]);
   __syncthreads();
   scan.load_samples(), scan.count(now, memory.buffers[0]), scan.fetch(next);
   __syncthreads();
 
-  for (int current = 0; now.tile < job.tiles; current = current == 2 ? 0 : current + 1) {
-    const Cursor later = scan.after(next);
+  for (int current = 0; now.tile < args.tiles; current = current == 2 ? 0 : current + 1) {
+    const ScanCursor later = scan.after(next);
     const TileBuffer& buffer = memory.buffers[current];
     if (late) scan.prepare(next, later, current);
     if (multiplies) {
-      if (now.chunk == 0) scan.reset_sums();
-      scan.multiply(buffer);
+      if (now.depth_step == 0) scan.reset_sums();
+      scan.accumulate(buffer);
       if (next.slab != now.slab) scan.load_levels(next.slab);
-      if (!late && next.chunk == 0) scan.keep(now.tile, buffer);
+      if (!late && next.depth_step == 0) scan.keep(now.tile, buffer);
     }
     if (!late) scan.prepare(next, later, current);
     __syncthreads();
     // The next step clears this buffer's counts, but leaves its terms.
-    if (late && multiplies && next.chunk == 0) scan.keep(now.tile, buffer);
+    if (late && multiplies && next.depth_step == 0) scan.keep(now.tile, buffer);
     now = next, next = later;
   }
   __syncthreads();
-  if (!kSurvey && sample < job.batch) job.found[sample * job.parts + part] = memory.found[threadIdx.x];
+  if (!kSurvey && sample < args.batch) args.found[sample * args.parts + part] = memory.found[threadIdx.x];
 }
 
 }  // namespace lit_shift::cuda

@@ -1,5 +1,9 @@
-// out[b][a] = x[b] . weight[active[b][a]] + bias[active[b][a]], and its input's gradient.
-// Both are bound by reading each pair's weight row, which a warp does along its lanes.
+// The logits of the active classes, and their input's gradient:
+//   out[b][a] = x[b] . weight[active[b][a]] + bias[active[b][a]]
+//   dx[b] = sum over a of grad[b][a] * weight[active[b][a]]
+//
+// All is row-major. Both are bound by reading each pair's weight row, so a warp reads a row along its lanes,
+// coalesced: for the logits a warp takes a pair, and for dx a block takes some columns of one sample.
 #include "kernels.h"
 #include "rows.cuh"
 
@@ -8,46 +12,46 @@ namespace {
 
 // A warp for each pair.
 template <class T, int kCount>
-LIT_SHIFT_KERNEL linear_kernel(const Pairs s, const float* x, const T* weight, const T* bias,
+LIT_SHIFT_KERNEL linear_kernel(const ActivePairs s, const float* x, const T* weight, const T* bias,
                                float* out) {
-  using Row = Stretch<kCount>;
+  using Row = RowFragment<kCount>;
   const Index pair = thread_index() / kWarp;
   if (pair >= s.size()) return;
   const Index label = s.active[pair];
   float sum = NAN;
   if (s.in_range(label)) {
-    const float offset = bias ? widen(bias[label]) : 0;
-    x += pair / s.count * s.width, weight += label * s.width, sum = 0;
+    const float offset = bias ? to_float(bias[label]) : 0;
+    x += pair / s.num_active * s.width, weight += label * s.width, sum = 0;
     _Pragma("unroll 1") for (Index first = 0; first < s.width; first += Row::kColumns) {
       const int left = Row::left(s.width, first);
       sum += Row::of(weight + first, left).dot(Row::of(x + first, left));
     }
-    sum = across_lanes(sum) + offset;
+    sum = warp_reduce(sum) + offset;
   }
   if (threadIdx.x % kWarp == 0) out[pair] = sum;
 }
 
 // A block takes kWarp * kCount columns of a sample, and its warps share out the pairs.
 template <class T, int kCount>
-LIT_SHIFT_KERNEL input_grad_kernel(const Pairs s, const float* grad, const T* weight, float* dx) {
+LIT_SHIFT_KERNEL input_grad_kernel(const ActivePairs s, const float* grad, const T* weight, float* dx) {
   constexpr int kColumns = kWarp * kCount, kRows = 8;
   const unsigned stretches = ceil_div(s.width, kColumns), warp = threadIdx.x / kWarp;
   const Index sample = blockIdx.x / stretches, first = Index(blockIdx.x % stretches) * kColumns;
   const Index column = min(first + threadIdx.x % kWarp * kCount, s.width - kCount);
-  const Index* active = s.active + sample * s.count;
-  grad += sample * s.count;
+  const Index* active = s.active + sample * s.num_active;
+  grad += sample * s.num_active;
   float sums[kCount] = {};
-  for (Index start = warp * kRows; start < s.count; start += kWarps * kRows) {
+  for (Index start = warp * kRows; start < s.num_active; start += kWarps * kRows) {
     // Without a branch among them, all loads are under way at once.
     float factors[kRows], rows[kRows][kCount];
     LIT_SHIFT_UNROLL for (int r = 0; r < kRows; ++r) {
-      const Index a = min(start + r, s.count - 1), label = active[a];
+      const Index a = min(start + r, s.num_active - 1), label = active[a];
       factors[r] = s.in_range(label) ? grad[a] : NAN;
       load<kCount>(rows[r], weight + (s.in_range(label) ? label : 0) * s.width + column);
     }
     LIT_SHIFT_UNROLL for (int r = 0; r < kRows; ++r) {
       LIT_SHIFT_UNROLL for (int i = 0; i < kCount; ++i) {
-        sums[i] = start + r < s.count ? sums[i] + factors[r] * rows[r][i] : sums[i];
+        sums[i] = start + r < s.num_active ? sums[i] + factors[r] * rows[r][i] : sums[i];
       }
     }
   }
@@ -65,14 +69,14 @@ LIT_SHIFT_KERNEL input_grad_kernel(const Pairs s, const float* grad, const T* we
 }  // namespace
 
 template <class T>
-void sparse_linear(const Pairs& s, const float* x, const T* weight, const T* bias, float* out) {
+void sparse_linear(const ActivePairs& s, const float* x, const T* weight, const T* bias, float* out) {
   by_alignment<T>(s.width, {x, weight}, [&](auto n) {
     launch(linear_kernel<T, n.value>, ceil_div(s.size(), kWarps), 0, s, x, weight, bias, out);
   });
 }
 
 template <class T>
-void sparse_input_grad(const Pairs& s, const float* grad, const T* weight, float* dx) {
+void sparse_input_grad(const ActivePairs& s, const float* grad, const T* weight, float* dx) {
   if (s.classes == 0 && s.size()) fail("the weight has no rows");
   by_alignment<T>(s.width, {weight}, [&](auto n) {
     launch(input_grad_kernel<T, n.value>, s.batch * ceil_div(s.width, kWarp * n.value),
@@ -80,9 +84,9 @@ void sparse_input_grad(const Pairs& s, const float* grad, const T* weight, float
   });
 }
 
-#define INSTANTIATE(T)                                                                 \
-  template void sparse_linear(const Pairs&, const float*, const T*, const T*, float*); \
-  template void sparse_input_grad(const Pairs&, const float*, const T*, float*);
+#define INSTANTIATE(T)                                                                       \
+  template void sparse_linear(const ActivePairs&, const float*, const T*, const T*, float*); \
+  template void sparse_input_grad(const ActivePairs&, const float*, const T*, float*);
 LIT_SHIFT_EACH_TYPE(INSTANTIATE)
 
 }  // namespace lit_shift::cuda

@@ -1,4 +1,4 @@
-// A block picks the highest of many distinct 64-bit keys, by radix selection.
+// Top-k: a block picks the highest of many distinct 64-bit keys, by radix selection.
 #pragma once
 
 #include "../launch.cuh"
@@ -16,18 +16,18 @@ LIT_SHIFT_DEVICE Key key_of(std::int32_t score, unsigned rank) {
 
 LIT_SHIFT_DEVICE std::int32_t score_of(Key key) { return unsigned(key >> 32) ^ 0x80000000u; }
 
-// Scratch for a selection is kept below about this, by taking the batch in pieces.
-constexpr Index kMostScratch = 256 << 20;
+// The workspace of a selection is kept below about this, by taking the batch in pieces.
+constexpr Index kMaxWorkspaceBytes = 256 << 20;
 
 // The start of shared memory, for the functions below.
-struct Counters {
+struct TopkMemory {
   static constexpr unsigned kSorted = 2048;
   unsigned bins[kThreads], warp_sums[kWarps], digit, above, taken, labels[kSorted];
 };
 
 // The sum of x over this thread and those before it. A barrier must come between two calls.
 LIT_SHIFT_DEVICE unsigned inclusive_sum(unsigned x) {
-  auto& warp_sums = shared<Counters>().warp_sums;
+  auto& warp_sums = shared<TopkMemory>().warp_sums;
   const unsigned lane = threadIdx.x % kWarp;
   LIT_SHIFT_UNROLL for (unsigned step = 1; step < kWarp; step *= 2) {
     const unsigned before = __shfl_sync(0xffffffff, x, (lane - step) % kWarp);
@@ -44,8 +44,8 @@ LIT_SHIFT_DEVICE unsigned inclusive_sum(unsigned x) {
 // A bound that just `wanted` of key(i), i < size, reach, for 0 < wanted <= size. It is zero if
 // fewer keys than that are nonzero. It begins with a barrier, and leaves `taken` at zero.
 template <class KeyOf>
-LIT_SHIFT_DEVICE Key bound_of_best(Index size, unsigned wanted, KeyOf key) {
-  auto& counters = shared<Counters>();
+LIT_SHIFT_DEVICE Key topk_threshold(Index size, unsigned wanted, KeyOf key) {
+  auto& counters = shared<TopkMemory>();
   const unsigned digit = 255 - threadIdx.x;
   Key bound = 0;
   for (int shift = 56; shift >= 0 && wanted; shift -= 8) {
@@ -71,7 +71,7 @@ LIT_SHIFT_DEVICE Key bound_of_best(Index size, unsigned wanted, KeyOf key) {
 // A bitonic sort by the block, between barriers. Every exchange puts the lower value first, so places
 // past the end need no padding.
 template <class T>
-LIT_SHIFT_DEVICE void sort_rising(T* values, unsigned size) {
+LIT_SHIFT_DEVICE void sort_ascending(T* values, unsigned size) {
   for (unsigned half = 1; half < size; half *= 2) {
     for (unsigned step = half; step; step /= 2) {
       __syncthreads();
@@ -85,19 +85,19 @@ LIT_SHIFT_DEVICE void sort_rising(T* values, unsigned size) {
   __syncthreads();
 }
 
-// Writes label(i) for the `wanted` of i < size that are `chosen`, in rising order. `taken` must be zero.
+// Writes label(i) for the `wanted` of i < size that are `chosen`, in ascending order. `taken` must be zero.
 template <class Chosen, class Label>
-LIT_SHIFT_DEVICE void write_rising(Index size, unsigned wanted, Chosen chosen, Label label, Index* out) {
-  auto& counters = shared<Counters>();
-  const bool fits = wanted <= Counters::kSorted;
+LIT_SHIFT_DEVICE void write_ascending(Index size, unsigned wanted, Chosen chosen, Label label, Index* out) {
+  auto& counters = shared<TopkMemory>();
+  const bool fits = wanted <= TopkMemory::kSorted;
   for (Index i = threadIdx.x; i < size; i += kThreads)
     if (chosen(i))
       if (const unsigned slot = atomicAdd(&counters.taken, 1u); slot < wanted) {
         if (fits) counters.labels[slot] = label(i);
         else out[slot] = label(i);
       }
-  if (!fits) return sort_rising(out, wanted);
-  sort_rising(counters.labels, wanted);
+  if (!fits) return sort_ascending(out, wanted);
+  sort_ascending(counters.labels, wanted);
   for (unsigned i = threadIdx.x; i < wanted; i += kThreads) out[i] = counters.labels[i];
 }
 

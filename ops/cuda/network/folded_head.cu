@@ -1,4 +1,8 @@
-// From the last map to the float32 result: its planes, their means, or a linear layer of the means.
+// From the last channels-last map to the float32 result: the map as NCHW; its means over the pixels; or
+//   out[b][n] = bias[n] + weight[n] . means[b].
+//
+// At batch 1 these are bound by latency. So each spreads its work over many warps, and keeps many loads in
+// flight: a block averages 32 channels of a sample, and a warp takes one class.
 #include "kernels.h"
 #include "map.cuh"
 
@@ -6,20 +10,20 @@ namespace lit_shift::cuda::network {
 namespace {
 
 template <class T>
-LIT_SHIFT_KERNEL planes_kernel(const Map<T> map, float* out) {
+LIT_SHIFT_KERNEL planes_kernel(const NhwcMap<T> map, float* out) {
   const Index plane = thread_index() / map.pixels;
   const Pixel pixel{int(plane / map.channels), int(thread_index() - plane * map.pixels)};
   wait_for_previous_kernel();
   if (thread_index() < Index(map.rows) * map.channels)
-    out[thread_index()] = widen(map.at(pixel)[map.first + plane - Index(pixel.sample) * map.channels]);
+    out[thread_index()] = to_float(map.at(pixel)[map.first + plane - Index(pixel.sample) * map.channels]);
 }
 
 // A block takes 32 channels of a sample, and its warps share the pixels.
 template <class T>
-LIT_SHIFT_KERNEL means_kernel(const Map<T> map, const Divisor tiles, float* means) {
+LIT_SHIFT_KERNEL means_kernel(const NhwcMap<T> map, const FastDivisor tiles, float* means) {
   constexpr int kInFlight = 8;
   start_next_kernel();
-  const int sample = tiles.into(blockIdx.x), warp = threadIdx.x / kWarp, lane = threadIdx.x % kWarp;
+  const int sample = tiles.divide(blockIdx.x), warp = threadIdx.x / kWarp, lane = threadIdx.x % kWarp;
   const int channel = (blockIdx.x - sample * tiles.value) * kWarp + lane;
   const T* column = map.at({sample, 0}) + map.first + min(channel, map.channels - 1);
   wait_for_previous_kernel();
@@ -31,7 +35,7 @@ LIT_SHIFT_KERNEL means_kernel(const Map<T> map, const Divisor tiles, float* mean
     }
     float own = 0;
     LIT_SHIFT_UNROLL for (int i = 0; i < kInFlight; ++i) {
-      own += first + i * kWarps < map.pixels ? widen(values[i]) : 0;
+      own += first + i * kWarps < map.pixels ? to_float(values[i]) : 0;
     }
     sum += own;
   }
@@ -44,13 +48,13 @@ LIT_SHIFT_KERNEL means_kernel(const Map<T> map, const Divisor tiles, float* mean
 }
 
 // A warp takes one class of one sample, and fetches its first weights before the means are ready.
-LIT_SHIFT_KERNEL classifier_kernel(const float* means, int batch, int channels, const Ending ending, float* out) {
+LIT_SHIFT_KERNEL classifier_kernel(const float* means, int batch, int channels, const HeadArgs head, float* out) {
   constexpr int kInFlight = 24;
   const int sample = blockIdx.x % batch, lane = threadIdx.x % kWarp;
   const Index wanted = Index(blockIdx.x / batch) * kWarps + threadIdx.x / kWarp;
-  const Index label = min(wanted, ending.classes - 1);
-  const float *weights = ending.weight + label * channels, *x = means + Index(sample) * channels;
-  float sum = ending.bias && !lane ? ending.bias[label] : 0;
+  const Index label = min(wanted, head.classes - 1);
+  const float *weights = head.weight + label * channels, *x = means + Index(sample) * channels;
+  float sum = head.bias && !lane ? head.bias[label] : 0;
   for (int done = 0; done < channels; done += kInFlight * kWarp) {
     float w[kInFlight], values[kInFlight];
     LIT_SHIFT_UNROLL for (int i = 0; i < kInFlight; ++i) {
@@ -64,26 +68,26 @@ LIT_SHIFT_KERNEL classifier_kernel(const float* means, int batch, int channels, 
     }
     LIT_SHIFT_UNROLL for (int i = 0; i < kInFlight; ++i) sum += w[i] * values[i];
   }
-  sum = across_lanes(sum);
-  if (!lane && wanted == label) out[sample * ending.classes + label] = sum;
+  sum = warp_reduce(sum);
+  if (!lane && wanted == label) out[sample * head.classes + label] = sum;
 }
 
 }  // namespace
 
 template <class T>
-void finish(const Layout& layout, const Ending& ending, T* workspace, float* means, float* out) {
-  const Map<T> map(layout, layout.program.steps.back().target, workspace);
+void apply_head(const Layout& layout, const HeadArgs& head, T* workspace, float* means, float* out) {
+  const NhwcMap<T> map(layout, layout.program.steps.back().target, workspace);
   const Index batch = layout.images.batch, tiles = ceil_div(map.channels, kWarp);
-  if (!ending.averages)
+  if (!head.averages)
     return launch<kEarly>(planes_kernel<T>, ceil_div(Index(map.rows) * map.channels, kThreads), 0, map, out);
-  launch<kEarly>(means_kernel<T>, batch * tiles, kThreads * sizeof(float), map, Divisor(tiles),
-                 ending.weight ? means : out);
-  if (ending.weight)
-    launch<kEarly>(classifier_kernel, batch * ceil_div(ending.classes, kWarps), 0, means, batch, map.channels,
-                   ending, out);
+  launch<kEarly>(means_kernel<T>, batch * tiles, kThreads * sizeof(float), map, FastDivisor(tiles),
+                 head.weight ? means : out);
+  if (head.weight)
+    launch<kEarly>(classifier_kernel, batch * ceil_div(head.classes, kWarps), 0, means, batch, map.channels,
+                   head, out);
 }
 
-#define LIT_SHIFT_INSTANTIATE(T) template void finish(const Layout&, const Ending&, T*, float*, float*);
+#define LIT_SHIFT_INSTANTIATE(T) template void apply_head(const Layout&, const HeadArgs&, T*, float*, float*);
 LIT_SHIFT_EACH_TYPE(LIT_SHIFT_INSTANTIATE)
 
 }  // namespace lit_shift::cuda::network

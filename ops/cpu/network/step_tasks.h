@@ -5,18 +5,18 @@
 
 namespace lit_shift::cpu {
 
-// A worker's view of the buffer.
-struct Memory {
+// A worker's view of the workspace.
+struct WorkerMemory {
   const float* image;
   float *sample, *scratch;
 };
 
 // A task is one group of the convolution, on one tile of pixels.
-class Tiles {
+class StepTasks {
  public:
-  Tiles(const Program&, const Layout&, const Step&, Grid, Memory, Index workers);
+  StepTasks(const Program&, const Layout&, const Step&, Grid, WorkerMemory, Index workers);
 
-  Index tasks() const { return tiles_ * step_.parts; }
+  Index tasks() const { return tiles_ * step_.groups; }
   void run(Index task) const;
 
  private:
@@ -26,16 +26,16 @@ class Tiles {
     Index pixels() const { return end - begin; }
   };
 
-  Rows source(const Layer& layer, Index pixel = 0) const {
-    return {source_ + layer.row * pitch_ + pixel, pitch_, layer.depth};
+  Rows source(const PackedConv& conv, Index pixel = 0) const {
+    return {source_ + conv.row * pitch_ + pixel, pitch_, conv.depth};
   }
-  void multiply(const Layer&, Rows, Index pixels, float* dst) const;
+  void gemm(const PackedConv&, Rows, Index pixels, float* dst) const;
   Index first_reader(Index pixel) const;
-  void make_rows(const Run&, Tile, bool adjacent, float* mid) const;
-  void stem(const Part&, Tile) const;
-  void conv(const Part&, Tile) const;
-  void pool(Index part, Tile) const;
-  void copy(const Part&, Tile) const;
+  void make_rows(const ChannelRun&, Tile, bool adjacent, float* mid) const;
+  void stem(const ConvGroup&, Tile) const;
+  void block(const ConvGroup&, Tile) const;
+  void pool(Index group, Tile) const;
+  void copy(const ConvGroup&, Tile) const;
 
   const Program& program_;
   const Step& step_;

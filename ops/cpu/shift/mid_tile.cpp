@@ -1,17 +1,20 @@
-#include "window.h"
+// Plans which pixels of which channels a tile holds, and where; mid_tile.h has the layout.
+#include "mid_tile.h"
 
 #include <algorithm>
 #include <numeric>
 
+#include "../lines.h"
+
 namespace lit_shift::cpu {
 
-Window::Window(const BlockShape& shape, Index first_row, Index count)
+MidTile::MidTile(const BlockShape& shape, Index first_row, Index count)
     : first(first_row), overlaps(count) {
   shape.grid.stride == 1 ? plan_whole(shape, count) : plan_strided(shape, count);
 }
 
 // Positions may lie before or after the sample; a plane there is that of its channel modulo mid.
-void Window::plan_whole(const BlockShape& shape, Index count) {
+void MidTile::plan_whole(const BlockShape& shape, Index count) {
   const Index pixels = shape.grid.pixels(), per_group = shape.mid / shape.groups;
   for (Index c = first; c < first + count; ++c) rows.push_back(c * pixels + shape.shift.offsets[c]);
   Index begin = *std::min_element(rows.begin(), rows.end());
@@ -19,7 +22,7 @@ void Window::plan_whole(const BlockShape& shape, Index count) {
   const Index first_plane = floor_div(begin, pixels), origin = first_plane * pixels;
   for (Index& row : rows) row -= origin;
   begin -= origin, end -= origin;
-  size = ceil_div(end, pixels) * pixels;
+  size = round_up(end, pixels);
   // A plane that is mostly needed is cheaper to compute whole, in a tile with its neighbours.
   if (begin < pixels / 2) begin = 0;
   if (size - end < pixels / 2) end = size;
@@ -27,10 +30,10 @@ void Window::plan_whole(const BlockShape& shape, Index count) {
   for (Index at = 0; at < size; at += pixels) {
     const Index channel = floor_mod(first_plane + at / pixels, shape.mid);
     const Index from = std::max(begin, at), length = std::min(end, at + pixels) - from;
-    if (!pieces.empty() && length == pixels && pieces.back().pixels == pixels && channel % per_group)
-      ++pieces.back().channels;
+    if (!segments.empty() && length == pixels && segments.back().pixels == pixels && channel % per_group)
+      ++segments.back().channels;
     else
-      pieces.push_back({channel, 1, from - at, length, 0, from});
+      segments.push_back({channel, 1, from - at, length, 0, from});
   }
 
   std::vector<Index> order(count);
@@ -47,7 +50,7 @@ void Window::plan_whole(const BlockShape& shape, Index count) {
 }
 
 // A row's first pixels come from the plane it starts in, and the rest from the next plane.
-void Window::plan_strided(const BlockShape& shape, Index count) {
+void MidTile::plan_strided(const BlockShape& shape, Index count) {
   const Grid grid = shape.grid;
   const Index pixels = grid.pixels(), outputs = grid.out_pixels();
   size = count * outputs;
@@ -61,23 +64,23 @@ void Window::plan_strided(const BlockShape& shape, Index count) {
           row * grid.out_width() + std::min(ceil_div(rest, grid.stride), grid.out_width()), outputs);
       const Index pixel = next ? split : 0, length = next ? outputs - split : split;
       const Index channel = floor_mod(floor_div(start, pixels) + next, shape.mid);
-      const Piece piece{channel, 1, pixel, length, next ? -left : pixels - left, rows[k] + pixel};
+      const Segment segment{channel, 1, pixel, length, next ? -left : pixels - left, rows[k] + pixel};
       if (length == 0) continue;
-      Piece* last = pieces.empty() ? nullptr : &pieces.back();
-      if (last && last->shift == piece.shift && last->channel + last->channels == channel &&
-          last->at + last->channels * outputs == piece.at && channel % (shape.mid / shape.groups))
+      Segment* last = segments.empty() ? nullptr : &segments.back();
+      if (last && last->shift == segment.shift && last->channel + last->channels == channel &&
+          last->at + last->channels * outputs == segment.at && channel % (shape.mid / shape.groups))
         ++last->channels;
       else
-        pieces.push_back(piece);
+        segments.push_back(segment);
     }
   }
 }
 
-Windows::Windows(const BlockShape& shape, Index parts) {
+MidTiles::MidTiles(const BlockShape& shape, Index parts) {
   const Index count = shape.mid / shape.groups / parts;
   for (Index first = 0; first < shape.mid; first += count) {
     all.emplace_back(shape, first, count);
-    size = std::max(size, ceil_div(all.back().size, 16) * 16);
+    size = std::max(size, round_up(all.back().size, kLineWords));
   }
 }
 

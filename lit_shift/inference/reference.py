@@ -6,11 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lit_shift.inference.folding import FoldedNetwork
 from lit_shift.inference.runner import Runner
 
 
-class LayerNetwork(Runner):
-    def __init__(self, model: Any) -> None:
+class ReferenceRunner(Runner):
+    def __init__(self, model: Any, network: FoldedNetwork, dtype: torch.dtype) -> None:
         super().__init__(model, torch.float32)
         own = copy.deepcopy(model).float().eval().requires_grad_(False)
         own.set_grad_checkpointing(False)

@@ -1,14 +1,14 @@
-// Which input pixels a stretch of output pixels reads, where they are not one run of memory.
+// Which input pixels a range of output pixels reads, where they are not consecutive in memory.
 #pragma once
 
 #include "layout.h"
 
 namespace lit_shift::cpu {
 
-class Pieces {
+class GatherPlan {
  public:
   // Output pixels [begin, end) read `offset` further on, round and round their own plane.
-  static void circular(Pieces& out, Grid grid, Index offset, Index begin, Index end) {
+  static void circular(GatherPlan& out, Grid grid, Index offset, Index begin, Index end) {
     const Index pixels = grid.pixels();
     if (grid.stride == 1) grid = {1, pixels, 1};
     out.by_rows(grid, begin, end, [&](Index y, Index x, Index count) {
@@ -23,7 +23,7 @@ class Pieces {
   }
 
   // They read (dy, dx) further on, and zero outside the plane.
-  static void padded(Pieces& out, Grid grid, Index dy, Index dx, Index begin, Index end) {
+  static void padded(GatherPlan& out, Grid grid, Index dy, Index dx, Index begin, Index end) {
     out.by_rows(grid, begin, end, [&](Index y, Index x, Index count) {
       y += dy, x += dx;
       if (y < 0 || y >= grid.height) return out.add(0, count, false);
@@ -34,8 +34,8 @@ class Pieces {
     });
   }
 
-  void gather(const NetworkMicro& micro, Rows rows, float* dst, Index pitch) const {
-    micro.gather(rows, pieces_, count_, stride_, dst, pitch);
+  void gather(const NetworkKernels& micro, Rows rows, float* dst, Index pitch) const {
+    micro.gather(rows, segments_, count_, stride_, dst, pitch);
   }
 
  private:
@@ -56,12 +56,12 @@ class Pieces {
   void add(Index from, Index count, bool reads) {
     for (Index done = 0; done < count; done += kLineWords) {
       const Index words = std::min(count - done, kLineWords);
-      pieces_[count_++] = {filled_ + done, from + done * stride_, reads ? words : 0};
+      segments_[count_++] = {filled_ + done, from + done * stride_, reads ? words : 0};
     }
     filled_ += count;
   }
 
-  Piece pieces_[kWidestTile * kLineWords];
+  GatherSegment segments_[kMaxTileLines * kLineWords];
   Index count_, filled_, stride_;
 };
 

@@ -1,0 +1,212 @@
+"""Turns a folded network into the tables of ops/cpu/network/program.h, for any size of image.
+
+A map is rows of 32-bit words, and a word holds one float32 channel or two bfloat16 ones.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from lit_shift import native
+from lit_shift.inference.folding import Block, Conv, FoldedNetwork, ShiftedRead, shifted
+from lit_shift.inference.program import CONV, COPY, REGIONS, STEM, Encoded, table
+
+PACKED_CHANNELS, LINE_WORDS = 6, 16  # as in ops/cpu/micro/network.h and ops/cpu/lines.h
+
+
+class CpuProgram(NamedTuple):
+    """The operands of `cpu_network` that follow `x`."""
+
+    steps: Tensor
+    groups: Tensor
+    runs: Tensor
+    packed_weights: Tensor
+    result_region: int
+    result_row: int
+    result_rows: int
+    bfloat16: bool
+
+
+class ChannelRange(NamedTuple):
+    """Channels [first, first + channels) of a region."""
+
+    region: int
+    first: int
+    channels: int
+
+
+def fits_bfloat16(network: FoldedNetwork) -> bool:
+    """Whether no word of two channels would have two writers. Copies move single channels."""
+    stem, blocks = network
+    sizes = [len(stem.weight), *(block.width for block in blocks)]
+    sizes += [len(block.conv2.weight) // block.conv2.groups for block in blocks]
+    return all(size % 2 == 0 for size in sizes) and all(block.copy is None for block in blocks)
+
+
+def _runs(reads: Sequence[ShiftedRead], group: int) -> Iterator[tuple[int, int]]:
+    """The ranges that read consecutive channels of one group, with one move."""
+    begin = 0
+    for end, read in enumerate(reads[1:], 1):
+        if read._replace(channel=read.channel - 1) != reads[end - 1] or read.channel % group == 0:
+            yield begin, end
+            begin = end
+    yield begin, len(reads)
+
+
+class CpuPlanner:
+    def __init__(self, bfloat16: bool) -> None:
+        self.kernels, self.bfloat16 = native.kernels(), bfloat16
+        self.per_word = 2 if bfloat16 else 1  # channels
+        self.steps: list[Encoded] = []
+        self.groups: list[Encoded] = []
+        self.runs: list[Encoded] = []
+        self.packed: list[Tensor] = []
+        self.packed_size = 0
+
+    def plan(self, network: FoldedNetwork) -> CpuProgram:
+        stem = network.stem
+        self.add_step(STEM, source=0, target=0, stride=stem.stride, groups=1)
+        self.add_group(self.pack(0, stem.weight, stem.bias), first_run=0)
+        x = ChannelRange(0, 0, len(stem.weight))
+        for block in network.blocks:
+            x = self.block(x, block)
+        return CpuProgram(
+            steps=table(self.steps),
+            groups=table(self.groups),
+            runs=table(self.runs),
+            packed_weights=F.pad(torch.cat(self.packed), [0, LINE_WORDS]).view(torch.float32),
+            result_region=x.region,
+            result_row=x.first // self.per_word,
+            result_rows=x.channels // self.per_word,
+            bfloat16=self.bfloat16,
+        )
+
+    def add_step(self, kind: int, **fields: int) -> None:
+        """Its groups are those that are added next."""
+        step = self.kernels.encode_cpu_step(kind, first_group=len(self.groups), **fields)
+        self.steps.append(step)
+
+    def add_group(self, conv: Encoded, first_run: int) -> None:
+        """Its runs are those that were added last."""
+        runs = len(self.runs) - first_run
+        self.groups.append(self.kernels.encode_cpu_group(conv, first_run=first_run, runs=runs))
+
+    def block(self, x: ChannelRange, block: Block) -> ChannelRange:
+        source, conv1, conv2 = x, block.conv1, block.conv2
+        free = [region for region in range(REGIONS) if region != x.region]
+        if conv1 and block.copy:
+            mid = ChannelRange(free.pop(), 0, len(conv1.weight))
+            self.conv(x, None, shifted(x.channels, [0, 0]), conv1, mid)
+            source, conv1 = mid._replace(region=free.pop()), None
+            self.copy(mid, block.copy, source, conv2.groups)
+
+        out, shortcut = ChannelRange(free[0], 0, len(conv2.weight)), {}
+        from_x = {"shortcut": x.region, "shortcut_row": x.first // self.per_word}
+        if block.shortcut == "add":
+            shortcut = from_x
+        elif block.shortcut == "concat" and conv2.stride == 1:  # shortcut shift
+            out = ChannelRange(x.region, x.first + x.channels, out.channels)
+        elif block.shortcut == "concat":
+            out = out._replace(first=x.channels)
+            shortcut = {**from_x, "pooled_rows": x.channels // self.per_word}
+        self.conv(source, conv1, block.shift, conv2, out, **shortcut)
+        return ChannelRange(out.region, out.first + out.channels - block.width, block.width)
+
+    def copy(
+        self, x: ChannelRange, reads: Sequence[ShiftedRead], out: ChannelRange, groups: int
+    ) -> None:
+        each, unused = len(reads) // groups, self.kernels.encode_cpu_conv()
+        self.add_step(COPY, source=x.region, target=out.region, stride=1, groups=groups)
+        for start in range(0, len(reads), each):
+            own, first_run = reads[start : start + each], len(self.runs)
+            for begin, end in _runs(own, x.channels):
+                channel, dy, dx = own[begin]
+                rows = self.plain_rows(x.first + channel, end - begin)
+                self.runs.append(self.kernels.encode_cpu_run(rows, dy, dx, unused, unused))
+            self.add_group(self.plain_rows(out.first + start, each), first_run)
+
+    def conv(
+        self,
+        x: ChannelRange,
+        conv1: Conv | None,
+        reads: Sequence[ShiftedRead],
+        conv2: Conv,
+        out: ChannelRange,
+        **shortcut: int,
+    ) -> None:
+        """One step: `conv2` on these reads of `relu(conv1(x))`, or of `x` itself."""
+        groups, stride = conv2.groups, conv2.stride
+        self.add_step(
+            CONV, source=x.region, target=out.region, stride=stride, groups=groups, **shortcut
+        )
+        depth, source_group = conv2.weight.size(1), len(reads) // (conv1.groups if conv1 else 1)
+        layers = zip(conv2.weight.chunk(groups), conv2.bias.chunk(groups), strict=True)
+        for group, (weight, bias) in enumerate(layers):
+            own, columns, first_run = reads[group * depth :][:depth], [], len(self.runs)
+            for begin, end in _runs(own, source_group):
+                padding = self.add_run(x, conv1, own[begin], end - begin, len(reads))
+                columns.append(F.pad(weight[:, begin:end], padding))
+            row = (out.first + group * len(weight)) // self.per_word
+            self.add_group(self.pack(row, self.as_words(torch.cat(columns, 1)), bias), first_run)
+
+    def add_run(
+        self, x: ChannelRange, conv1: Conv | None, read: ShiftedRead, count: int, total: int
+    ) -> list[int]:
+        """Returns how many idle channels fill up its words, before and after."""
+        begin, end = read.channel, read.channel + count
+        forward = (read.dy, read.dx) > (0, 0)
+        if conv1:  # the idle channel stays clear of the end at which spills come in
+            padding = [count % self.per_word, 0][:: 1 if forward else -1]
+            conv = self.conv_channels(x, conv1, begin, end, padding)
+        else:
+            padding = [begin % self.per_word, end % self.per_word]
+            begin, end = begin - padding[0], end + padding[1]
+            conv = self.plain_rows(
+                (x.first + begin) // self.per_word, (end - begin) // self.per_word
+            )
+        beyond = (end, end + 1) if forward else (begin - 1, begin - 2)
+        incoming1, incoming2 = (self.incoming(x, conv1, channel % total) for channel in beyond)
+        self.runs.append(self.kernels.encode_cpu_run(conv, read.dy, read.dx, incoming1, incoming2))
+        return padding
+
+    def plain_rows(self, row: int, count: int) -> Encoded:
+        """A convolution without channels stands for its input rows."""
+        return self.kernels.encode_cpu_conv(row=row, depth=count)
+
+    def conv_channels(
+        self, x: ChannelRange, conv: Conv, begin: int, end: int, padding: list[int]
+    ) -> Encoded:
+        """Output channels [begin, end), which lie in one group."""
+        start = begin // (len(conv.weight) // conv.groups) * conv.weight.size(1)
+        weight = F.pad(conv.weight[begin:end], [0, 0, *padding])
+        return self.pack_from(x.first + start, weight, F.pad(conv.bias[begin:end], padding))
+
+    def incoming(self, x: ChannelRange, conv: Conv | None, channel: int) -> Encoded:
+        """One channel, in every place of a word."""
+        if conv:
+            start = channel // (len(conv.weight) // conv.groups) * conv.weight.size(1)
+            weight, bias = conv.weight[channel], conv.bias[channel]
+        else:  # maps are never negative, so the ReLU changes nothing
+            start, weight, bias = channel, torch.ones(1, device="cpu"), torch.zeros(1, device="cpu")
+        copies = self.per_word
+        return self.pack_from(x.first + start, weight.repeat(copies, 1), bias.repeat(copies))
+
+    def pack_from(self, channel: int, weight: Tensor, bias: Tensor) -> Encoded:
+        """A convolution of the channels from this one on, padded to whole words."""
+        padding = [channel % self.per_word, (channel + weight.size(1)) % self.per_word]
+        return self.pack(channel // self.per_word, self.as_words(F.pad(weight, padding)), bias)
+
+    def as_words(self, weight: Tensor) -> Tensor:
+        return weight.bfloat16().contiguous().view(torch.float32) if self.bfloat16 else weight
+
+    def pack(self, row: int, words: Tensor, bias: Tensor) -> Encoded:
+        """Stores [channels, depth] words of weights in the layout of `PackedGemmArgs`."""
+        bits = torch.cat([bias[:, None], words], 1).view(torch.int32)
+        bits = F.pad(bits, [0, 0, 0, -len(bits) % PACKED_CHANNELS])
+        self.packed.append(bits.unflatten(0, (-1, PACKED_CHANNELS)).mT.flatten())
+        offset, self.packed_size = self.packed_size, self.packed_size + bits.numel()
+        channels, depth = words.shape
+        return self.kernels.encode_cpu_conv(row=row, depth=depth, channels=channels, offset=offset)
