@@ -13,7 +13,7 @@ from lit_shift.functional.sparse_adamw import AdamWOptions, AdamWState, sparse_a
 from lit_shift.wta.optimizer import HashedOptimizer, check_not_negative
 
 
-def _hyperparameters(group: dict[str, Any]) -> AdamWOptions:
+def _options(group: dict[str, Any]) -> AdamWOptions:
     if group["amsgrad"] or group["maximize"] or group["differentiable"]:
         raise ValueError("HashedAdamW has none of amsgrad, maximize and differentiable")
     numbers = group["lr"], *group["betas"], group["eps"], group["weight_decay"]
@@ -78,7 +78,7 @@ class HashedAdamW(HashedOptimizer):
         defaults: dict[str, Any] = {**numbers, "betas": betas, "decoupled_weight_decay": True}
         defaults |= {"amsgrad": amsgrad, "maximize": maximize, "differentiable": differentiable}
         defaults |= {"foreach": foreach, "capturable": capturable, "fused": fused}
-        _hyperparameters(defaults)
+        _options(defaults)
         super().__init__(model, defaults, params, max_grad_norm, process_group)
 
     def state_dict(self) -> dict[str, Any]:
@@ -114,16 +114,16 @@ class HashedAdamW(HashedOptimizer):
     def _update_rows(
         self, weight: Tensor, grad: Tensor | Factors, group: dict[str, Any], dirty: Tensor
     ) -> None:
-        hyper, state = _hyperparameters(group), self._init_state(weight, step_on_device=True)
+        options, state = _options(group), self._init_state(weight, step_on_device=True)
         if "last_steps" not in state:  # under AdamW, every row is up to date
             state["last_steps"] = state["step"].repeat(len(weight))
         state["step"] += 1
         averages = state["exp_avg"].flatten(1), state["exp_avg_sq"].flatten(1)
-        moments = AdamWState(*averages, state["step"], state["last_steps"])
-        sparse_adamw(grad, hyper, weight.detach().flatten(1), moments, dirty)
+        row_state = AdamWState(*averages, state["step"], state["last_steps"])
+        sparse_adamw(grad, options, weight.detach().flatten(1), row_state, dirty)
 
     def _update_dense(self, grads: dict[Tensor, Any], group: dict[str, Any]) -> None:
-        hyper, fused = _hyperparameters(group), group["fused"]
+        options, fused = _options(group), group["fused"]
         if any(grad.is_sparse for grad in grads.values()):
             raise RuntimeError("HashedAdamW, like AdamW, takes no sparse gradients; see SparseAdam")
         if fused is None and not group["foreach"]:
@@ -132,8 +132,8 @@ class HashedAdamW(HashedOptimizer):
         exp_avgs, exp_avg_sqs, steps = (
             [s[key] for s in states] for key in ("exp_avg", "exp_avg_sq", "step")
         )
-        options = {key: group[key] for key in ("foreach", "capturable", "amsgrad", "maximize")}
-        options |= {"fused": fused or None, "has_complex": any(p.is_complex() for p in grads)}
+        kwargs = {key: group[key] for key in ("foreach", "capturable", "amsgrad", "maximize")}
+        kwargs |= {"fused": fused or None, "has_complex": any(p.is_complex() for p in grads)}
         adamw(
             list(grads),
             list(grads.values()),
@@ -141,6 +141,6 @@ class HashedAdamW(HashedOptimizer):
             exp_avg_sqs,
             [],
             steps,
-            **options,
-            **hyper._asdict(),
+            **kwargs,
+            **options._asdict(),
         )

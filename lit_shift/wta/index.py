@@ -191,7 +191,7 @@ class TrainingIndex(Index):
         if isinstance(scoring, Lookup):
             tensors |= {
                 "centre": scoring.centre,
-                "spreads": scoring.rms,
+                "rms": scoring.rms,
                 "terms": scoring.terms,
             }
         if self.sampler:

@@ -62,7 +62,7 @@ class TargetScope:
 
     Attributes:
         targets: The labels in force, if any.
-        in_model_loss: Whether a Hugging Face model is computing a loss from its column `labels`.
+        in_model_loss: Whether a Hugging Face model is computing a loss from its own `labels`.
     """
 
     def __init__(self) -> None:

@@ -16,7 +16,7 @@ from lit_shift.wta.optimizer import HashedOptimizer, check_not_negative
 MIN_FOREACH_TENSORS = 5
 
 
-def _hyperparameters(group: dict[str, Any]) -> SgdOptions:
+def _options(group: dict[str, Any]) -> SgdOptions:
     if group["dampening"] or group.get("maximize"):
         raise ValueError("HashedSGD has neither dampening nor maximize")
     return SgdOptions(float(group["lr"]), *(group[name] for name in SgdOptions._fields[1:]))
@@ -69,21 +69,23 @@ class HashedSGD(HashedOptimizer):
     def _update_rows(
         self, weight: Tensor, grad: Tensor | Factors, group: dict[str, Any], dirty: Tensor
     ) -> None:
-        hyper, momentum_buffer = _hyperparameters(group), None
-        if hyper.momentum:
+        options, momentum_buffer = _options(group), None
+        if options.momentum:
             state = self.state[weight]
             if state.get("momentum_buffer") is None:
                 state["momentum_buffer"] = torch.zeros_like(weight)
             momentum_buffer = state["momentum_buffer"].flatten(1)
-        sparse_sgd(grad, hyper, weight.detach().flatten(1), momentum_buffer, dirty)
+        sparse_sgd(grad, options, weight.detach().flatten(1), momentum_buffer, dirty)
 
     def _update_dense(self, grads: dict[Tensor, Any], group: dict[str, Any]) -> None:
-        hyper = _hyperparameters(group)
-        buffers = [self.state[p].get("momentum_buffer") if hyper.momentum else None for p in grads]
+        options = _options(group)
+        buffers = [
+            self.state[p].get("momentum_buffer") if options.momentum else None for p in grads
+        ]
         sparse = any(grad.is_sparse for grad in grads.values())
-        options: dict[str, Any] = {"dampening": 0, "maximize": False, **hyper._asdict()}
-        options["foreach"] = False if len(grads) < MIN_FOREACH_TENSORS else None
-        sgd(list(grads), list(grads.values()), buffers, sparse, **options)
-        if hyper.momentum:
+        kwargs: dict[str, Any] = {"dampening": 0, "maximize": False, **options._asdict()}
+        kwargs["foreach"] = False if len(grads) < MIN_FOREACH_TENSORS else None
+        sgd(list(grads), list(grads.values()), buffers, sparse, **kwargs)
+        if options.momentum:
             for parameter, buffer in zip(grads, buffers, strict=True):
                 self.state[parameter]["momentum_buffer"] = buffer
