@@ -5,8 +5,10 @@ import re
 import sys
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
+
+from lightning.pytorch import Callback
 
 # Lightning's routine messages, by their beginnings. Any other is printed.
 ROUTINE = (
@@ -70,3 +72,14 @@ def quiet() -> Iterator[None]:
             warnings.formatwarning = format_warning
             for logger in loggers:
                 logger.removeFilter(_is_news)
+
+
+class QuietWhenSpawned(Callback):
+    """A spawned process gets the trainer as a pickle, and prints before any hook has run."""
+
+    def __reduce__(self) -> tuple:
+        return QuietWhenSpawned, (), True
+
+    def __setstate__(self, _: object) -> None:
+        self.for_life = ExitStack()
+        self.for_life.enter_context(quiet())

@@ -30,7 +30,9 @@ def cause_of(error: BaseException | None) -> str | None:
 def cause_in_traceback(text: str) -> str | None:
     """The same for a spawned process, whose exception arrives as text."""
     numbers = "|".join(map(str, _CANNOT_WRITE))
-    found = re.search(rf"\n(?:lit_shift[\w.]*Error:|OSError: \[Errno (?:{numbers})\]) (.*)$", text)
+    if found := re.search(rf"\nOSError: \[Errno (?:{numbers})\] (.*)$", text):
+        return f"cannot write to the disk: {found[1]}"
+    found = re.search(r"\nlit_shift[\w.]*Error: (.*)$", text)
     return found[1] if found else None
 
 

@@ -32,7 +32,10 @@ class ClassifierCLI(LightningCLI):
             LightningDataModule,
             subclass_mode_data=True,
             args=args,
-            trainer_defaults={"enable_model_summary": False},
+            trainer_defaults={
+                "enable_model_summary": False,
+                "callbacks": [console.QuietWhenSpawned()],
+            },
             parser_kwargs={"prog": "lit-shift", **usages},
             auto_configure_optimizers=False,
             load_from_checkpoint_support=False,

@@ -1,6 +1,7 @@
 """What every run of a Classifier gets, so that it fails early and loudly, and can be resumed."""
 
 import timm.optim
+import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.plugins import TorchCheckpointIO
 from lightning.pytorch.utilities.model_helpers import is_overridden
@@ -45,6 +46,8 @@ class Safeguards(Callback):
         strategy = trainer.strategy
         if type(strategy.checkpoint_io) is TorchCheckpointIO:  # a user's own plugin stands
             strategy.checkpoint_io = AtomicCheckpointIO()
+        if strategy.launcher and strategy.launcher.is_interactive_compatible:
+            torch.set_num_threads(1)  # a forked process would wait for its parent's OpenMP workers
         if stage == "fit" and (name := pl_module.hparams.get("optimizer")):
             check_optimizer(name, pl_module, strategy.root_device.type)
 

@@ -1,6 +1,8 @@
 """Whole runs in their own processes: on two ranks, and killed."""
 
 import json
+import multiprocessing
+import re
 import signal
 from pathlib import Path
 
@@ -12,7 +14,7 @@ from lit_shift.cli.main import main
 from lit_shift.data import CIFAR100DataModule
 from lit_shift.training import Classifier
 from tests.samples import TINY
-from tests.support import python
+from tests.support import python, using_threads
 
 LAST = "runs/version_{}/checkpoints/last.ckpt"
 PROBES = """
@@ -38,19 +40,28 @@ class Kill(lightning.Callback):
 
 
 @pytest.fixture(autouse=True)
-def _probes():
+def _probes(monkeypatch):
     Path("probes.py").write_text(PROBES)
+    monkeypatch.syspath_prepend(Path.cwd())
 
 
-@pytest.mark.parametrize(("loader", "head"), [("torch", "null"), ("ffcv", '{"num_active": 4}')])
-def test_two_processes(fit, cifar_folders, loader, head):
+@pytest.mark.parametrize(
+    ("strategy", "loader", "head"),
+    [("ddp_fork", "torch", "null"), ("ddp", "ffcv", '{"num_active": 4}')],
+)
+def test_two_processes(fit, cifar_folders, strategy, loader, head):
     options = [f"--data.loader={loader}", f"--model.head={head}", "--model.num_classes=20"]
     options += ["--model.schedule=epochs", "--model.milestones=[1]", "--model.factors=[0.5]"]
     options += ["--trainer.devices=2", "--trainer.callbacks=probes.Dump", "--trainer.max_epochs=2"]
-    result = python("-m", "lit_shift", *fit, *options, "--trainer.gradient_clip_val=1")
-    assert result.returncode == 0, result.stderr
-    assert all(line.startswith("lit_shift: ") for line in result.stderr.splitlines()), result.stderr
-    assert ("with FFCV" in result.stderr) == (loader == "ffcv")
+    options += [f"--trainer.strategy={strategy}", "--trainer.gradient_clip_val=1"]
+    if strategy == "ddp_fork":
+        main([*fit, *options])
+    else:
+        result = python("-m", "lit_shift", *fit, *options)
+        assert result.returncode == 0, result.stderr
+        assert "with FFCV" in result.stderr
+        ours = r"lit_shift: |\w+\.beton: |\s*$"  # with the progress of preparing the data
+        assert [line for line in result.stderr.splitlines() if not re.match(ours, line)] == []
     assert [p.name for p in Path("runs").iterdir()] == ["version_0"]
     (weights, first, rates, loss), (replica, second, *_) = (
         torch.load(f"rank{rank}") for rank in range(2)
@@ -69,18 +80,22 @@ def test_two_processes(fit, cifar_folders, loader, head):
 @pytest.mark.parametrize(
     "options",
     [
-        ["--data.loader=ffcv", "--model.optimizer=muon", "--model.lr=0.01"],
+        ["--model.optimizer=muon", "--model.lr=0.01"],
         ['--model.head={"num_active": 4}', "--model.num_classes=50"],
     ],
 )
 def test_a_killed_run_resumes_to_the_weights_of_an_unbroken_one(fit, options):
     random = json.dumps({**TINY, "drop_rate": 0.2, "drop_path_rate": 0.2})
     run = [*fit, *options, f"--model.model_kwargs={random}", "--trainer.max_epochs=3"]
-    threads = {"OMP_NUM_THREADS": torch.get_num_threads()}
-    killed = python("-m", "lit_shift", *run, "--trainer.callbacks=probes.Kill", env=threads)
-    assert killed.returncode == -signal.SIGKILL, killed.stderr
-    assert torch.load(LAST.format(0))["global_step"] == 3
-    main([*run, "--ckpt_path", LAST.format(0)])
-    main(run)
+    run.append("--data.num_workers=0")
+    with using_threads(1):  # OpenMP's workers do not survive a fork
+        fatal = [*run, "--trainer.callbacks=probes.Kill"]
+        killed = multiprocessing.get_context("fork").Process(target=main, args=[fatal])
+        killed.start()
+        killed.join()
+        assert killed.exitcode == -signal.SIGKILL
+        assert torch.load(LAST.format(0))["global_step"] == 3
+        main([*run, "--ckpt_path", LAST.format(0)])
+        main(run)
     resumed, unbroken = (torch.load(LAST.format(number))["state_dict"] for number in (1, 2))
     torch.testing.assert_close(resumed, unbroken, rtol=0, atol=0)

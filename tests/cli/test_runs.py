@@ -1,8 +1,12 @@
 """How runs resume and fail, and what they print."""
 
 import errno
+import logging
+import multiprocessing
 import os
+import pickle
 import signal
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -11,7 +15,7 @@ from jsonargparse import Namespace
 from lightning.pytorch.trainer.connectors import signal_connector
 
 from lit_shift._errors import InputError
-from lit_shift.cli import run_folders, trainer
+from lit_shift.cli import console, run_folders, trainer
 from lit_shift.cli.main import main
 
 LAST = "runs/version_{}/checkpoints/last.ckpt"
@@ -46,6 +50,22 @@ def test_a_terminated_run_says_so_and_resumes_with_flags_in_any_order(fit, at_st
     assert capsys.readouterr().err.endswith(line)
     main(["fit", "--ckpt_path", "last", "--config", "runs/version_0/config.yaml"])
     assert steps == [0, 1, 2, 3, 4, 5]
+
+
+def test_sigterm_to_the_loaders_workers_too_costs_no_batch(fit, at_step):
+    def terminate_all():
+        workers = {*multiprocessing.active_children()} - others
+        assert workers
+        for process in workers:
+            subprocess.run(["sh", "-c", f"kill {process.pid}"], check=True)  # not from its parent
+            process.join(0.2)
+        signal.raise_signal(signal.SIGTERM)
+
+    others = {*multiprocessing.active_children()}
+    at_step({1: terminate_all})
+    with pytest.raises(SystemExit, match="143"):
+        main([*fit, "--data.num_workers=1"])
+    assert torch.load(LAST.format(0))["global_step"] == 2
 
 
 def test_sigterm_before_training_is_reported_too(fit, monkeypatch, capsys):
@@ -138,6 +158,23 @@ def test_a_full_disk_gets_one_line(fit, monkeypatch):
     monkeypatch.setattr(os, "fsync", full)
     with pytest.raises(SystemExit, match=r"^lit-shift: error: cannot write .*ckpt: No space left"):
         main(fit)
+
+
+def test_a_spawned_process_is_quiet_too(caplog):
+    log = logging.getLogger("lightning.pytorch.utilities.rank_zero")
+    with pickle.loads(pickle.dumps(console.QuietWhenSpawned())).for_life:
+        log.info("Tip: try this")
+        log.info("News")
+    assert caplog.messages == ["News"]
+
+
+def test_weights_alone_cannot_be_resumed(fit):
+    main(
+        [*fit, "--trainer.callbacks=ModelCheckpoint", "--trainer.callbacks.save_weights_only=true"]
+    )
+    (path,) = Path("runs/version_0/checkpoints").iterdir()
+    with pytest.raises(SystemExit, match="holds weights alone"):
+        main([*fit, f"--ckpt_path={path}"])
 
 
 def test_help_is_one_screen_and_leads_to_the_rest(capsys):

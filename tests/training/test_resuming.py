@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from lit_shift.data import CIFAR100DataModule
 from lit_shift.training import Classifier, resuming
 from tests.samples import TINY
+from tests.support import using_threads
 
 pytestmark = pytest.mark.filterwarnings("error:.*resuming from a checkpoint")
 
@@ -133,10 +134,17 @@ def test_after_each_way_to_stop(run):
     assert_continues(resume(), run(**options), 9)
 
 
-def test_two_processes(run):
+def test_two_processes(run, monkeypatch):
     """They differ in their random streams, their gradients and their samplers' means."""
+
+    def would_not_hang(*_):
+        assert torch.get_num_threads() == 1
+
+    monkeypatch.setenv("OMP_NUM_THREADS", "2")  # so that Lightning leaves the number alone
     options = {"devices": 2, "strategy": "ddp_fork", "accumulate_grad_batches": 2}
-    unbroken = run(SaveAlways(), model={"head": HEAD}, **options)
+    with using_threads(2):
+        check = LambdaCallback(on_fit_start=would_not_hang)
+        unbroken = run(SaveAlways(), check, model={"head": HEAD}, **options)
     assert Classifier.load_from_checkpoint(LAST).data_description["classes"]
     resumed = run(ckpt_path="batch9.ckpt", model={"head": HEAD}, **options)
     torch.testing.assert_close(resumed.weights, unbroken.weights, rtol=0, atol=0)
