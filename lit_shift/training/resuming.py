@@ -11,6 +11,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.callbacks import GradientAccumulationScheduler
 from torch import Tensor
 
 from lit_shift.functional.row_grad import Factors, RowGrad
@@ -142,6 +143,9 @@ class ExactResume(Callback):
             loader.seek(
                 trainer.current_epoch, len(loader) if trainer.is_last_batch else self.batches
             )
+        for callback in trainer.callbacks:  # type: ignore[attr-defined]
+            if self.batches and isinstance(callback, GradientAccumulationScheduler):
+                callback.on_train_epoch_start(trainer)  # Lightning does not start the epoch again
         if self.state:
             _restore(self.state, pl_module)
         self.state = None

@@ -1,5 +1,7 @@
 """What every run of a Classifier gets, so that it fails early and loudly, and can be resumed."""
 
+from typing import Any
+
 import timm.optim
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
@@ -50,6 +52,12 @@ class Safeguards(Callback):
             torch.set_num_threads(1)  # a forked process would wait for its parent's OpenMP workers
         if stage == "fit" and (name := pl_module.hparams.get("optimizer")):
             check_optimizer(name, pl_module, strategy.root_device.type)
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """A loader of ours that was made without the trainer knows nothing of `overfit_batches`."""
+        sampler: Any = getattr(trainer.train_dataloader, "sampler", None)
+        if hasattr(sampler, "repeats"):
+            sampler.repeats = bool(trainer.overfit_batches)  # type: ignore[attr-defined]
 
 
 def safeguards(trainer: Trainer) -> list[Callback]:

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 from lightning.pytorch import Callback, Trainer
-from lightning.pytorch.callbacks import LambdaCallback
+from lightning.pytorch.callbacks import GradientAccumulationScheduler, LambdaCallback
 from torch.utils.data import DataLoader, TensorDataset
 
 from lit_shift.data import CIFAR100DataModule
@@ -62,7 +62,7 @@ class SaveAlways(Callback):
 
 @pytest.fixture
 def run(cifar_folders):
-    def fit(*callbacks, model=None, loader="torch", ckpt_path=None, **options):
+    def fit(*callbacks, model=None, loader="torch", ckpt_path=None, bare=False, **options):
         for seed in (random.seed, np.random.seed, torch.manual_seed):
             seed(ckpt_path is None)
         kwargs = {**TINY, "drop_rate": 0.2, "drop_path_rate": 0.2}
@@ -71,7 +71,7 @@ def run(cifar_folders):
         options = {"max_epochs": 2, "num_sanity_val_steps": 0, **quiet, **options}
         trainer = Trainer(accelerator="cpu", callbacks=[seen := Witness(), *callbacks], **options)
         data = CIFAR100DataModule(cifar_folders, 4, loader=loader, num_workers=0)
-        trainer.fit(module, data, ckpt_path=ckpt_path)
+        trainer.fit(module, data.train_dataloader() if bare else data, ckpt_path=ckpt_path)
         seen.weights = module.state_dict()
         return seen
 
@@ -104,6 +104,12 @@ def test_from_any_checkpoint(run, options, saves):
         assert_continues(resumed, unbroken, done)
         first_due = done if hook == "batch" else done + 1
         assert resumed.validations == [at for at in unbroken.validations if at >= first_due]
+
+
+def test_under_scheduled_accumulation(run):
+    unbroken = run(SaveAlways(), GradientAccumulationScheduler({1: 3}))
+    resumed = run(GradientAccumulationScheduler({1: 3}), ckpt_path="batch8.ckpt")
+    assert_continues(resumed, unbroken, 8)
 
 
 def test_after_each_way_to_stop(run):
@@ -168,8 +174,8 @@ def test_a_loader_without_state_takes_no_step_too_many():
     assert steps(SaveAlways()) == steps(ckpt_path="batch3.ckpt") == 6
 
 
-@pytest.mark.parametrize("loader", ["torch", "ffcv"])
-def test_overfitting_repeats_its_batches(run, loader):
-    seen = run(loader=loader, overfit_batches=2)
+@pytest.mark.parametrize(("loader", "bare"), [("torch", True), ("ffcv", False)])
+def test_overfitting_repeats_its_batches(run, loader, bare):
+    seen = run(loader=loader, bare=bare, overfit_batches=2)
     first, second, *again = (batch[-1] for batch in seen.batches)
     assert again == [first, second] and first != second
