@@ -3,6 +3,8 @@
 import numpy as np
 from PIL import Image
 
+from lit_shift.preprocessing.resize import Resize
+
 CLASSES = ["apple", "bear", "café"]
 TINY = {"stages": [[12, 2, 1, 2, 2], [24, 1, 2, 2, 2]], "stem_width": 6}
 
@@ -29,6 +31,10 @@ def photo(label, number=0, size=(40, 30)):
     coarse = np.random.default_rng([label, number]).integers(0, 100, (2, 2, 3), np.uint8)
     coarse[..., label] += 150
     return Image.fromarray(coarse).resize(size, Image.Resampling.BILINEAR)
+
+
+def read_square(path, size):
+    return Resize(size)(path)[0]
 
 
 def write_photos(root, **counts):

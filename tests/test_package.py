@@ -15,6 +15,8 @@ LAYERS = [
     {"native"},
     {"functional"},
     {"models", "wta"},
+    {"preprocessing"},
+    {"storage"},
     {"training", "data", "inference"},
     {"cli"},
 ]

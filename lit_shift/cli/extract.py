@@ -8,7 +8,7 @@ from lit_shift.cli.allocator import keep_freed_memory
 from lit_shift.cli.data_options import add_folder_options
 from lit_shift.data import ImageFolderDataModule
 from lit_shift.data.extraction import extract
-from lit_shift.data.extractor import Extractor
+from lit_shift.preprocessing.extractor import Extractor
 
 
 def run(args: list[str]) -> None:
@@ -21,7 +21,7 @@ def run(args: list[str]) -> None:
     options = vars(parser.parse_args(args[1:]))
     keep_freed_memory()
     extractor, out = Extractor(options.pop("model"), options.pop("weights")), options.pop("out")
-    data = ImageFolderDataModule(**options, image_size=extractor.image_size)
+    data = ImageFolderDataModule(**options)
     if data.is_prepared:
         raise InputError(f"{data.root} is prepared for FFCV; extract takes the original files")
     extract(data, extractor, out)

@@ -6,6 +6,7 @@ from pathlib import Path
 from lit_shift._errors import InputError
 from lit_shift.cli.data_options import add_folder_options
 from lit_shift.data import CIFAR100DataModule, FeatureDataModule, ImageFolderDataModule, prepared
+from lit_shift.preprocessing.resize import INTERPOLATIONS
 
 KINDS = {
     "cifar100": (CIFAR100DataModule, "an official archive, or class folders"),
@@ -24,9 +25,14 @@ def run(args: list[str]) -> None:
     images = parsers["images"]
     add_folder_options(images, 0.1)
     images.add_argument("--image-size", type=int, default=256, help="(default: %(default)s)")
-    images.add_argument("--jpeg-quality", type=int, default=90, help="(default: %(default)s)")
+    images.add_argument("--jpeg-quality", type=int, help="store the training images as JPEG")
+    images.add_argument("--interpolation", choices=INTERPOLATIONS, help="(default: bilinear)")
     images.add_argument(
-        "--raw", dest="jpeg_quality", action="store_const", const=None, help="store no JPEGs"
+        "--raw",
+        dest="jpeg_quality",
+        action="store_const",
+        const=None,
+        help="store no JPEGs (the default)",
     )
     parsers["features"].add_argument(
         "--val-fraction", type=float, default=0.5, help="to hold out if there is only `train`"

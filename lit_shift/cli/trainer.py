@@ -14,18 +14,22 @@ from lightning.pytorch.utilities import rank_zero_info
 
 from lit_shift import native
 from lit_shift._errors import InputError
-from lit_shift.cli import console, run_folders
+from lit_shift.cli import checkpoint_options, console, run_folders
 from lit_shift.cli.allocator import keep_freed_memory
 from lit_shift.cli.recipes import with_recipe_paths
 from lit_shift.cli.supervisor import Supervisor
 from lit_shift.cli.trainer_help import USAGE
-from lit_shift.training import Classifier, checkpoints
+from lit_shift.storage import architecture
+from lit_shift.storage import checkpoint as checkpoints
+from lit_shift.training import Classifier
+from lit_shift.training.data_binding import describe
 from lit_shift.training.safeguards import check_strategy
 
 
 class ClassifierCLI(LightningCLI):
     def __init__(self, args: list[str], supervisor: Supervisor) -> None:
         self.supervisor = supervisor
+        self.architecture: architecture.Architecture | None = None
         usages = {command: {"usage": USAGE.format(command)} for command in self.subcommands()}
         super().__init__(
             Classifier,
@@ -50,8 +54,12 @@ class ClassifierCLI(LightningCLI):
     def parse_arguments(self, parser: LightningArgumentParser, args: ArgsType) -> None:
         """A checkpoint's settings are defaults: a recipe or a flag overrides them."""
         assert isinstance(args, list)
-        self.config = parser.parse_args(args)
-        command = self.config.subcommand
+        command, *options = args
+        # As a parser default, this class would pass its own defaults on to its replacement.
+        cifar = [command, "--data=lit_shift.data.CIFAR100DataModule"]
+        evaluates = command != "fit" and options and options[-1].startswith("--ckpt_path=")
+        first = checkpoint_options.without_data(options) if evaluates else options
+        self.config = parser.parse_args([*cifar, *first])
         config = self.config[command]
         strategy = config.trainer.strategy
         check_strategy(strategy.class_path if isinstance(strategy, Namespace) else str(strategy))
@@ -64,11 +72,21 @@ class ClassifierCLI(LightningCLI):
                     f"{path} holds weights alone, so it cannot be resumed; to start from them, "
                     "pass it as checkpoint_path in --model.model_kwargs"
                 )
-            saved = checkpoints.settings_of(checkpoint)
-            self._parser(command).set_defaults({f"model.{k}": v for k, v in saved.items()})
-            self.config = parser.parse_args(args)
+            self.architecture = checkpoints.architecture_of(checkpoint)
+            self._parser(command).set_defaults(checkpoint_options.model_defaults(checkpoint))
+            data = None
+            for _ in range(2):  # which of its data options apply depends on the module and the root
+                beneath = checkpoint_options.data_options(checkpoint, data)
+                self.config = parser.parse_args([command, *beneath, *options])
+                data = self.config[command].data
             sys.argv.append(f"--ckpt_path={path}")  # so that the other processes take the same
+        elif evaluates:
+            self.config = parser.parse_args([*cifar, *options])
         self.config[command].ckpt_path = path
+
+    def instantiate_classes(self) -> None:
+        with architecture.restoring(self.architecture):
+            super().instantiate_classes()
 
     def before_instantiate_classes(self) -> None:
         """The number of classes, and a softmax layer's width, come from the data unless given."""
@@ -80,13 +98,13 @@ class ClassifierCLI(LightningCLI):
         alone = LightningArgumentParser()  # the full one would build a model and a trainer too
         alone.add_lightning_class_args(LightningDataModule, "data", subclass_mode=True)
         built = alone.instantiate_classes(Namespace(data=config.data))
-        data = checkpoints.describe_data(built.data)
-        if model.num_classes is None and data["classes"] and "num_classes" not in kwargs:
-            model.num_classes = len(data["classes"])
-        if wants_width and "extractor" not in data:
+        data = describe(built.data)
+        if model.num_classes is None and data.classes and "num_classes" not in kwargs:
+            model.num_classes = len(data.classes)
+        if wants_width and not data.takes_features:
             raise InputError("softmax_layer takes features; use lit_shift.data.FeatureDataModule")
         if wants_width:
-            model.model_kwargs = {**kwargs, "in_features": len(data["mean"])}
+            model.model_kwargs = {**kwargs, "in_features": len(data.mean or [])}
 
     def _parse_ckpt_path(self) -> None:
         """Lightning's version lets the checkpoint override the flags."""
@@ -155,8 +173,7 @@ def run(args: list[str]) -> None:
     sys.argv[1:] = args
     command, *options = with_recipe_paths(args)
     options = ["--help" if option == "--help_all" else option for option in options]
-    # As a parser default, this class would pass its own defaults on to the one that replaces it.
-    args = [command, "--data=lit_shift.data.CIFAR100DataModule", *_with_ckpt_path_last(options)]
+    args = [command, *_with_ckpt_path_last(options)]
     supervisor = Supervisor()
     with console.quiet(), supervisor.watching():
         ClassifierCLI(args, supervisor)

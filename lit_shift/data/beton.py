@@ -5,6 +5,7 @@ process, with FFCV's allocator and header, while a DataLoader's workers decode a
 """
 
 import io
+import shutil
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -22,7 +23,7 @@ from tqdm import tqdm
 
 from lit_shift._errors import InputError
 from lit_shift.data.reading import chunks
-from lit_shift.data.samples import Samples
+from lit_shift.data.samples import Samples, read_with_excess
 
 
 def _encode(sample: np.ndarray, quality: int | None) -> bytes:
@@ -34,8 +35,9 @@ def _encode(sample: np.ndarray, quality: int | None) -> bytes:
     return sample.tobytes()
 
 
-def _encoded(samples: Samples, quality: int | None, indices: Tensor) -> list[bytes]:
-    return [_encode(sample.numpy(), quality) for sample in samples.read(indices)]
+def _encoded(samples: Samples, quality: int | None, indices: Tensor) -> list[tuple[bytes, int]]:
+    stored, excess = read_with_excess(samples, indices)
+    return [(_encode(s.numpy(), quality), e) for s, e in zip(stored, excess.tolist(), strict=True)]
 
 
 def _field(example: Tensor) -> Any:
@@ -50,7 +52,11 @@ def _field(example: Tensor) -> Any:
 def write_beton(path: Path, samples: Samples, quality: int | None, workers: int) -> None:
     """Images are stored as JPEG of this quality, or raw without one."""
     example, count = samples.read(torch.tensor([0]))[0], len(samples.labels)
-    writer = DatasetWriter(str(path), {"sample": _field(example), "label": IntField()})
+    if not quality and (needed := count * example.nbytes) > shutil.disk_usage(path.parent).free:
+        hint = "; jpeg_quality stores training images in less" if example.dim() == 3 else ""
+        raise OSError(f"{path.name} needs {needed / 1e9:.3g} GB, which the disk lacks{hint}")
+    fields = {"sample": _field(example), "label": IntField(), "excess": IntField()}
+    writer = DatasetWriter(str(path), fields)
     if example.nbytes > writer.page_size // 2:
         raise InputError(
             f"a sample has {example.nbytes} bytes; the most is {writer.page_size // 2}"
@@ -74,11 +80,12 @@ def write_beton(path: Path, samples: Samples, quality: int | None, workers: int)
         for each in chunk
     )
     with allocator:
-        for index, data in enumerate(tqdm(encoded, path.name, count, unit=" samples")):
+        for index, (data, excess) in enumerate(tqdm(encoded, path.name, count, unit=" samples")):
             allocator.set_current_sample(index)
-            address, room = allocator.malloc(len(data))
-            room[:] = np.frombuffer(data, np.uint8)
+            address, buffer = allocator.malloc(len(data))
+            buffer[:] = np.frombuffer(data, np.uint8)
             metadata["f0"][index] = (mode, size, size, address) if example.dim() == 3 else address
+            metadata["f2"][index] = excess
     # The allocator does not notice a short write.
     if path.stat().st_size != allocator.offset + (allocator.my_page + 1) * writer.page_size:
         raise OSError("the disk took only part of the file")

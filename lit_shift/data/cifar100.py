@@ -11,10 +11,12 @@ from lit_shift._errors import InputError
 from lit_shift._statistics import CIFAR100_MEAN, CIFAR100_STD
 from lit_shift.data import folders
 from lit_shift.data.cifar100_archive import read_archive
-from lit_shift.data.images import read_exact
 from lit_shift.data.module import LoaderName, RecipeDataModule
 from lit_shift.data.samples import Split
-from lit_shift.data.transforms import Crop
+from lit_shift.data.small_images import SIDE, small_preprocessing
+from lit_shift.preprocessing.images import read_exact
+from lit_shift.preprocessing.record import Preprocessing
+from lit_shift.preprocessing.transforms import Crop
 
 ARCHIVES = [
     f"cifar-100-{kind}{end}" for end in ("", ".tar.gz", ".tar") for kind in ("python", "binary")
@@ -36,7 +38,7 @@ class CIFAR100DataModule(RecipeDataModule):
         loader: `auto` takes FFCV where it is installed.
     """
 
-    kind = "cifar100"
+    kind, stored_options = "cifar100", ("root", "batch_size", "padding", "flip")
     mean, std = CIFAR100_MEAN, CIFAR100_STD
 
     def __init__(
@@ -76,20 +78,23 @@ class CIFAR100DataModule(RecipeDataModule):
             classes = read_archive(self.archive, "test").classes
         else:
             classes = folders.class_names(self.root / "train", self.root / "test")
-        return {"classes": classes, "splits": ["train", "val"], "image_size": 32}
+        return {"classes": classes, "splits": ["train", "val"], "image_size": SIDE}
 
     def load(self, split: str) -> Split:
         name = "train" if split == "train" else "test"
         if self.archive:
             return read_archive(self.archive, name)
         paths, labels = zip(*folders.labelled_files(self.root / name, self.classes), strict=True)
-        images = torch.empty(len(paths), 3, 32, 32, dtype=torch.uint8)
+        images = torch.empty(len(paths), 3, SIDE, SIDE, dtype=torch.uint8)
         for index, path in enumerate(paths):
-            images[index] = read_exact(path, 32)
+            images[index] = read_exact(path, SIDE)
         return Split(images, torch.tensor(labels), self.classes)
 
+    def preprocessing(self) -> Preprocessing:
+        return small_preprocessing(self.followed, self.mean, self.std)
+
     def transform(self) -> Crop:
-        return Crop(self.facts["image_size"], self.padding, self.flip, self.mean, self.std)
+        return self.preprocessing().crop(self.padding, self.flip)
 
     def sources(self) -> Iterable[Any]:
         if self.archive:

@@ -15,18 +15,18 @@ from tqdm import tqdm
 
 from lit_shift._errors import InputError
 from lit_shift.data import prepared
-from lit_shift.data.extractor import Extractor
 from lit_shift.data.features import RECORD
+from lit_shift.data.image_files import ImageFiles
 from lit_shift.data.image_folder import ImageFolderDataModule
-from lit_shift.data.images import ImageFiles
 from lit_shift.data.reading import CHUNK, chunks, cores
+from lit_shift.preprocessing.extractor import Extractor
 
 HEADER = 128  # NumPy pads a plain array's header to this
 
 
 def _write_features(path: Path, images: ImageFiles, extractor: Extractor) -> None:
     count = len(images.labels)
-    width = extractor(images.read(torch.tensor([0]))).size(1)
+    width = extractor(*images.read_with_excess(torch.tensor([0]))).size(1)
     path.touch()
     done = min(max(path.stat().st_size - HEADER, 0) // (2 * width) // CHUNK * CHUNK, count)
     with (
@@ -35,8 +35,8 @@ def _write_features(path: Path, images: ImageFiles, extractor: Extractor) -> Non
     ):
         file.truncate(HEADER + 2 * width * done)
         file.seek(0, os.SEEK_END)
-        for chunk in chunks(images.read, count, min(cores() - 1, 8), done):
-            rows = extractor(chunk).half()
+        for chunk in chunks(images.read_with_excess, count, min(cores() - 1, 8), done):
+            rows = extractor(*chunk).half()
             if not rows.isfinite().all():
                 name = images.path(bar.n + int((~rows.isfinite().all(1)).nonzero()[0]))
                 raise InputError(f"the features of {name} do not fit in float16")
@@ -50,13 +50,13 @@ def _write_features(path: Path, images: ImageFiles, extractor: Extractor) -> Non
 
 
 def _extract(data: ImageFolderDataModule, extractor: Extractor, folder: Path) -> None:
-    job = {"classes": data.classes, "extractor": extractor.spec, "images": data.fingerprint()}
+    data.follow(extractor.preprocessing, is_trained=False)
+    job = {"classes": data.classes, "extractor": extractor.spec(), "images": data.fingerprint()}
     if (folder / RECORD).exists():
         record = prepared.read_record(folder / RECORD)
         if any(record.get(key) != value for key, value in job.items()):
-            raise InputError(
-                f"{folder} was begun with other images or settings; choose another folder"
-            )
+            how = "in format 1" if record["format"] == 1 else "with other images or settings"
+            raise InputError(f"{folder} was begun {how}; choose another folder")
         if record["complete"]:
             return
     elif any(not path.name.startswith(".") for path in folder.iterdir()):
@@ -64,6 +64,7 @@ def _extract(data: ImageFolderDataModule, extractor: Extractor, folder: Path) ->
     prepared.write_record(folder / RECORD, {**job, "complete": False})
     for split in data.facts["splits"]:
         images = data.load(split)
+        images.exact = True  # a stored row is what `Predictor` computes for its photo
         np.save(folder / f"{split}_labels.npy", images.labels.numpy())
         _write_features(folder / f"{split}_features.npy", images, extractor)
     prepared.write_record(folder / RECORD, {**job, "complete": True})

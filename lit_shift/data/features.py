@@ -1,6 +1,7 @@
 """Fixed features in NumPy files, for training a classifier alone."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,8 @@ from lit_shift._errors import InputError
 from lit_shift.data import prepared
 from lit_shift.data.module import LoaderName, RecipeDataModule
 from lit_shift.data.samples import split_mask
-from lit_shift.data.transforms import Standardise
+from lit_shift.preprocessing.record import Preprocessing
+from lit_shift.preprocessing.transforms import Standardise
 
 RECORD = "features.json"
 MEAN_NORM, MEASURED_ROWS, MOST_CLASSES = 8, 8192, 1 << 24
@@ -70,6 +72,8 @@ class FeatureRows:
 class FeatureDataModule(RecipeDataModule):
     """Features are centred, and scaled to a mean norm of 8, so that one learning rate suits any.
 
+    `Classifier` moves that scaling into a `softmax_layer`, and the batches are then raw.
+
     Args:
         root: A folder with `train_features.npy` and `train_labels.npy`, and perhaps the same for
             `val` and `test`, as `lit-shift extract` writes; or a prepared folder.
@@ -79,7 +83,8 @@ class FeatureDataModule(RecipeDataModule):
         loader: `auto` takes FFCV where it is installed.
     """
 
-    kind = "features"
+    kind, stored_options = "features", ("root", "batch_size", "val_fraction")
+    has_features = True
 
     def __init__(
         self,
@@ -134,11 +139,19 @@ class FeatureDataModule(RecipeDataModule):
             return rows
         return rows.keep(split_mask(rows.labels, self.val_fraction, split))
 
-    def transform(self) -> Standardise:
-        return Standardise(self.facts["mean"], self.facts["std"])
+    def preprocessing(self) -> Preprocessing:
+        """A trained model's scaling replaces that which is measured on these features."""
+        own, trained = Preprocessing.from_dict(self.facts), self.followed
+        if not (trained.takes_features and trained.mean):
+            return own
+        if len(trained.mean) != (width := len(self.facts["mean"])):
+            raise InputError(
+                f"{self.root} has {width} features, and the model takes {len(trained.mean)}"
+            )
+        return replace(own, mean=trained.mean, std=trained.std)
 
-    def description(self) -> dict[str, Any]:
-        return {key: self.facts[key] for key in ("classes", "mean", "std", "extractor")}
+    def transform(self) -> Standardise:
+        return self.preprocessing().standardise()
 
     def sources(self) -> Iterable[Any]:
         return [self.val_fraction, self.root / RECORD, *sorted(self.root.glob("*.npy"))]

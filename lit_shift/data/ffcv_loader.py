@@ -15,13 +15,14 @@ import numba
 import numpy as np
 import torch
 from ffcv.fields.decoders import NDArrayDecoder, SimpleRGBImageDecoder
+from ffcv.fields.rgb_image import IMAGE_MODES
 from ffcv.loader import Loader
 from ffcv.loader.epoch_iterator import EpochIterator
 from torch import Tensor
 
 from lit_shift.data.ffcv_import import keeping_torch_threads
 from lit_shift.data.sampling import EpochSampler, Resumable
-from lit_shift.data.transforms import Crop, Transform
+from lit_shift.preprocessing.transforms import Crop, Transform
 
 AHEAD = 3
 
@@ -66,12 +67,19 @@ class FfcvLoader(Resumable):
         self.transform, self.sampler, self.batch_size = transform, sampler, batch_size
         self.workers = min(max(workers, 1), numba.config.NUMBA_NUM_THREADS)  # type: ignore[attr-defined]
         self.path, self.pins = path, torch.cuda.is_available()
-        self.labels = torch.from_numpy(self.loader.reader.metadata["f1"].copy())
+        metadata = self.loader.reader.metadata
+        self.labels = torch.from_numpy(metadata["f1"].copy())
+        has_excess = "f2" in metadata.dtype.names  # format 1 has none
+        self.excess = torch.from_numpy(metadata["f2"].copy()) if has_excess else 0 * self.labels
+        self.is_lossy = (
+            isinstance(transform, Crop) and metadata["f0"]["mode"][0] == IMAGE_MODES["jpg"]
+        )
 
     @cached_property
     def loader(self) -> Any:
         decoder = SimpleRGBImageDecoder if isinstance(self.transform, Crop) else NDArrayDecoder
-        options = {"pipelines": {"sample": [decoder()], "label": None}, "batches_ahead": 0}
+        pipelines = {"sample": [decoder()], "label": None, "excess": None}
+        options = {"pipelines": pipelines, "batches_ahead": 0}
         with keeping_torch_threads():
             return Loader(str(self.path), self.batch_size, self.workers, True, seed=0, **options)
 
@@ -110,8 +118,13 @@ class FfcvLoader(Resumable):
             # Features in float16 are stored as their bits.
             values = stored.view(np.float16) if stored.dtype == np.int16 else stored
             return torch.from_numpy(values.copy()), indices
-        places = crop.places(stored.shape[1], draws if self.sampler.shuffle else None, len(indices))
-        out = torch.empty(len(indices), 3, crop.size, crop.size, pin_memory=self.pins)
+        own_draws, excess = draws if self.sampler.shuffle else None, self.excess[indices]
+        if len(crop.mean) == 1:
+            return crop(torch.from_numpy(stored).permute(0, 3, 1, 2), own_draws, excess), indices
+        places = crop.places(stored.shape[1], own_draws, excess)
+        shape = len(indices), 3, crop.size, crop.size
+        # Under Lightning's `bf16-true`, torch's default type is not float32 during a step.
+        out = torch.empty(shape, dtype=torch.float32, pin_memory=self.pins)
         run = _crop_together if self.workers > 1 else _crop_alone
         run(stored, places.numpy(), crop.levels().numpy(), out.numpy())
         return out, indices

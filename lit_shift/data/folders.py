@@ -11,8 +11,8 @@ from pathlib import Path
 from torchvision.datasets.folder import IMG_EXTENSIONS
 
 from lit_shift._errors import InputError
+from lit_shift.preprocessing.images import HEIF_EXTENSIONS
 
-HEIF_EXTENSIONS = (".heic", ".heif", ".hif")
 EXTENSIONS = (*IMG_EXTENSIONS, ".jpe", ".jfif", ".gif", ".avif", *HEIF_EXTENSIONS)
 SYSTEM_FOLDERS = {"__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "lost+found"}
 RUN_CONTENTS = ("checkpoints", "config.yaml", "hparams.yaml")

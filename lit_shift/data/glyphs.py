@@ -12,7 +12,9 @@ from PIL import Image, ImageDraw, ImageFont
 from lit_shift._errors import InputError
 from lit_shift.data.module import RecipeDataModule
 from lit_shift.data.samples import Split
-from lit_shift.data.transforms import Crop
+from lit_shift.data.small_images import SIDE, small_preprocessing
+from lit_shift.preprocessing.record import Preprocessing
+from lit_shift.preprocessing.transforms import Crop
 
 CHARACTERS = string.digits + string.ascii_uppercase
 TRAINING_FONTS = (
@@ -25,7 +27,6 @@ TRAINING_FONTS = (
     *("cmr10", "cmb10", "cmtt10"),
 )
 HELD_OUT_FONTS = ("STIXGeneral", "STIXGeneralBol", "STIXGeneralItalic", "cmss10")
-SIDE = 32
 
 
 def _font_folder() -> Path:
@@ -70,6 +71,7 @@ class GlyphDataModule(RecipeDataModule):
         batch_size: The total over all devices.
     """
 
+    kind, stored_options = "glyphs", ("train_size", "held_out_size", "batch_size")
     mean, std = (0.5, 0.5, 0.5), (0.3, 0.3, 0.3)
 
     def __init__(
@@ -83,10 +85,13 @@ class GlyphDataModule(RecipeDataModule):
         self.train_size, self.held_out_size = train_size, held_out_size
 
     def inspect(self) -> dict[str, Any]:
-        return {"classes": list(CHARACTERS), "splits": ["train", "val"], "image_size": 32}
+        return {"classes": list(CHARACTERS), "splits": ["train", "val"]}
+
+    def preprocessing(self) -> Preprocessing:
+        return small_preprocessing(self.followed, self.mean, self.std)
 
     def transform(self) -> Crop:
-        return Crop(32, 2, False, self.mean, self.std)
+        return self.preprocessing().crop(padding=2)
 
     def load(self, split: str) -> Split:
         if split == "train":

@@ -2,10 +2,12 @@
 
 import warnings
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 
@@ -13,70 +15,111 @@ from lit_shift._errors import InputError
 from lit_shift.data import folders, layout
 from lit_shift.data.flat_labels import labelled_flat_files
 from lit_shift.data.held_out import held_out
-from lit_shift.data.images import ImageFiles
+from lit_shift.data.image_files import ImageFiles
 from lit_shift.data.label_values import Classes
 from lit_shift.data.module import LoaderName, RecipeDataModule
-from lit_shift.data.transforms import Crop
+from lit_shift.preprocessing.record import Preprocessing
+from lit_shift.preprocessing.resize import Resize
+from lit_shift.preprocessing.transforms import Crop
 
-LARGEST_SIZE = 1024
+LARGEST_SIZE, IMAGE_SIZE, CROP_SIZE = 1024, 256, 224
+LEAST_SHARE = 0.7  # of a chosen `image_size`, below which a model's own crop would see too little
 HELD_OUT = "held_out_by_name"  # a key of prepared records and of checkpoints
+
+
+def _sizes(image_size: int | None, crop_size: int | None, model: Preprocessing) -> tuple[int, int]:
+    """One that is not given is the model's own, or else keeps the model's ratio to the other."""
+    own_size, own_crop = model.image_size or IMAGE_SIZE, model.crop_size or CROP_SIZE
+    if image_size is None:
+        crop_size = own_crop if crop_size is None else crop_size
+        fits = not model.image_size and crop_size <= IMAGE_SIZE
+        return own_size if fits else min(crop_size * own_size // own_crop, LARGEST_SIZE), crop_size
+    if crop_size is None:
+        least = LEAST_SHARE * image_size if model.crop_size else 0
+        fits = image_size == own_size or least <= own_crop <= image_size
+        crop_size = own_crop if fits else max(image_size * own_crop // own_size, 1)
+    return image_size, crop_size
+
+
+def _setting(name: str) -> Any:
+    """An attribute that reads as it is resolved, and is set as the argument would be."""
+
+    def choose(self: "ImageFolderDataModule", value: Any) -> None:
+        self.chosen = replace(self.chosen, **{name: value})
+
+    return property(lambda self: getattr(self.preprocessing(), name), choose)
 
 
 class ImageFolderDataModule(RecipeDataModule):
     """Each image's shorter side is scaled to `image_size`, and its centre square is kept.
 
-    Training takes a random crop of that square, and evaluation the central one.
+    Training takes a random crop of that square, and evaluation the central one. The sizes, `mean`,
+    `std` and `interpolation` that you leave out come from `Classifier`'s checkpoint or pretrained
+    model. The defaults below hold where it has neither.
 
     Args:
         root: A folder with `train/<class>/`, and perhaps `val/` and `test/`; or one that holds the
             class folders itself; or a prepared folder.
         batch_size: The total over all devices.
         image_size: By default 256, or that of a prepared folder.
-        crop_size: The model's input.
+        crop_size: The model's input; by default 224.
         flip: Whether half the training images are mirrored.
-        mean: Of each channel, on a scale from 0 to 1.
+        mean: Of each channel, on a scale from 0 to 1; by default ImageNet's. One value gives grey.
         std: Likewise.
         val_labels: The label file of a validation folder that has no class folders.
         val_fraction: Without a validation folder, about this share of the photos is held out.
         skip_corrupt: Whether unreadable images are named and left out, in place of an error.
-        jpeg_quality: Of the images in prepared files. None stores them raw.
+        jpeg_quality: Stores the training images of prepared files as JPEG. By default they are
+            raw, as the other splits always are.
         num_workers: For each device; by default its share of the cores, up to 16.
         loader: `auto` takes FFCV where it is installed.
         splits: The training, validation and test folders in `root`, as many as there are. Empty if
             `root` holds the classes. By default the folders' contents and names decide.
+        interpolation: `bilinear` (the default), `bicubic`, `lanczos`, `hamming`, `box` or
+            `nearest`.
     """
 
     kind = "images"
+    stored_options = (
+        *("root", "batch_size", "flip", "val_labels", "val_fraction"),
+        *("skip_corrupt", "jpeg_quality", "splits"),
+    )
 
     def __init__(
         self,
         root: str | Path,
         batch_size: int = 256,
         image_size: int | None = None,
-        crop_size: int = 224,
+        crop_size: int | None = None,
         flip: bool = True,
-        mean: Sequence[float] = IMAGENET_DEFAULT_MEAN,
-        std: Sequence[float] = IMAGENET_DEFAULT_STD,
+        mean: Sequence[float] | None = None,
+        std: Sequence[float] | None = None,
         val_labels: str | Path | None = None,
         val_fraction: float = 0.1,
         skip_corrupt: bool = False,
-        jpeg_quality: int | None = 90,
+        jpeg_quality: int | None = None,
         num_workers: int | None = None,
         loader: LoaderName = "auto",
         splits: Sequence[str] | None = None,
+        interpolation: str | None = None,
     ) -> None:
         super().__init__(root, batch_size, num_workers, loader)
         if image_size is not None and not 1 <= image_size <= LARGEST_SIZE:
             raise InputError(f"image_size must be from 1 to {LARGEST_SIZE}, got {image_size}")
         if jpeg_quality is not None and not 1 <= jpeg_quality <= 100:
             raise InputError(f"jpeg_quality must be from 1 to 100, got {jpeg_quality}")
-        if len(mean) != 3 or len(std) != 3 or not min(std) > 0:
-            raise InputError(f"mean and std need three values each, std above 0; got {mean}, {std}")
-        self.image_size, self.crop_size, self.flip = image_size, crop_size, flip
-        self.mean, self.std, self.jpeg_quality = mean, std, jpeg_quality
+        for name, values in (("mean", mean), ("std", std)):
+            if values is not None and (len(values) not in (1, 3) or not np.isfinite(values).all()):
+                raise InputError(f"{name} needs three numbers, or one for grey; got {values}")
+        if std is not None and not min(std) > 0:
+            raise InputError(f"std must be above 0, got {std}")
+        mean, std = (None if values is None else list(map(float, values)) for values in (mean, std))
+        self.chosen = Preprocessing(None, mean, std, image_size, crop_size, interpolation)
+        self.flip, self.jpeg_quality = flip, jpeg_quality
         self.val_labels = None if val_labels is None else Path(val_labels).expanduser()
         self.val_fraction, self.skip_corrupt = val_fraction, skip_corrupt
         self.splits = splits
+        self._resize: Resize | None = None  # of the samples that are loaded
         self._restored: dict[str, Any] = {}
 
     @cached_property
@@ -97,7 +140,6 @@ class ImageFolderDataModule(RecipeDataModule):
         facts: dict[str, Any] = {
             "classes": folders.class_names(*by_class),
             "splits": list(dict.fromkeys(["train", "val", *self.split_folders])),
-            "image_size": self.image_size or 256,
         }
         if "val" not in self.split_folders:
             facts[HELD_OUT] = float(self.val_fraction)
@@ -112,7 +154,7 @@ class ImageFolderDataModule(RecipeDataModule):
             raise InputError(f"{folder} has no class folders; give its label file as val_labels")
         else:
             files = folders.labelled_files(folder, self.classes, [*self.split_folders.values()])
-        images = ImageFiles(files, self.facts["image_size"])
+        images = ImageFiles(files, self.preprocessing().resize(), exact=split != "train")
         if "val" in self.split_folders:
             return images
         mask = torch.from_numpy(held_out(files, folder, self.val_fraction))
@@ -122,20 +164,48 @@ class ImageFolderDataModule(RecipeDataModule):
         images = self.listing(split)
         return images.without_corrupt(self._workers(1)) if self.skip_corrupt else images
 
+    def _resize_of_prepared(self) -> Resize:
+        record = Preprocessing.from_dict(self.facts, self.facts["format"])
+        for key in ("image_size", "interpolation"):
+            if (chosen := getattr(self.chosen, key)) not in (None, stored := getattr(record, key)):
+                raise InputError(f"{self.root} was prepared at {key} {stored}, not {chosen}")
+        return record.resize()
+
+    def preprocessing(self) -> Preprocessing:
+        chosen, model = self.chosen, self.followed
+        if self.is_prepared:
+            chosen = replace(chosen, **self._resize_of_prepared()._asdict())
+        image_size, crop_size = _sizes(chosen.image_size, chosen.crop_size, model)
+        if not 1 <= crop_size <= image_size:
+            raise InputError(
+                f"crop_size must be from 1 to image_size ({image_size}), got {crop_size}"
+            )
+        mean = chosen.mean or model.mean or list(IMAGENET_DEFAULT_MEAN)
+        std = chosen.std or model.std or list(IMAGENET_DEFAULT_STD)
+        if len(mean) != len(std) or len(mean) not in (1, 3):
+            raise InputError(
+                f"mean and std need three values each, or one each for grey; got {mean}, {std}"
+            )
+        interpolation = chosen.interpolation or model.interpolation or "bilinear"
+        crop_mode = chosen.crop_mode or model.crop_mode or "center"
+        return Preprocessing(None, mean, std, image_size, crop_size, interpolation, crop_mode)
+
+    image_size, crop_size, mean, std = map(_setting, ("image_size", "crop_size", "mean", "std"))
+
+    def follow(self, record: Preprocessing, is_trained: bool) -> None:
+        super().follow(record, is_trained)
+        if (resize := self.preprocessing().resize()) != self._resize:
+            self._resize = resize
+            self._forget_samples()
+
+    def storage(self) -> dict[str, Any]:
+        return self.preprocessing().resize()._asdict()
+
     def transform(self) -> Crop:
-        stored = self.facts["image_size"]
-        if self.image_size not in (None, stored):
-            raise InputError(
-                f"{self.root} was prepared at image_size {stored}, not {self.image_size}"
-            )
-        if not 1 <= self.crop_size <= stored:
-            raise InputError(
-                f"crop_size must be from 1 to image_size ({stored}), got {self.crop_size}"
-            )
-        return Crop(self.crop_size, 0, self.flip, self.mean, self.std)
+        return self.preprocessing().crop(flip=self.flip)
 
     def sources(self) -> Iterable[Any]:
-        yield self.facts, self.skip_corrupt
+        yield self.facts, self.storage(), self.skip_corrupt
         for split in self.facts["splits"]:
             images = self.listing(split)
             yield images.labels.numpy().tobytes()

@@ -2,7 +2,9 @@
 
 import hashlib
 import os
+import warnings
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, ClassVar, Literal
@@ -16,7 +18,8 @@ from lit_shift.data.reading import cores
 from lit_shift.data.samples import Samples
 from lit_shift.data.sampling import EpochSampler
 from lit_shift.data.torch_loader import torch_loader
-from lit_shift.data.transforms import Transform
+from lit_shift.preprocessing.record import Preprocessing
+from lit_shift.preprocessing.transforms import Transform
 
 LoaderName = Literal["auto", "ffcv", "torch"]
 
@@ -33,11 +36,13 @@ class _Stamp(tuple):
 class RecipeDataModule(LightningDataModule):
     """`root` is the user's files, or a folder that `lit-shift prepare` has made of them.
 
-    A subclass gives `kind`, `inspect`, `load`, `transform` and `sources`. The splits are `train`,
-    `val` and perhaps `test`; without that, testing uses `val`.
+    A subclass gives `kind`, `inspect`, `load`, `preprocessing`, `transform` and `sources`. The
+    splits are `train`, `val` and perhaps `test`; without that, testing uses `val`.
     """
 
     kind: ClassVar[str]
+    stored_options: ClassVar[tuple[str, ...]]  # which a checkpoint keeps for the command line
+    has_features: ClassVar[bool] = False
     jpeg_quality: int | None = None
 
     def __init__(
@@ -55,12 +60,17 @@ class RecipeDataModule(LightningDataModule):
         self.batch_size, self.num_workers, self.loader = batch_size, num_workers, loader
         self._splits: dict[str, Samples] = {}
         self._lease: object = None
+        self.followed = Preprocessing()
 
     def inspect(self) -> dict[str, Any]:
         """From the user's files: `classes`, `splits`, and what else `transform` needs."""
         raise NotImplementedError
 
     def load(self, split: str) -> Samples:
+        raise NotImplementedError
+
+    def preprocessing(self) -> Preprocessing:
+        """From the user's options, else from `followed`, else from the defaults."""
         raise NotImplementedError
 
     def transform(self) -> Transform:
@@ -95,23 +105,50 @@ class RecipeDataModule(LightningDataModule):
     def classes(self) -> list[str]:
         return self.facts["classes"]
 
-    def keep_numbering(self, stored: list[str]) -> bool:
-        """Takes a checkpoint's classes if they add only folders that were left out, and says so."""
+    def follow(self, record: Preprocessing, is_trained: bool) -> None:
+        """Takes a model's preprocessing wherever the user has chosen none.
+
+        If the model `is_trained` with that record, each departure from it is warned of.
+        """
+        if is_trained and record.shape() and (len(record.shape() or []) == 1) != self.has_features:
+            kinds = ("images", "features")[:: 1 if self.has_features else -1]
+            raise InputError("the model was trained on {}, and the data are {}".format(*kinds))
+        self.followed = record
+        own = self.preprocessing()
+        if record.classes:
+            self._keep_numbering(record.classes)
+        if is_trained and (changes := own.departures_from(record)):
+            warnings.warn(
+                f"the data's options replace what the model was trained with: {changes}",
+                stacklevel=1,
+            )
+
+    def _keep_numbering(self, stored: list[str]) -> None:
+        """Takes a checkpoint's classes if they add only folders that were left out."""
         if self.is_prepared or not (folder := self.class_folder()):
-            return False
+            return
         present = {*folders.folder_names(folder), *folders.SYSTEM_FOLDERS}
-        if not {*self.classes} < {*stored} <= present:
-            return False
-        self.facts["classes"] = list(stored)
+        if {*self.classes} < {*stored} <= present:
+            self.facts["classes"] = list(stored)
+            self._forget_samples()
+
+    def _forget_samples(self) -> None:
         self._splits.clear()
         vars(self).pop("ffcv_folder", None)
-        return True
 
     def description(self) -> dict[str, Any]:
         """What a checkpoint keeps, to make the same input from a file."""
-        transform: Any = self.transform()
-        sizes = {"image_size": self.facts["image_size"], "crop_size": transform.size}
-        return {"classes": self.classes, "mean": transform.mean, "std": transform.std, **sizes}
+        return replace(self.preprocessing(), classes=self.classes).to_dict()
+
+    def origin(self) -> dict[str, Any]:
+        """What `validate` needs to make this module again."""
+        options = {name: getattr(self, name) for name in self.stored_options}
+        absolute = {k: os.path.abspath(v) for k, v in options.items() if isinstance(v, Path)}
+        return {"kind": self.kind, "options": options | absolute}
+
+    def storage(self) -> dict[str, Any]:
+        """The preprocessing that prepared files have been through."""
+        return {}
 
     def split(self, name: str) -> Samples:
         if name not in self._splits:
@@ -130,9 +167,10 @@ class RecipeDataModule(LightningDataModule):
             splits = {}
             for name in self.facts["splits"]:
                 path, samples = draft / f"{name}.beton", self.load(name)
-                write_beton(path, samples, self.jpeg_quality, self._workers(1))
+                quality = self.jpeg_quality if name == "train" else None
+                write_beton(path, samples, quality, self._workers(1))
                 splits[name] = {"samples": len(samples.labels), "bytes": path.stat().st_size}
-            record = {"kind": self.kind, **self.facts, "splits": splits}
+            record = {"kind": self.kind, **self.facts, **self.storage(), "splits": splits}
             prepared.write_record(draft / prepared.RECORD, record)
 
     @cached_property
@@ -223,4 +261,11 @@ class RecipeDataModule(LightningDataModule):
         sampler.set_epoch(progress.processed if progress else 0)
         sampler.repeats = bool(getattr(trainer, "overfit_batches", 0))
         workers = self._workers(trainer.num_devices if trainer else 1)
-        return make(source, self.transform(), sampler, self.batch_size // world_size, workers)
+        loader = make(source, self.transform(), sampler, self.batch_size // world_size, workers)
+        if split != "train" and getattr(loader, "is_lossy", False):
+            warnings.warn(
+                f"the {split} split of {self.root} is stored as JPEG, so its accuracy may differ "
+                "from what `predict` gives for the photos; prepare them again",
+                stacklevel=1,
+            )
+        return loader

@@ -18,6 +18,13 @@ class Samples(Protocol):
         """Square uint8 images, [count, 3, size, size], or features, [count, width]."""
 
 
+def read_with_excess(samples: Samples, indices: Tensor) -> tuple[Tensor, Tensor]:
+    """Also what `Resize` cut from each photo, which is nothing for other samples."""
+    if read := getattr(samples, "read_with_excess", None):
+        return read(indices)
+    return samples.read(indices), torch.zeros_like(indices)
+
+
 class Split(NamedTuple):
     """Images in memory."""
 

@@ -12,9 +12,9 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, default_convert
 
 from lit_shift._errors import InputError
-from lit_shift.data.samples import Samples
+from lit_shift.data.samples import Samples, read_with_excess
 from lit_shift.data.sampling import EpochSampler, Resumable
-from lit_shift.data.transforms import Transform
+from lit_shift.preprocessing.transforms import Transform
 
 
 class Batches(Dataset):
@@ -28,17 +28,18 @@ class Batches(Dataset):
 
     def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
         """One sample, not augmented."""
-        label = self.samples.labels[index]
-        return self.transform(self.samples.read(torch.tensor([index])))[0], label
+        stored, excess = read_with_excess(self.samples, torch.tensor([index]))
+        return self.transform(stored, None, excess)[0], self.samples.labels[index]
 
     def __getitems__(self, pairs: list[tuple[int, int]]) -> tuple[Tensor, Tensor] | InputError:
         """An error is handed back, because DataLoader would bury a worker's in a traceback."""
         indices, draws = torch.tensor(pairs).unbind(1)
         try:
-            stored = self.samples.read(indices)
+            stored, excess = read_with_excess(self.samples, indices)
         except InputError as error:
             return error
-        return self.transform(stored, draws if self.augment else None), self.samples.labels[indices]
+        inputs = self.transform(stored, draws if self.augment else None, excess)
+        return inputs, self.samples.labels[indices]
 
 
 class TorchLoader(DataLoader, Resumable):

@@ -1,4 +1,4 @@
-"""Writes a model for use elsewhere. `data` is a checkpoint's record of its input and classes."""
+"""Writes a model for use elsewhere, with its record of preprocessing."""
 
 import importlib.util
 import json
@@ -6,14 +6,19 @@ import shutil
 from pathlib import Path
 from typing import Any
 
+import timm
 import torch
-from timm.models._hub import save_for_hf
+from safetensors import SafetensorError
+from timm.models import get_model_input_config, save_for_hf
 from torch import Tensor, nn
 
 from lit_shift._errors import InputError
 from lit_shift.inference.sliced import with_sliced_shifts
+from lit_shift.models.linear import SoftmaxLayer
+from lit_shift.preprocessing.record import Preprocessing
+from lit_shift.storage.architecture import Architecture
 
-FORMAT = 1
+KEY, FORMAT = "lit_shift", 2
 TOLERANCE = 1e-3  # of the largest logit
 
 
@@ -29,7 +34,11 @@ def onnx_bytes(model: nn.Module, example: Tensor, metadata: dict[str, str] | Non
     return program.model_proto.SerializeToString()
 
 
-def write_onnx(model: nn.Module, data: dict[str, Any], path: Path) -> float:
+def _stored(record: Preprocessing) -> dict[str, Any]:
+    return {"format": FORMAT, **record.to_dict()}
+
+
+def write_onnx(model: nn.Module, record: Preprocessing, path: Path) -> float:
     """Returns the relative error in ONNX Runtime, on other inputs and another batch size."""
     if not all(map(importlib.util.find_spec, ("onnx", "onnxruntime", "onnxscript"))):
         raise InputError("exporting to ONNX needs: pip install onnx onnxruntime onnxscript")
@@ -37,9 +46,10 @@ def write_onnx(model: nn.Module, data: dict[str, Any], path: Path) -> float:
 
     if sum(tensor.nbytes for tensor in model.state_dict().values()) > 2e9:
         raise InputError("an ONNX file holds at most 2 GB of weights; export a folder for timm")
-    shape = [len(data["mean"]), *([data["crop_size"]] * 2 if "crop_size" in data else [])]
+    own = [model.num_features] if isinstance(model, SoftmaxLayer) else None
+    shape = record.shape() or own or get_model_input_config(model)["input_size"]
     example, fresh = torch.randn(5, *shape, generator=torch.Generator(), device="cpu").split([2, 3])
-    metadata = {"lit_shift": json.dumps({"format": FORMAT, **data})}
+    metadata = {KEY: json.dumps(_stored(record))}
     written = onnx_bytes(with_sliced_shifts(model), example, metadata)
     session = onnxruntime.InferenceSession(written, providers=["CPUExecutionProvider"])
     actual = torch.from_numpy(session.run(None, {"input": fresh.numpy()})[0])
@@ -52,15 +62,52 @@ def write_onnx(model: nn.Module, data: dict[str, Any], path: Path) -> float:
     return error
 
 
-def write_timm(model: Any, arguments: dict[str, Any], data: dict[str, Any], folder: Path) -> None:
-    """`arguments` are those with which timm created the model."""
-    if size := data.get("crop_size"):
-        crop = {"crop_pct": size / data["image_size"], "crop_mode": "center"}
-        sizes = {"input_size": (len(data["mean"]), size, size), "test_input_size": None}
-        levels = {"mean": data["mean"], "std": data["std"], "interpolation": "bilinear"}
-        model.pretrained_cfg = {**model.pretrained_cfg, **crop, **sizes, **levels}
-        model.pretrained_cfg["test_crop_pct"] = None
-    config = {"label_names": data["classes"], "lit_shift": {"format": FORMAT, **data}}
+def _data_config(record: Preprocessing) -> dict[str, Any]:
+    """The record in timm's words. None stands for what it lacks."""
+    shape, crops = record.shape(), record.image_size and record.crop_size
+    return {
+        "input_size": shape if shape and len(shape) == 3 else None,
+        "mean": record.mean,
+        "std": record.std,
+        "interpolation": record.interpolation,
+        "crop_pct": record.crop_pct() if crops else None,
+        "crop_mode": "center" if record.crop_mode == "square" else record.crop_mode,
+    }
+
+
+def write_timm(model: Any, architecture: Architecture, record: Preprocessing, folder: Path) -> None:
+    """timm's own evaluation transform for the folder is the record's."""
+    arguments = {**architecture["implied"], **architecture["options"]}
+    for key in ("model_name", "pretrained_cfg", "pretrained_model_args"):
+        arguments.pop(key, None)
+    config = {"label_names": record.classes, KEY: _stored(record)}
     save_for_hf(model, str(folder), config, arguments, safe_serialization=True)
+    # What timm has just written of preprocessing is its default for that architecture.
+    written = json.loads((path := folder / "config.json").read_text("utf-8"))
+    data = {} if record.takes_features else _data_config(record)
+    stale = {*_data_config(record), "test_input_size", "test_crop_pct", "test_pool_size"}
+    stale = stale - {"input_size"} | {"label_names", "label_descriptions"}
+    kept = {k: v for k, v in written["pretrained_cfg"].items() if k not in stale}
+    written["pretrained_cfg"] = kept | {k: v for k, v in data.items() if v is not None}
+    path.write_text(json.dumps(written, indent=2), "utf-8")
     # safetensors lets only the owner read its file.
-    shutil.copymode(folder / "config.json", folder / "model.safetensors")
+    shutil.copymode(path, folder / "model.safetensors")
+
+
+def read_timm(folder: Path) -> tuple[Any, Preprocessing]:
+    """The model of a folder that `write_timm` wrote, in eval mode, and its record."""
+    try:
+        stored = json.loads((folder / "config.json").read_text("utf-8-sig"))[KEY]
+        version = int(stored["format"])
+    except (OSError, ValueError, LookupError, TypeError) as error:
+        raise InputError(
+            f"{folder} has no config.json that `lit-shift export` wrote ({error!r})"
+        ) from error
+    if version > FORMAT:
+        raise InputError(f"{folder} has format {version}; upgrade lit_shift to read it")
+    try:
+        with torch.random.fork_rng([]):  # its first weights are thrown away
+            model = timm.create_model(f"local-dir:{folder.absolute()}", pretrained=True)
+    except (OSError, RuntimeError, ValueError, SafetensorError) as error:
+        raise InputError(f"cannot load the model in {folder}: {error}") from error
+    return model.eval(), Preprocessing.from_dict(stored, version)

@@ -9,13 +9,33 @@ from torch import Tensor, nn
 
 
 class SoftmaxLayer(nn.Module):
-    """Maps [batch, in_features] to logits. To timm it is a head whose features are its input."""
+    """Maps [batch, in_features] to logits. To timm it is a head whose features are its input.
+
+    After `scale_by`, or with a state dict that has `mean` and `std`, it first scales them.
+    """
+
+    mean: Tensor | None
+    std: Tensor | None
 
     def __init__(self, in_features: int = 4096, num_classes: int = 10_184, **factory: Any) -> None:
         super().__init__()
         self.num_features = self.head_hidden_size = in_features
         self.num_classes = num_classes
         self.fc = self._new_classifier(**factory)
+        self.register_buffer("mean", None)
+        self.register_buffer("std", None)
+
+    def scale_by(self, mean: Tensor, std: Tensor) -> None:
+        """From now on it subtracts `mean`, [in_features], and divides by `std`, [1]."""
+        with torch.inference_mode(False):
+            self.mean, self.std = (t.to(**get_device_dtype(self), copy=True) for t in (mean, std))
+
+    def _load_from_state_dict(self, state: Any, prefix: str, *rest: Any) -> None:
+        if f"{prefix}mean" in state and f"{prefix}std" in state:
+            self.scale_by(torch.zeros(self.num_features), torch.ones(1))
+        elif f"{prefix}fc.weight" in state:  # these weights take their input as it is
+            self.mean = self.std = None
+        super()._load_from_state_dict(state, prefix, *rest)
 
     def _new_classifier(self, **factory: Any) -> nn.Module:
         if self.num_classes == 0:
@@ -41,13 +61,14 @@ class SoftmaxLayer(nn.Module):
         self.fc = self._new_classifier(**get_device_dtype(self)).train(self.training)
 
     def forward_features(self, x: Tensor) -> Tensor:
-        return x
+        mean, std = self.mean, self.std
+        return x if mean is None or std is None else (x - mean) / std
 
     def forward_head(self, x: Tensor, pre_logits: bool = False) -> Tensor:
         return x if pre_logits else self.fc(x)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.fc(x)
+        return self.fc(self.forward_features(x))
 
 
 default_cfgs = generate_default_cfgs(

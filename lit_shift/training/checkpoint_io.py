@@ -2,41 +2,16 @@
 
 import os
 import uuid
-import zipfile
-import zlib
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import torch
 from fsspec.implementations.local import LocalFileSystem
 from lightning.fabric.utilities.cloud_io import get_filesystem
 from lightning.pytorch.plugins import TorchCheckpointIO
 
-from lit_shift._errors import InputError
-from lit_shift.training.divergence import DivergenceError, weights_are_finite
-
-
-def check_crc(file: IO[bytes], name: object) -> None:
-    """`torch.load` ignores the checksums that `torch.save` writes. The file is left rewound."""
-    try:
-        if file.read(2) != b"PK":  # torch's older format has none
-            return
-        with zipfile.ZipFile(file) as archive:
-            # They are all zero after `torch.serialization.set_crc32_options(False)`.
-            damaged = any(entry.CRC for entry in archive.infolist()) and archive.testzip()
-        if damaged:
-            raise zipfile.BadZipFile(f"bad CRC for {damaged}")
-    except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ValueError) as error:
-        raise InputError(f"cannot read the checkpoint {name}: it is damaged ({error})") from error
-    finally:
-        file.seek(0)
-
-
-def check_local_file(path: object) -> None:
-    """Checks the CRCs if `path` names a file here, and leaves anything else to its loader."""
-    if isinstance(path, str | Path) and os.path.isfile(path):
-        with open(path, "rb") as file:
-            check_crc(file, path)
+from lit_shift.storage.integrity import check_local_file, weights_are_finite
+from lit_shift.training.divergence import DivergenceError
 
 
 def _replace(path: Path, checkpoint: dict[str, Any]) -> None:

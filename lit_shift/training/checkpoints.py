@@ -1,24 +1,16 @@
-"""What lit_shift adds to a Lightning checkpoint, and when checkpoints are written."""
+"""What Classifier writes into a checkpoint, and when checkpoints are written."""
 
 import json
 import os
-import pickle
+from collections.abc import Container, MutableMapping
 from typing import Any
 
-import timm
-import timm.data
-import torch
 from fsspec import AbstractFileSystem
-from lightning.fabric.utilities.cloud_io import get_filesystem
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
-from torch.nn.modules.utils import consume_prefix_in_state_dict_if_present
 
 from lit_shift._errors import InputError
-from lit_shift.training.checkpoint_io import check_crc
-
-KEY = "lit_shift"
-FORMAT = 1
+from lit_shift.storage.checkpoint import FORMAT, KEY, split_state
 
 
 def primitives(values: dict[str, Any]) -> dict[str, Any]:
@@ -36,79 +28,21 @@ def primitives(values: dict[str, Any]) -> dict[str, Any]:
     return json.loads(json.dumps(values, default=plain))
 
 
-def describe_data(datamodule: object) -> dict[str, Any]:
-    """The class names and normalisation that the weights belong to; None where not known."""
-    if describe := getattr(datamodule, "description", None):
-        return primitives(describe())
-    return primitives(
-        {name: getattr(datamodule, name, None) for name in ("classes", "mean", "std")}
-    )
+def keep_plain(settings: MutableMapping[str, Any], required: Container[str]) -> None:
+    """A subclass's further arguments, such as a teacher network, are left out unless plain."""
+    for key in list(settings):
+        try:
+            settings.update(primitives({key: settings[key]}))
+        except InputError:
+            if key in required:
+                raise
+            del settings[key]
 
 
-def stamp(checkpoint: dict[str, Any], data: dict[str, Any]) -> None:
+def stamp(checkpoint: dict[str, Any], own: dict[str, Any]) -> None:
     """The weights get the timm model's own keys, so that timm loads the file as it is."""
-    checkpoint[KEY] = {"format": FORMAT, "data": data}
-    consume_prefix_in_state_dict_if_present(checkpoint["state_dict"], "model.")
-
-
-def with_module_keys(checkpoint: dict[str, Any]) -> None:
-    weights = checkpoint["state_dict"]
-    checkpoint["state_dict"] = {f"model.{key}": value for key, value in weights.items()}
-
-
-def check_format(version: int) -> None:
-    if version > FORMAT:
-        raise InputError(f"the checkpoint has format {version}; upgrade lit_shift to read it")
-
-
-def stamped_data(checkpoint: dict[str, Any]) -> dict[str, Any]:
-    if KEY not in checkpoint:
-        raise InputError("the checkpoint was not written by lit_shift's Classifier")
-    check_format(checkpoint[KEY]["format"])
-    return checkpoint[KEY]["data"]
-
-
-def read(path: str) -> dict[str, Any]:
-    try:
-        with get_filesystem(path).open(path) as file:
-            check_crc(file, path)
-            checkpoint = torch.load(file, map_location="cpu", weights_only=True)
-    except (OSError, RuntimeError, EOFError, LookupError, pickle.UnpicklingError) as error:
-        cause = error.strerror if isinstance(error, OSError) else None
-        cause = cause or "it is damaged, or holds more than tensors and plain values"
-        raise InputError(f"cannot read the checkpoint {path}: {cause}") from error
-    stamped_data(checkpoint if isinstance(checkpoint, dict) else {})
-    return checkpoint
-
-
-def settings_of(checkpoint: dict[str, Any]) -> dict[str, Any]:
-    """The Classifier's arguments, less those that fetch weights which the checkpoint replaces."""
-    settings = {k: v for k, v in checkpoint["hyper_parameters"].items() if not k.startswith("_")}
-    kwargs = settings["model_kwargs"] or {}
-    kept = {k: v for k, v in kwargs.items() if k not in ("pretrained", "checkpoint_path")}
-    return {**settings, "model_kwargs": kept or None}
-
-
-def model_of(checkpoint: dict[str, Any]) -> Any:
-    """The timm model, in eval mode, with a dense classifier."""
-    settings = settings_of(checkpoint)
-    options = {"num_classes": settings["num_classes"], **(settings["model_kwargs"] or {})}
-    model = timm.create_model(settings["name"], **options)
-    model.load_state_dict(checkpoint["state_dict"])
-    return model.eval()
-
-
-def input_of(checkpoint: dict[str, Any], model: Any) -> dict[str, Any]:
-    """Its record of the data. Where a user's own loader left gaps, the model's defaults fill in."""
-    data = stamped_data(checkpoint)
-    data = {**data, "classes": data["classes"] or list(map(str, range(model.num_classes)))}
-    if "extractor" in data:
-        return data
-    config = timm.data.resolve_model_data_config(model)
-    size = data.get("crop_size") or min(config["input_size"][1:])
-    defaults = {"mean": config["mean"], "std": config["std"], "crop_size": size}
-    defaults["image_size"] = int(size / min(config["crop_pct"], 1))
-    return defaults | {key: value for key, value in data.items() if value}
+    checkpoint["state_dict"], rest = split_state(checkpoint["state_dict"])
+    checkpoint[KEY] = {"format": FORMAT, **own, "module_state": rest}
 
 
 def _is_default(callback: Callback) -> bool:

@@ -1,6 +1,6 @@
 """A LightningModule for any timm model."""
 
-import difflib
+import inspect
 import math
 import os
 from typing import Any, Literal
@@ -18,8 +18,9 @@ from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import Tensor, nn
 
 from lit_shift._errors import InputError
-from lit_shift.training import checkpoints
-from lit_shift.training.checkpoint_io import check_local_file
+from lit_shift.storage import architecture
+from lit_shift.storage import checkpoint as stored
+from lit_shift.training import checkpoints, data_binding
 from lit_shift.training.safeguards import safeguards
 from lit_shift.training.sample_grid import SampleGrid
 from lit_shift.training.schedules import Schedule, ScheduledRate
@@ -78,7 +79,7 @@ class Classifier(LightningModule):
     ) -> None:
         super().__init__()
         self.save_hyperparameters()
-        self.hparams.update(checkpoints.primitives(dict(self.hparams)))
+        checkpoints.keep_plain(self.hparams, required=inspect.signature(Classifier).parameters)
         self._hparams_initial = dict(self.hparams)
         settings = self.hparams
         for key in ("lr", "momentum", "weight_decay", "label_smoothing"):
@@ -98,33 +99,30 @@ class Classifier(LightningModule):
             raise InputError(
                 f"timm has no optimizer {optimizer!r}; see timm.optim.list_optimizers()"
             )
-        if ":" not in name and not timm.is_model(name):  # a colon starts a hub or folder source
-            close = ", ".join(difflib.get_close_matches(name, timm.list_models()))
-            raise InputError(f"timm has no model {name!r}" + (f"; it has {close}" if close else ""))
         options = {"num_classes": settings["num_classes"], **(settings["model_kwargs"] or {})}
-        try:
-            model: Any = timm.create_model(name, **options)
-        except (OSError, RuntimeError, TypeError, ValueError) as error:
-            raise InputError(f"timm cannot create {name}: {error}") from error
+        model, self._architecture, has_weights = architecture.create(name, options)
+        self._binding = data_binding.DataBinding(model, has_weights, options.get("checkpoint_path"))
         if head is not None:
             swap_head(model, **settings["head"])
         self.model, self._scheduled_lr = model, lr
         self.scores = nn.ModuleDict({f"{split}_": Scores() for split in ("train", "val", "test")})
-        self.data_description, self.sample_grid = checkpoints.describe_data(None), SampleGrid()
+        self.sample_grid = SampleGrid()
 
     @classmethod
     def load_from_checkpoint(cls, checkpoint_path: Any, *args: Any, **kwargs: Any) -> Any:
-        """Lightning's, which takes the same arguments. A damaged file is refused."""
-        check_local_file(checkpoint_path)
-        return super().load_from_checkpoint(checkpoint_path, *args, **kwargs)
+        """Lightning's, which takes the same arguments. A damaged file is refused.
+
+        The weights, hub or folder that training started from are not needed.
+        """
+        with architecture.restoring(stored.peek_architecture(checkpoint_path)):
+            return super().load_from_checkpoint(checkpoint_path, *args, **kwargs)
 
     def forward(self, images: Tensor) -> Tensor:
         return self.model(images)
 
     def setup(self, stage: str) -> None:
         if datamodule := getattr(self.trainer, "datamodule", None):
-            self._keep_numbering(self.data_description["classes"])
-            self._adopt(checkpoints.describe_data(datamodule), replace=stage == "fit")
+            self._binding.bind(self.model, datamodule, trains=stage == "fit")
         if stage == "fit" and self._exchanges_factors():
             withhold_from_ddp(self, sparse_heads(self))
 
@@ -147,33 +145,12 @@ class Classifier(LightningModule):
             and trainer.gradient_clip_algorithm != "value"
         )
 
-    def _keep_numbering(self, stored: list[str] | None) -> None:
-        """Weights may count a folder without images as a class, which the data now leaves out."""
-        keep = getattr(getattr(self._trainer, "datamodule", None), "keep_numbering", None)
-        if stored and keep and keep(stored):
-            self.data_description = {**self.data_description, "classes": stored}
-
-    def _adopt(self, data: dict[str, Any], replace: bool) -> None:
-        """Records the data that the weights belong to, and refuses labels that mean otherwise."""
-        known, classes = self.data_description["classes"], data["classes"]
-        if classes and len(classes) > self.model.num_classes:
-            raise InputError(
-                f"the data has {len(classes)} classes and the model {self.model.num_classes} "
-                f"outputs; set num_classes to {len(classes)}"
-            )
-        if known and classes and known != classes and not replace:
-            odd = sorted(set(known) ^ set(classes))[:3] or "their order"
-            raise InputError(f"the weights were trained on other classes; they differ in {odd}")
-        if replace or not known:
-            self.data_description = data
-
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        checkpoints.stamp(checkpoint, self.data_description)
+        checkpoints.stamp(checkpoint, {**self._binding.state(), "architecture": self._architecture})
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        self._keep_numbering(checkpoints.stamped_data(checkpoint)["classes"])
-        self._adopt(checkpoints.stamped_data(checkpoint), replace=False)
-        checkpoints.with_module_keys(checkpoint)
+        self._binding.restore(self.model, checkpoint, self._trainer)
+        checkpoint["state_dict"] = stored.joined_state(checkpoint, self.state_dict())
 
     def on_train_epoch_start(self) -> None:
         """Dropout follows from the epoch, so a resumed run draws what an unbroken one does."""
@@ -191,7 +168,7 @@ class Classifier(LightningModule):
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
         self.log("lr", self.trainer.optimizers[0].param_groups[0]["lr"])
-        loss = self.compute_loss(batch)
+        loss = self.compute_loss(self._binding.received(self.model, batch, self.trainer))
         self._log_loss("train", loss, extract_batch_size(batch))
         self.log("train/batch_loss", loss, prog_bar=True)
         return loss
@@ -216,23 +193,26 @@ class Classifier(LightningModule):
         return _cross_entropy(logits, labels, smoothing)
 
     def validation_step(self, batch: tuple[Tensor, Tensor], batch_idx: int) -> None:
-        logits = self._evaluate("val", batch[0], batch[1])
+        logits = self._evaluate("val", batch)
         if self.trainer.is_global_zero and not self.trainer.sanity_checking:
             batches = self.trainer.num_val_batches[0]
             self.sample_grid.collect(batch_idx, batches, batch[0], classes_of(batch[1]), logits)
 
     def on_validation_epoch_end(self) -> None:
-        self.sample_grid.log(self.loggers, self.global_step, self.data_description)
+        self.sample_grid.log(self.loggers, self.global_step, self._binding.record)
 
     def test_step(self, batch: tuple[Tensor, Tensor], batch_idx: int) -> None:
-        self._evaluate("test", batch[0], batch[1])
+        self._evaluate("test", batch)
 
-    def _evaluate(self, split: str, images: Tensor, labels: Tensor) -> Tensor:
+    def _evaluate(self, split: str, batch: Any) -> Tensor:
+        images, labels = self._binding.received(self.model, batch, self.trainer)[:2]
         exact = logits = self(images)
         if not all(head.evaluates_exactly for head in heads_in(self).values()):
             with targets(self, labels):  # hashed logits rank, but give no loss
                 exact = self(images)
         self._log_loss(split, _cross_entropy(exact, labels), len(labels))
+        if labels.dim() == 1 and (classes := self._binding.record.classes):
+            logits = logits[:, : len(classes)]  # an output without a class is never served
         self._log_accuracy(split, logits, labels)
         return logits
 

@@ -7,6 +7,8 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 
+from lit_shift.storage.integrity import weights_are_finite
+
 CHECK_EVERY = 25  # batches
 # A gradient scaler skips a step whose loss overflowed. This many in a row are no accident.
 MAX_SKIPPED = 20
@@ -23,17 +25,6 @@ class DivergenceError(FloatingPointError):
             f"training diverged: {subject} NaN or infinite at step {step}. Lower lr, set "
             "warmup_steps or gradient_clip_val, or look for such values in the data"
         )
-
-
-def weights_are_finite(tensors: Mapping[str, Any]) -> bool:
-    """Masks are left out, since they may hold -inf by design."""
-    ends = [
-        torch.stack(tensor.detach().aminmax()).isfinite().all()
-        for name, tensor in tensors.items()
-        if isinstance(tensor, Tensor) and tensor.is_floating_point() and tensor.numel()
-        if "mask" not in name.rpartition(".")[2]
-    ]
-    return not ends or bool(torch.stack([end.to(ends[0].device) for end in ends]).all())
 
 
 class DivergenceCheck(Callback):

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from lightning.pytorch.loggers import TensorBoardLogger
@@ -10,6 +9,8 @@ from PIL import Image, ImageDraw
 from torch import Tensor
 from torchvision.transforms.functional import pil_to_tensor, to_pil_image
 from torchvision.utils import make_grid
+
+from lit_shift.preprocessing.record import Preprocessing
 
 COUNT, SIDE, LINE = 16, 112, 13
 
@@ -29,13 +30,13 @@ def _tile(image: Tensor, predicted: str, true: str) -> Tensor:
     return pil_to_tensor(tile)
 
 
-def _tiles(images: Tensor, labels: Tensor, best: Tensor, *, data: dict[str, Any]) -> list[Tensor]:
-    if data["mean"] is None:
+def _tiles(images: Tensor, labels: Tensor, best: Tensor, *, data: Preprocessing) -> list[Tensor]:
+    if not (data.mean and data.std):
         images = (images.float() - images.min()) / (images.max() - images.min())
     else:
-        mean, std = (torch.tensor(data[key]).view(-1, 1, 1) for key in ("mean", "std"))
+        mean, std = (torch.tensor(values).view(-1, 1, 1) for values in (data.mean, data.std))
         images = images.float() * std + mean
-    names = dict(enumerate(data["classes"] or []))
+    names = dict(enumerate(data.classes or []))
     return [
         _tile(image, *(names.get(label, str(label)) for label in pair))
         for image, *pair in zip(
@@ -65,7 +66,7 @@ class SampleGrid:
             own = places.long().tolist()
             self.samples.append((images[own].cpu(), labels[own].cpu(), logits[own].argmax(1).cpu()))
 
-    def log(self, loggers: Sequence[object], step: int, data: dict[str, Any]) -> None:
+    def log(self, loggers: Sequence[object], step: int, data: Preprocessing) -> None:
         """A right prediction is green. A wrong one is red, with the true class below it."""
         samples, self.samples = self.samples, []
         boards = [logger for logger in loggers if isinstance(logger, TensorBoardLogger)]

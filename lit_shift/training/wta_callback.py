@@ -10,7 +10,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 
 from lit_shift._errors import InputError
-from lit_shift.training import checkpoints
+from lit_shift.storage import checkpoint as checkpoints
 from lit_shift.wta import WTAHashHead, swap_head, targets
 from lit_shift.wta.active import ActiveLogits
 from lit_shift.wta.diagnostics import diagnose

@@ -11,7 +11,7 @@ import torch
 from lit_shift.cli.main import main
 from lit_shift.inference import export
 from lit_shift.inference.sliced import with_sliced_shifts
-from lit_shift.training import checkpoints
+from lit_shift.storage import checkpoint as checkpoints
 from tests.samples import CLASSES, write_features
 from tests.support import assert_near
 

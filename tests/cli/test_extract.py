@@ -7,7 +7,7 @@ import torchvision
 from lit_shift._errors import InputError
 from lit_shift.cli.main import main
 from lit_shift.data import FeatureDataModule
-from lit_shift.data.extractor import Extractor
+from lit_shift.preprocessing.extractor import Extractor
 from tests.samples import CLASSES, write_photos
 
 
@@ -23,11 +23,11 @@ def test_a_stopped_extraction_goes_on_to_the_same_files(extract, tmp_path, monke
     extract("whole")
     real, seen = Extractor.__call__, []
 
-    def stopping(self, images):
+    def stopping(self, images, excess):
         seen.append(len(images))
         if len(seen) == 3:
             raise KeyboardInterrupt
-        return real(self, images)
+        return real(self, images, excess)
 
     monkeypatch.setattr(Extractor, "__call__", stopping)
     with pytest.raises(KeyboardInterrupt):
@@ -64,6 +64,6 @@ def test_alexnet_gives_fc7(monkeypatch):
     fc7, outputs = network.classifier[4], []
     fc7.register_forward_hook(lambda _, __, out: outputs.append(out.relu()))
     extractor = Extractor("alexnet", None)
-    assert (extractor.image_size, extractor.crop.size) == (256, 224)
-    features = extractor(torch.randint(256, (1, 3, 256, 256), dtype=torch.uint8))
+    assert (extractor.preprocessing.image_size, extractor.preprocessing.crop_size) == (256, 224)
+    features = extractor(torch.randint(256, (1, 3, 256, 256), dtype=torch.uint8), torch.tensor([0]))
     assert features.shape == (1, 4096) and torch.equal(features, outputs[0].cpu())

@@ -11,8 +11,7 @@ from PIL import Image
 
 from lit_shift._errors import InputError
 from lit_shift.data import ImageFolderDataModule
-from lit_shift.data.images import read_square
-from tests.samples import CLASSES, photo, write_photos
+from tests.samples import CLASSES, photo, read_square, write_photos
 
 
 @pytest.fixture

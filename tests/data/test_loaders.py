@@ -21,7 +21,7 @@ from lit_shift.data import (
     glyphs,
 )
 from lit_shift.data.sampling import EpochSampler
-from lit_shift.data.transforms import Crop
+from lit_shift.preprocessing.transforms import Crop
 from lit_shift.training import Classifier
 from tests.samples import TINY, pixels_and_labels, write_features, write_folders, write_photos
 from tests.support import using_threads

@@ -10,9 +10,9 @@ import torch
 from PIL import Image, ImageOps
 
 from lit_shift._errors import InputError
-from lit_shift.data import images
-from lit_shift.data.images import read_exact, read_square
-from tests.samples import photo
+from lit_shift.preprocessing import images
+from lit_shift.preprocessing.images import read_exact
+from tests.samples import photo, read_square
 
 RAMP = np.tile(np.linspace(0, 1, 16), (16, 1))
 

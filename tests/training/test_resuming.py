@@ -12,8 +12,9 @@ from lightning.pytorch.callbacks import GradientAccumulationScheduler, LambdaCal
 from torch.utils.data import DataLoader, TensorDataset
 
 from lit_shift.data import CIFAR100DataModule
+from lit_shift.inference import Predictor
 from lit_shift.training import Classifier, resuming
-from tests.samples import TINY
+from tests.samples import CLASSES, TINY
 from tests.support import using_threads
 
 pytestmark = pytest.mark.filterwarnings("error:.*resuming from a checkpoint")
@@ -151,7 +152,7 @@ def test_two_processes(run, monkeypatch):
     with using_threads(2):
         check = LambdaCallback(on_fit_start=would_not_hang)
         unbroken = run(SaveAlways(), check, model={"head": HEAD}, **options)
-    assert Classifier.load_from_checkpoint(LAST).data_description["classes"]
+    assert Predictor(LAST).classes == CLASSES
     resumed = run(ckpt_path="batch9.ckpt", model={"head": HEAD}, **options)
     torch.testing.assert_close(resumed.weights, unbroken.weights, rtol=0, atol=0)
 

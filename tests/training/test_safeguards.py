@@ -13,7 +13,8 @@ from lightning.pytorch.strategies import FSDPStrategy
 from torch.utils.data import DataLoader, TensorDataset
 
 from lit_shift._errors import InputError
-from lit_shift.training import Classifier, checkpoints
+from lit_shift.storage import checkpoint as checkpoints
+from lit_shift.training import Classifier
 from lit_shift.training.checkpoint_io import AtomicCheckpointIO
 from lit_shift.training.divergence import CHECK_EVERY, DivergenceCheck
 from lit_shift.training.safeguards import safeguards

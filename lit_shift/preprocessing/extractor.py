@@ -10,7 +10,7 @@ import torchvision
 from torch import Tensor
 
 from lit_shift._errors import InputError
-from lit_shift.data.transforms import Crop
+from lit_shift.preprocessing.record import Preprocessing
 
 
 class Extractor:
@@ -21,7 +21,7 @@ class Extractor:
 
     def __init__(self, model: str, weights: str | None) -> None:
         weights = weights and str(Path(weights).expanduser().absolute())
-        self.spec = {"model": model, "weights": weights}
+        self.source = {"model": model, "weights": weights}
         self.device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
         network: Any
         try:
@@ -40,12 +40,23 @@ class Extractor:
                 f"cannot load {model} with {weights or 'its published weights'}: {error}"
             ) from error
         self.network = network.eval().to(self.device)
-        config = timm.data.resolve_model_data_config(network)  # ImageNet's, where it has none
-        size = min(config["input_size"][1:])
-        self.image_size = int(size / min(config["crop_pct"], 1))
-        self.crop = Crop(size, 0, False, config["mean"], config["std"])
+        self.preprocessing = Preprocessing.of_timm_model(network)
+
+    def spec(self) -> dict[str, Any]:
+        """What features are stored with."""
+        return {**self.source, "preprocessing": self.preprocessing.to_dict()}
+
+    @classmethod
+    def from_spec(cls, spec: dict[str, Any]) -> "Extractor":
+        """Format 1 stored no preprocessing: it took the model's, with its own way to resize."""
+        extractor = cls(spec["model"], spec["weights"])
+        stored = spec.get("preprocessing") or extractor.preprocessing.to_dict()
+        version = None if "preprocessing" in spec else 1
+        extractor.preprocessing = Preprocessing.from_dict(stored, version)
+        return extractor
 
     @torch.inference_mode()
-    def __call__(self, images: Tensor) -> Tensor:
-        """From uint8 squares of `image_size`."""
-        return self.network(self.crop(images).to(self.device)).flatten(1).cpu()
+    def __call__(self, squares: Tensor, excess: Tensor) -> Tensor:
+        """From what its `preprocessing.resize()` gives."""
+        x = self.preprocessing.crop()(squares, excess=excess)
+        return self.network(x.to(self.device)).flatten(1).cpu()

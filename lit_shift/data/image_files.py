@@ -1,0 +1,58 @@
+"""A split of photos, which stay on disk."""
+
+import os
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lit_shift._errors import InputError
+from lit_shift.data.reading import chunks
+from lit_shift.preprocessing.resize import Resize, stacked
+
+
+class ImageFiles:
+    """Samples that are read when asked for.
+
+    The paths are one array: each worker would copy Python objects as it counts references.
+    """
+
+    def __init__(self, files: Sequence[tuple[Path, int]], resize: Resize, exact: bool) -> None:
+        self.paths = np.array([os.fsencode(path) for path, _ in files])
+        self.labels = torch.tensor([label for _, label in files])
+        self.resize, self.exact = resize, exact
+
+    def path(self, index: int) -> Path:
+        return Path(os.fsdecode(self.paths[index]))
+
+    def read(self, indices: Tensor) -> Tensor:
+        return self.read_with_excess(indices)[0]
+
+    def read_with_excess(self, indices: Tensor) -> tuple[Tensor, Tensor]:
+        return stacked([self.resize(self.path(i), self.exact) for i in indices.tolist()])
+
+    def keep(self, mask: Tensor) -> "ImageFiles":
+        self.paths, self.labels = self.paths[mask.numpy()], self.labels[mask]
+        return self
+
+    def _faults(self, indices: Tensor) -> list[str]:
+        faults = []
+        for index in indices.tolist():
+            try:
+                Resize(8)(self.path(index), exact=False)
+                faults.append("")
+            except InputError as error:
+                faults.append(str(error))
+        return faults
+
+    def without_corrupt(self, workers: int) -> "ImageFiles":
+        """Reads every file, and names each one that it leaves out."""
+        faults = [f for chunk in chunks(self._faults, len(self.labels), workers) for f in chunk]
+        for fault in filter(None, faults):
+            warnings.warn(f"skipped: {fault}", stacklevel=1)
+        if all(faults):
+            raise InputError(f"no image of a split can be read: {faults[0]}")
+        return self.keep(torch.tensor([not fault for fault in faults]))

@@ -1,0 +1,1 @@
+"""Reads checkpoints and rebuilds their models, without Lightning."""

@@ -1,0 +1,130 @@
+"""What lit_shift adds to a Lightning checkpoint, in each format. docs/training.md describes it."""
+
+import pickle
+from collections.abc import Mapping
+from contextlib import ExitStack, suppress
+from typing import IO, Any
+
+import fsspec
+import torch
+from torch import Tensor
+
+from lit_shift._errors import InputError
+from lit_shift.preprocessing.record import Preprocessing
+from lit_shift.storage import architecture
+from lit_shift.storage.integrity import check_crc
+
+KEY, FORMAT = "lit_shift", 2
+Checkpoint = dict[str, Any]
+
+
+class UnreadableError(InputError):
+    """`torch.load` refuses it with `weights_only=True`."""
+
+
+def check_format(version: int) -> None:
+    if version > FORMAT:
+        raise InputError(f"the checkpoint has format {version}; upgrade lit_shift to read it")
+
+
+def own_part(checkpoint: object) -> dict[str, Any]:
+    if not isinstance(checkpoint, dict) or KEY not in checkpoint:
+        raise InputError("the checkpoint was not written by lit_shift's Classifier")
+    check_format(checkpoint[KEY]["format"])
+    return checkpoint[KEY]
+
+
+def _open(path: str) -> IO[bytes]:
+    files, place = fsspec.url_to_fs(path)
+    return files.open(place)
+
+
+def _load(file: IO[bytes], name: object, device: str) -> Checkpoint:
+    check_crc(file, name)
+    try:
+        checkpoint = torch.load(file, map_location=device, weights_only=True)
+    except (OSError, RuntimeError, EOFError, LookupError, pickle.UnpicklingError) as error:
+        cause = "it is damaged, or holds more than tensors and plain values"
+        raise UnreadableError(f"cannot read the checkpoint {name}: {cause}") from error
+    own_part(checkpoint)
+    return checkpoint
+
+
+def read(path: str, device: str = "cpu") -> Checkpoint:
+    """`path` may be a URL that fsspec knows. On the device `meta`, the weights take no memory."""
+    try:
+        with _open(path) as file:
+            return _load(file, path, device)
+    except OSError as error:
+        raise InputError(f"cannot read the checkpoint {path}: {error.strerror or error}") from error
+
+
+def preprocessing_of(checkpoint: Checkpoint) -> Preprocessing:
+    own = own_part(checkpoint)
+    return Preprocessing.from_dict(own["data"], own["format"])
+
+
+def architecture_of(checkpoint: Checkpoint) -> architecture.Architecture:
+    """Format 1 has only the name, so one from a hub or a folder still needs that configuration."""
+    if stored := own_part(checkpoint).get("architecture"):
+        return stored
+    settings = checkpoint["hyper_parameters"]
+    options = {"num_classes": settings["num_classes"], **(settings["model_kwargs"] or {})}
+    return architecture.resolve(settings["name"], options)
+
+
+def peek_architecture(source: Any) -> architecture.Architecture | None:
+    """Of a path or an open file. A damaged one is an error; other faults are left to its loader."""
+    with suppress(OSError, UnreadableError), ExitStack() as stack:
+        file = source if hasattr(source, "read") else stack.enter_context(_open(str(source)))
+        stack.callback(file.seek, 0)
+        return architecture_of(_load(file, source, "meta"))
+    return None
+
+
+def head_of(checkpoint: Checkpoint) -> dict[str, Any]:
+    """The hashed head's settings, if there is one."""
+    return checkpoint.get("hyper_parameters", {}).get("head") or {}
+
+
+def _uncompiled(key: str) -> str:
+    return key.replace("_orig_mod.", "")
+
+
+def split_state(state: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """A Classifier's state: the timm model's under its own keys, and what a subclass has added."""
+    plain = {_uncompiled(key): value for key, value in state.items()}
+    model = {k.removeprefix("model."): v for k, v in plain.items() if k.startswith("model.")}
+    return model, {k: v for k, v in plain.items() if not k.startswith("model.")}
+
+
+def joined_state(checkpoint: Checkpoint, expected: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Undoes `split_state`, for a Classifier with the `expected` keys, be it compiled or not."""
+    own, keys = own_part(checkpoint), {_uncompiled(key): key for key in expected}
+    compiled = "model._orig_mod." if any(k.startswith("model._orig_mod.") for k in expected) else ""
+    state = {keys.get(key, key): value for key, value in own.get("module_state", {}).items()}
+    for stored, value in checkpoint["state_dict"].items():
+        key = _uncompiled(stored)
+        if own["format"] == 1 and key in keys and f"model.{key}" not in keys:
+            state[keys[key]] = value  # format 1 mixed a subclass's state with the model's
+        else:
+            state[keys.get(f"model.{key}", (compiled or "model.") + key)] = value
+    return state
+
+
+def model_of(checkpoint: Checkpoint) -> Any:
+    """The timm model, in eval mode, with a dense classifier."""
+    stored = architecture_of(checkpoint)
+    with torch.random.fork_rng([]):  # its first weights are thrown away
+        model = architecture.build(stored)
+    state = {_uncompiled(key): value for key, value in checkpoint["state_dict"].items()}
+    try:
+        missing, unknown = model.load_state_dict(state, strict=False)
+        if odd := missing + (unknown if own_part(checkpoint)["format"] > 1 else []):
+            raise RuntimeError(f"they differ in {', '.join(odd[:3])}")
+    except RuntimeError as error:
+        raise InputError(
+            f"the checkpoint's weights are not those of {stored['name']}: {error}. If a subclass "
+            "of Classifier changed the model, use that class's load_from_checkpoint"
+        ) from error
+    return model.eval()

@@ -1,0 +1,138 @@
+"""Settles one record of preprocessing between a model, its checkpoint and a data module."""
+
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import torch
+from timm.models import get_model_input_config
+from torch import Tensor
+
+from lit_shift._errors import InputError
+from lit_shift.models.linear import SoftmaxLayer
+from lit_shift.preprocessing.record import Preprocessing
+from lit_shift.preprocessing.transforms import Standardise
+from lit_shift.storage import checkpoint as checkpoints
+from lit_shift.training.checkpoints import primitives
+
+
+def describe(datamodule: object) -> Preprocessing:
+    """Ours give their record. A user's own may have attributes that give a part of one."""
+    if description := getattr(datamodule, "description", None):
+        return Preprocessing.from_dict(primitives(description()))
+    values = {name: getattr(datamodule, name, None) for name in ("classes", "mean", "std")}
+    return Preprocessing.from_dict(primitives(values))
+
+
+def _model_defaults(model: Any, has_weights: bool, checkpoint_path: str | None) -> Preprocessing:
+    """What the model brings: all of its preprocessing if it was trained, and no classes."""
+    if has_weights and checkpoint_path:
+        with suppress(InputError):  # it may be a plain state dict
+            stored = checkpoints.preprocessing_of(checkpoints.read(checkpoint_path, "meta"))
+            return replace(stored, classes=None)
+    return (Preprocessing.of_timm_model if has_weights else Preprocessing.needed_by)(model)
+
+
+def _layer(model: Any) -> SoftmaxLayer | None:
+    plain = getattr(model, "_orig_mod", model)
+    return plain if isinstance(plain, SoftmaxLayer) else None
+
+
+def _check_input(model: Any, record: Preprocessing) -> None:
+    """A model that cannot take the data would fail deep inside its first step."""
+    if not (shape := record.shape()):
+        return
+    if layer := _layer(model):
+        if shape != [layer.num_features]:
+            raise InputError(
+                f"softmax_layer takes {layer.num_features} features, and a sample has shape {shape}"
+            )
+        return
+    config = get_model_input_config(model)
+    own = list(config["input_size"])
+    if len(shape) == 3 and (shape[0] != own[0] or (config["fixed_input_size"] and shape != own)):
+        raise InputError(
+            f"the model takes only images of shape {own}, and the data gives {shape}; set the "
+            "data's crop_size, mean and std, or img_size and in_chans in model_kwargs"
+        )
+
+
+def _check_classes(model: Any, trained: list[str] | None, classes: list[str] | None) -> None:
+    if classes and len(classes) > model.num_classes:
+        raise InputError(
+            f"the data has {len(classes)} classes and the model {model.num_classes} outputs; "
+            f"set num_classes to {len(classes)}"
+        )
+    if trained and classes and trained != classes:
+        odd = sorted(set(trained) ^ set(classes))[:3] or "their order"
+        raise InputError(f"the weights were trained on other classes; they differ in {odd}")
+
+
+def _followed(
+    model: Any, datamodule: Any, record: Preprocessing, is_trained: bool
+) -> Preprocessing:
+    """Has the data module follow `record` where the user chose nothing, and returns its own.
+
+    A softmax layer that is not yet trained takes the features' scaling into its state, so that it
+    answers for raw features wherever it is loaded. The record's scaling is then the identity.
+    """
+    if not hasattr(datamodule, "follow"):
+        return describe(datamodule)
+    datamodule.follow(record, is_trained)
+    own, layer = describe(datamodule), _layer(model)
+    _check_input(model, own)
+    if layer and own.mean and own.std and not record.takes_features:
+        if layer.mean is None:
+            layer.scale_by(torch.tensor(own.mean), torch.tensor(own.std))
+        own = replace(own, mean=[0.0] * len(own.mean), std=[1.0])
+        datamodule.follow(own, is_trained)
+    return own
+
+
+class DataBinding:
+    """Owns the record of the data that a model's weights belong to."""
+
+    def __init__(self, model: Any, has_weights: bool, checkpoint_path: str | None) -> None:
+        self.defaults = _model_defaults(model, has_weights, checkpoint_path)
+        self.record = Preprocessing()
+        self.origin: dict[str, Any] | None = None
+
+    def bind(self, model: Any, datamodule: Any, trains: bool, resumes: bool = False) -> None:
+        """Training makes the data's record the model's. Evaluation needs the same classes."""
+        trained = self.record
+        is_trained = bool(trained.mean)
+        record = trained if is_trained else replace(self.defaults, classes=trained.classes)
+        own = _followed(model, datamodule, record, is_trained)
+        _check_classes(model, None if trains and not resumes else trained.classes, own.classes)
+        if trains or trained == Preprocessing():
+            if resumes and not hasattr(datamodule, "follow"):
+                own = replace(trained, **{k: v for k, v in vars(own).items() if v})
+            self.record = own
+            self.origin = primitives(datamodule.origin()) if hasattr(datamodule, "origin") else None
+
+    def state(self) -> dict[str, Any]:
+        return {"data": self.record.to_dict(), "data_module": self.origin}
+
+    def restore(self, model: Any, checkpoint: dict[str, Any], trainer: Any) -> None:
+        """Lightning loads a checkpoint after `setup`, and before it asks for a loader."""
+        self.record = checkpoints.preprocessing_of(checkpoint)
+        self.origin = checkpoints.own_part(checkpoint).get("data_module")
+        if datamodule := getattr(trainer, "datamodule", None):
+            self.bind(model, datamodule, trains=trainer.state.fn == "fit", resumes=True)
+
+    def received(self, model: Any, batch: Any, trainer: Any) -> Any:
+        """Sees each batch that did not come through one of our data modules."""
+        is_pair = isinstance(batch, list | tuple) and isinstance(batch[0], Tensor)
+        if hasattr(trainer.datamodule, "follow") or not is_pair:
+            return batch
+        x, fits = batch[0], trainer.state.fn == "fit"
+        loader = trainer.train_dataloader if trainer.training else trainer.val_dataloaders
+        loader = trainer.test_dataloaders if trainer.testing else loader
+        transform = getattr(getattr(loader, "dataset", loader), "transform", None)
+        layer = _layer(model)
+        if layer and layer.mean is not None and isinstance(transform, Standardise):
+            # Our loader, without its data module, has scaled what the layer will scale.
+            return [x * transform.std.to(x) + transform.mean.to(x), *batch[1:]]
+        if fits and not self.record.crop_size and (trainer.validating or not self.record.shape()):
+            self.record = replace(self.record, input_shape=list(x.shape[1:]))
+        return batch

@@ -1,0 +1,60 @@
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from lit_shift.cli.main import main
+from lit_shift.inference import Predictor
+from lit_shift.models.staged import StagedNet
+from tests.samples import CLASSES
+
+LAST = "runs/version_0/checkpoints/last.ckpt"
+
+
+def test_every_form_of_an_image_gives_one_answer(fit, cifar_folders, monkeypatch):
+    main(fit)
+    predictor, paths = Predictor(LAST, batch_size=3), sorted(cifar_folders.glob("test/*/*.png"))
+    monkeypatch.setattr(StagedNet, "forward", None)  # it runs the optimized model
+    expected = predictor.probabilities(paths)
+    assert expected.shape == (7, 3) and len(expected.unique(dim=0)) == 7
+    images = [Image.open(path) for path in paths]
+    pixels = np.stack(images)
+    tensors = torch.from_numpy(pixels).permute(0, 3, 1, 2)
+    clear = [image.convert("RGBA") for image in images]
+    mixed = [str(paths[0]), images[1], pixels[2], tensors[3], pixels[4:]]
+    forms = [images, iter(paths), pixels, list(pixels), tensors, tensors.numpy(), clear, mixed]
+    with ThreadPoolExecutor(4) as pool:
+        for found in pool.map(predictor.probabilities, forms):
+            assert torch.equal(found, expected)
+
+    ((best, second),) = predictor(paths[0], top=2)
+    assert best == (CLASSES[expected[0].argmax()], expected[0].max().item())
+    assert second.probability < best.probability and predictor([]) == []
+    half = Predictor(LAST, torch.bfloat16).probabilities(paths)
+    torch.testing.assert_close(half, expected, atol=0.05, rtol=0)
+    for wrong, cause in (
+        (pixels[0] / 255, "must be uint8"),
+        (pixels[:, :, :, 0], r"got uint8 of shape \[7, 32, 32\]"),
+        (pixels[0, :0], "shape"),
+        (b"\xff\xd8", "got bytes"),
+        (None, "got NoneType"),
+        ("absent.png", r"cannot read the image absent\.png"),
+    ):
+        with pytest.raises(ValueError, match=cause):
+            predictor(wrong)
+
+
+def test_what_is_no_model_is_named():
+    Path("text.ckpt").write_text("hello")
+    torch.save({"state_dict": {}}, "other.ckpt")
+    for path, cause in (
+        ("absent.ckpt", "No such file"),
+        ("text.ckpt", "it is damaged"),
+        ("other.ckpt", "not written by lit_shift"),
+        (".", "has no config.json"),
+    ):
+        with pytest.raises(ValueError, match=cause):
+            Predictor(path)
