@@ -35,9 +35,7 @@ def main() -> None:
             continue
         loaders = {name: module(root, loader=name).train_dataloader() for name in ("torch", "ffcv")}
         (first, labels), (second, same) = (next(iter(loader)) for loader in loaders.values())
-        # Prepared photos have been through JPEG once more.
-        allowed = 0.1 if kind == "images" else 1e-6
-        if not (torch.equal(labels, same) and (first - second).abs().mean() < allowed):
+        if not (torch.equal(labels, same) and (first - second).abs().max() < 1e-5):
             raise SystemExit(f"the loaders disagree on {kind}")
         count = epoch(loaders["ffcv"])
         times = harness.race(

@@ -18,7 +18,7 @@ METHODS = {
     ),
     "ShiftConv2d": "forward",
     "Classifier": "compute_loss",
-    "Predictor": "__call__",
+    "Predictor": "__call__ probabilities",
 }
 INTRODUCTION = """\
 <!-- Made from the docstrings by `make docs`. Edit those, and not this file. -->

@@ -125,7 +125,7 @@ class RecipeDataModule(LightningDataModule):
 
     def _keep_numbering(self, stored: list[str]) -> None:
         """Takes a checkpoint's classes if they add only folders that were left out."""
-        if self.is_prepared or not (folder := self.class_folder()):
+        if self.is_prepared or stored == self.classes or not (folder := self.class_folder()):
             return
         present = {*folders.folder_names(folder), *folders.SYSTEM_FOLDERS}
         if {*self.classes} < {*stored} <= present:
@@ -176,7 +176,7 @@ class RecipeDataModule(LightningDataModule):
     @cached_property
     def ffcv_folder(self) -> Path | None:
         """Decides on the loader, and says which it is. The user's own files are prepared once."""
-        self.transform()  # refuses wrong data and settings before anything is written
+        self.description()  # refuses wrong data and settings before anything is written
         if self.is_prepared and self.loader == "torch":
             raise InputError(
                 f"{self.root} is prepared for FFCV; the torch loader takes the original files"

@@ -47,8 +47,8 @@ class Resize(NamedTuple):
             return to_tensor(ImageOps.fit(image, (size, size), method)), 0
         width, height = (size if side == short else int(size * side / short) for side in image.size)
         left, top = round((width - size) / 2), round((height - size) / 2)
-        square = image.resize((width, height), method).crop((left, top, left + size, top + size))
-        return to_tensor(square), width - height
+        scaled = to_tensor(image.resize((width, height), method))
+        return scaled[:, top : top + size, left : left + size].clone(), width - height
 
 
 def stacked(squares: list[tuple[Tensor, int]]) -> tuple[Tensor, Tensor]:

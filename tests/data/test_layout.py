@@ -8,6 +8,7 @@ import pytest
 
 from lit_shift._errors import InputError
 from lit_shift.data import CIFAR100DataModule, ImageFolderDataModule
+from lit_shift.preprocessing.record import Preprocessing
 
 TREES = ["oak", "pine"]
 
@@ -95,9 +96,9 @@ def test_stray_folders_are_named_and_left_out_unless_a_checkpoint_counts_them(tm
     with pytest.warns(UserWarning, match="left out.*New folder.*runs.*version_1"):
         assert data.classes == TREES
     assert data.split("train").labels.unique().tolist() == [0, 1]
-    data.keep_numbering(["ash", *TREES])
+    data.follow(Preprocessing(["ash", *TREES]), is_trained=True)
     assert data.classes == TREES
-    data.keep_numbering(stored := ["New folder", *TREES, "runs"])
+    data.follow(Preprocessing(stored := ["New folder", *TREES, "runs"]), is_trained=True)
     assert data.classes == stored and data.split("train").labels.unique().tolist() == [1, 2]
     assert len(names(data, "train") + names(data, "val")) == 6
 

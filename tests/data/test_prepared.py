@@ -26,7 +26,7 @@ def test_the_record_has_its_version_classes_and_sizes(cifar_folders, tmp_path, c
     assert "3 classes; 24 train, 7 val" in printed.out and "24/24" in printed.err
     sizes = {name: (out / f"{name}.beton").stat().st_size for name in ("train", "val")}
     assert json.loads((out / "lit_shift.json").read_text()) == {
-        **{"format": 1, "kind": "cifar100", "classes": CLASSES, "image_size": 32},
+        **{"format": 2, "kind": "cifar100", "classes": CLASSES, "image_size": 32},
         "splits": {
             "train": {"samples": 24, "bytes": sizes["train"]},
             "val": {"samples": 7, "bytes": sizes["val"]},

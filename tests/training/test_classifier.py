@@ -93,11 +93,10 @@ def test_paths_and_numpy_values_are_saved_as_plain_ones(trainer, data, tmp_path)
     )
     run = trainer(max_epochs=1)
     run.fit(module, data)
-    sizes = {"image_size": 32, "crop_size": 32}
-    assert torch.load(last(run), weights_only=True)["lit_shift"] == {
-        "format": 1,
-        "data": {"classes": CLASSES, "mean": list(data.mean), "std": list(data.std), **sizes},
-    }
+    sizes = {"image_size": 32, "crop_size": 32, "interpolation": "bilinear", "crop_mode": "center"}
+    own = torch.load(last(run), weights_only=True)["lit_shift"]
+    assert own["format"] == 2
+    assert own["data"] == {"classes": CLASSES, "mean": [*data.mean], "std": [*data.std], **sizes}
     loaded = Classifier.load_from_checkpoint(last(run), weights_only=True)
     assert loaded.hparams.lr == 0.25
     torch.testing.assert_close(loaded.state_dict(), module.state_dict(), rtol=0, atol=0)
@@ -113,8 +112,8 @@ def test_other_classes_and_newer_formats_are_refused(trainer, data, cifar_folder
         trainer().test(tiny(), renamed, ckpt_path=last(run))
     with pytest.raises(InputError, match="other classes"):
         trainer().test(Classifier.load_from_checkpoint(last(run)), renamed)
-    with pytest.raises(InputError, match="format 2; upgrade"):
-        tiny().on_load_checkpoint({"lit_shift": {"format": 2}})
+    with pytest.raises(InputError, match="format 3; upgrade"):
+        tiny().on_load_checkpoint({"lit_shift": {"format": 3}})
 
 
 def test_wrong_settings_are_named(trainer, data):
