@@ -41,8 +41,8 @@ def test_the_record_has_its_version_classes_and_sizes(cifar_folders, tmp_path, c
     os.truncate(out / "val.beton", sizes["val"] - 24_000)
     with pytest.raises(InputError, match=r"val\.beton has \d+ bytes and should have"):
         CIFAR100DataModule(out).val_dataloader()
-    (out / "lit_shift.json").write_text('{"format": 2}')
-    with pytest.raises(InputError, match="format 2; upgrade"):
+    (out / "lit_shift.json").write_text('{"format": 3}')
+    with pytest.raises(InputError, match="format 3; upgrade"):
         CIFAR100DataModule(out).val_dataloader()
 
 
