@@ -45,6 +45,8 @@ def public_calls() -> Iterator[tuple[str, griffe.Object]]:
         module = package.modules_collection[path]
         for name in module.exports:
             definition = module[name].final_target
+            if definition.is_module:  # a function hides the file of the same name
+                definition = definition[name]
             if definition.path not in seen:
                 seen.add(definition.path)
                 yield f"{path}.{name}", definition
@@ -59,6 +61,7 @@ def _section(name: str, definition: griffe.Object) -> str:
     # Types link to sections that this page does not have.
     text = re.sub(r"\[([^\[\]]+)\]\(#[^)]*\)", r"\1", text)
     text = re.sub(r"<code>(.*?)</code>", r"`\1`", text)
+    text = text.replace("- ****", r"- **\*\*")  # as in **settings
     # Blocks marked `python` are examples, which the tests run.
     return re.sub(r"```python\n(.*)\n+```", lambda found: _signature(found[1]), text, count=1)
 

@@ -35,7 +35,11 @@ class CIFAR100DataModule(RecipeDataModule):
         padding: Training crops are taken from the image padded with this many black pixels.
         flip: Whether half the training images are mirrored.
         num_workers: For each device. One core prepares batches far faster than a CPU trains.
-        loader: `auto` takes FFCV where it is installed.
+        loader: `ffcv`, `torch`, or `auto`, which takes FFCV where it is installed.
+
+    Raises:
+        ValueError: An option is out of its range. When the data are first read: `root` has none of
+            these forms, or a file is damaged.
     """
 
     kind, stored_options = "cifar100", ("root", "batch_size", "padding", "flip")

@@ -70,8 +70,9 @@ class FeatureRows:
 
 
 class FeatureDataModule(RecipeDataModule):
-    """Features are centred, and scaled to a mean norm of 8, so that one learning rate suits any.
+    """Fixed features and their labels, from `.npy` files.
 
+    They are centred, and scaled to a mean norm of 8, so that one learning rate suits any.
     `Classifier` moves that scaling into a `softmax_layer`, and the batches are then raw.
 
     Args:
@@ -80,7 +81,11 @@ class FeatureDataModule(RecipeDataModule):
         batch_size: The total over all devices.
         val_fraction: Without `val` and `test`, this share of each class is held out.
         num_workers: For each device.
-        loader: `auto` takes FFCV where it is installed.
+        loader: `ffcv`, `torch`, or `auto`, which takes FFCV where it is installed.
+
+    Raises:
+        ValueError: An option is out of its range. When the data are first read: a file is missing
+            or damaged, the arrays do not fit each other, or their extraction is unfinished.
     """
 
     kind, stored_options = "features", ("root", "batch_size", "val_fraction")

@@ -63,12 +63,17 @@ def render(font_names: tuple[str, ...], count: int, seed: int) -> Split:
 
 
 class GlyphDataModule(RecipeDataModule):
-    """36 classes, 0 to 9 and A to Z, at 32×32. The held-out split is in other typefaces.
+    """Rendered characters, which need no download.
+
+    There are 36 classes, 0 to 9 and A to Z, at 32×32. The held-out split is in other typefaces.
 
     Args:
         train_size: Training images.
         held_out_size: Images for validation and test.
         batch_size: The total over all devices.
+
+    Raises:
+        ValueError: A size is below 1.
     """
 
     kind, stored_options = "glyphs", ("train_size", "held_out_size", "batch_size")

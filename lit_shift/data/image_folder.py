@@ -51,8 +51,9 @@ def _setting(name: str) -> Any:
 
 
 class ImageFolderDataModule(RecipeDataModule):
-    """Each image's shorter side is scaled to `image_size`, and its centre square is kept.
+    """Photos in one folder for each class.
 
+    Each image's shorter side is scaled to `image_size`, and its centre square is kept.
     Training takes a random crop of that square, and evaluation the central one. The sizes, `mean`,
     `std` and `interpolation` that you leave out come from `Classifier`'s checkpoint or pretrained
     model. The defaults below hold where it has neither.
@@ -65,18 +66,23 @@ class ImageFolderDataModule(RecipeDataModule):
         crop_size: The model's input; by default 224.
         flip: Whether half the training images are mirrored.
         mean: Of each channel, on a scale from 0 to 1; by default ImageNet's. One value gives grey.
-        std: Likewise.
+        std: The standard deviations, in the same form as `mean`.
         val_labels: The label file of a validation folder that has no class folders.
         val_fraction: Without a validation folder, about this share of the photos is held out.
         skip_corrupt: Whether unreadable images are named and left out, in place of an error.
         jpeg_quality: Stores the training images of prepared files as JPEG. By default they are
             raw, as the other splits always are.
         num_workers: For each device; by default its share of the cores, up to 16.
-        loader: `auto` takes FFCV where it is installed.
+        loader: `ffcv`, `torch`, or `auto`, which takes FFCV where it is installed.
         splits: The training, validation and test folders in `root`, as many as there are. Empty if
             `root` holds the classes. By default the folders' contents and names decide.
         interpolation: `bilinear` (the default), `bicubic`, `lanczos`, `hamming`, `box` or
             `nearest`.
+
+    Raises:
+        ValueError: An option is out of its range. When the data are first read: the folders or the
+            label file have no reading or several, or an image cannot be read and `skip_corrupt` is
+            off.
     """
 
     kind = "images"

@@ -17,7 +17,18 @@ from lit_shift.functional.shift_plan import kernel_offsets
 
 
 def channel_shift(x: Tensor, groups: int) -> Tensor:
-    """Rotates the channels by half a group: `y[n, c] = x[n, (c + C / (2 * groups)) % C]`."""
+    """Rotates the channels by half a group: `y[n, c] = x[n, (c + C / (2 * groups)) % C]`.
+
+    Args:
+        x: [batch, channels, height, width], with channels divisible by `2 * groups`.
+        groups: Of the convolution that follows.
+
+    Returns:
+        A shifted copy of `x`.
+
+    Raises:
+        ValueError: `x` has another shape, or `groups` is below 1.
+    """
     if torch.overrides.has_torch_function_unary(x):
         return torch.overrides.handle_torch_function(channel_shift, (x,), x, groups)
     check_map(x)
@@ -29,6 +40,18 @@ def address_shift(x: Tensor, directions: Sequence[str] = FOUR_WAYS) -> Tensor:
 
     There is no padding: a row spills into the next row, a plane into the next plane, and a
     sample's end into its own start.
+
+    Args:
+        x: [batch, channels, height, width], with channels divisible by the number of directions.
+        directions: One for each slice; by default `left`, `up`, `right`, `down`. The others are
+            `up-left`, `up-right`, `down-left`, `down-right` and `stay`.
+
+    Returns:
+        A shifted copy of `x`.
+
+    Raises:
+        ValueError: `x` has another shape, or a direction is unknown.
+        TypeError: `directions` is one string.
     """
     if torch.overrides.has_torch_function_unary(x):
         return torch.overrides.handle_torch_function(address_shift, (x,), x, directions)

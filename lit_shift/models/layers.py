@@ -70,7 +70,7 @@ class ShiftConv2d(nn.Conv2d):
         out_channels: Divisible by `groups`.
         stride: Of the convolution, which samples the shifted map.
         groups: Of the convolution and of the channel shift.
-        directions: One for each equal slice of channels, or None for no address shift.
+        directions: As for `address_shift`, or None for no address shift.
         channel_shift: False leaves the channels in place. With one group they always stay.
         bias: Whether to add a learned bias.
         device: Of the parameters.

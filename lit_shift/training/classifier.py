@@ -59,6 +59,11 @@ class Classifier(LightningModule):
         head: Settings for a `WTAHashHead` in place of the classifier; `{}` takes its defaults. The
             optimizers `sgd` and `adamw` are then `HashedSGD` and `HashedAdamW`.
         optimizer: `sgd`, or the name of any other of timm's, such as `adamw` or `muon`.
+
+    Raises:
+        ValueError: An option is out of its range, timm has no such model or optimizer, or the
+            classifier cannot be swapped. When a run starts: the data's classes do not fit the
+            model.
     """
 
     def __init__(
