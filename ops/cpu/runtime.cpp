@@ -4,58 +4,27 @@
 #include <torch/csrc/stable/library.h>
 #include <torch/csrc/stable/ops.h>
 
-#include <atomic>
 #if defined(__linux__)
 #include <sys/mman.h>
 #endif
 
+#include "isa.h"
 #include "micro/micro.h"
 
 namespace lit_shift::cpu {
 namespace {
 
-// The order is that of INSTRUCTION_SETS in lit_shift/native/loaders.py.
 #if defined(__x86_64__)
 const MicroKernels* const kMicroByIsa[] = {&baseline::kMicro, &avx2::kMicro, &avx512::kMicro};
 #else
 const MicroKernels* const kMicroByIsa[] = {&baseline::kMicro};
 #endif
 
-Index best_isa() {
-#if defined(__x86_64__)
-  __builtin_cpu_init();
-  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return 0;
-  const bool wide = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-                    __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
-  return wide ? 2 : 1;
-#else
-  return 0;
-#endif
-}
-
-std::atomic<Index> isa{best_isa()};
-
 bool has_bfloat16() { return network_kernels(true); }
-
-Index current_isa() { return isa; }
-
-void select_isa(Index wanted) {
-  STD_TORCH_CHECK(0 <= wanted && wanted <= best_isa(),
-                  "this processor lacks instruction set number ", wanted);
-  isa = wanted;
-}
 
 }  // namespace
 
-const MicroKernels& micro() { return *kMicroByIsa[isa]; }
-
-const NetworkKernels* network_kernels(bool bfloat16) {
-  if (!bfloat16) return &micro().network;
-#if defined(__x86_64__)
-  if (isa == 2 && __builtin_cpu_supports("avx512bf16")) return &avx512_bf16::kNetwork;
-#endif
-  return nullptr;
-}
+const MicroKernels& micro() { return *kMicroByIsa[current_isa()]; }
 
 Index thread_count() { return torch::stable::get_num_threads(); }
 

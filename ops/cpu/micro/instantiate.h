@@ -1,5 +1,6 @@
 // Builds the micro-kernels for one instruction set. The including file defines LIT_SHIFT_ISA (a
-// namespace), LIT_SHIFT_LANES and, unless it is the baseline, LIT_SHIFT_TARGET.
+// namespace), LIT_SHIFT_LANES and, unless it is the baseline, LIT_SHIFT_TARGET. The exported library
+// defines LIT_SHIFT_INFERENCE_ONLY, and has none of the files of training.
 //
 // Library headers come before the target pragma: their inline functions are shared between object
 // files, and must not be compiled with instructions that the processor may lack.
@@ -10,7 +11,12 @@
 #include <immintrin.h>
 #endif
 
+#if defined(LIT_SHIFT_BFLOAT16) || defined(LIT_SHIFT_INFERENCE_ONLY)
+#include "network.h"
+#else
+#define LIT_SHIFT_TRAINING
 #include "micro.h"
+#endif
 
 #define LIT_SHIFT_PRAGMA_TEXT(text) _Pragma(#text)
 #define LIT_SHIFT_PRAGMA(text) LIT_SHIFT_PRAGMA_TEXT(text)
@@ -27,10 +33,11 @@ namespace {
 #include "simd.h"
 #include "words.h"
 // The rest builds on those two, and word_rows.h and scan.h on what precedes them.
+#include "dots.h"
 #include "packed_gemm.h"
 #include "resample.h"
 #include "word_rows.h"
-#if !defined(LIT_SHIFT_BFLOAT16)
+#if defined(LIT_SHIFT_TRAINING)
 #include "weight_grad.h"
 #include "gemm.h"
 #include "row_passes.h"
@@ -47,6 +54,10 @@ namespace {
 #if defined(LIT_SHIFT_BFLOAT16)
 const NetworkKernels kNetwork = kNetworkOf<Bfloat16Words>;
 #else
+const NetworkKernels kNetwork = kNetworkOf<Float32Words>;
+#endif
+
+#if defined(LIT_SHIFT_TRAINING)
 const MicroKernels kMicro = {
     .gemm = gemm,
     .weight_grad = weight_grad,
@@ -73,8 +84,7 @@ const MicroKernels kMicro = {
             .gather_weighted_sum = gather_weighted_sum,
             .sgd_step = sgd_step,
             .adamw_step = adamw_step,
-            .int8_dots = int8_dots},
-    .network = kNetworkOf<Float32Words>};
+            .int8_dots = int8_dots}};
 #endif
 
 }  // namespace lit_shift::cpu::LIT_SHIFT_ISA

@@ -104,7 +104,6 @@ struct MicroKernels {
   void (*pool_grad)(const float* dy, Grid, float* dx);
 
   WtaKernels wta;
-  NetworkKernels network;
 };
 
 // The table of the instruction set in use.

@@ -57,11 +57,16 @@ struct NetworkKernels {
   // Each channel's mean; and the map itself. Both are float32.
   void (*mean)(Rows, Index pixels, float* out);
   void (*to_nchw)(Rows, Index pixels, float* out);
+  // The classifier: out[r] = w . rows[r], while `next` is fetched.
+  void (*dots)(const float* w, const float* next, const float* const* rows, Index count, Index width, float* out);
 };
 
 // For bfloat16, null unless the instruction set in use has its dot products.
 const NetworkKernels* network_kernels(bool bfloat16);
 
+namespace baseline { extern const NetworkKernels kNetwork; }
+namespace avx2 { extern const NetworkKernels kNetwork; }
+namespace avx512 { extern const NetworkKernels kNetwork; }
 namespace avx512_bf16 { extern const NetworkKernels kNetwork; }
 
 }  // namespace lit_shift::cpu

@@ -86,4 +86,5 @@ constexpr NetworkKernels kNetworkOf = {
     .move_spill = move_spill<Word>,
     .pool = pool_planes<Word>,
     .mean = mean<Word>,
-    .to_nchw = to_nchw<Word>};
+    .to_nchw = to_nchw<Word>,
+    .dots = dots};

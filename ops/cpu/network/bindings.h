@@ -30,6 +30,12 @@ inline Encoded encode_cpu_step(Index kind, Index source, Index target, Index str
                      .shortcut_row = shortcut_row, .pooled_rows = pooled_rows});
 }
 
+inline void run_on_torch_threads(Index workers, const std::function<void(Index)>& body) {
+  parallel(workers, [&body](Index, Index first, Index last) {
+    for (Index worker = first; worker < last; ++worker) body(worker);
+  });
+}
+
 // Returns 0; or, having done nothing, the size of workspace that it needs.
 inline Index cpu_network(Tensor x, Tensor steps, Tensor groups, Tensor runs, Tensor packed_weights,
                          Index result_region, Index result_row, Index result_rows, bool bfloat16,
@@ -54,7 +60,7 @@ inline Index cpu_network(Tensor x, Tensor steps, Tensor groups, Tensor runs, Ten
     return needed;
   STD_TORCH_CHECK(reinterpret_cast<std::uintptr_t>(memory) % 64 == 0, "the workspace must start on a cache line");
   const float* images = checked<float>(x, "x", {batch, x.size(1), x.size(2), x.size(3)});
-  run_network(program, layout, head, images, batch, workers, memory, result);
+  run_network(program, layout, head, images, batch, workers, run_on_torch_threads, memory, result);
   return 0;
 }
 

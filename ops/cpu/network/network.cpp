@@ -4,8 +4,6 @@
 // samples, and a batch of one, are each shared by all, with one barrier for each step.
 #include "network.h"
 
-#include "../micro/micro.h"
-#include "../runtime.h"
 #include "team.h"
 #include "step_tasks.h"
 
@@ -55,7 +53,7 @@ struct NetworkCall {
       const float* rows[kRowsPerTask];
       for (Index i = 0; i < count; ++i) rows[i] = head.weight + (first + i) * channels;
       float* logits = out + n * head.classes + first;
-      micro().wta.dots(features, features, rows, count, channels, logits);
+      program.micro.dots(features, features, rows, count, channels, logits);
       for (Index i = 0; i < count && head.bias; ++i) logits[i] += head.bias[first + i];
     });
   }
@@ -71,15 +69,11 @@ Index network_workspace_size(const Program& program, const Layout& layout, Index
 }
 
 void run_network(const Program& program, const Layout& layout, HeadArgs head, const float* images,
-                 Index batch, Index workers, float* workspace, float* out) {
+                 Index batch, Index workers, const RunWorkers& run_workers, float* workspace, float* out) {
   float* scratch = workspace + Team::words(phases(program), workers);
   const NetworkCall call{program, layout, head, images, scratch + workers * layout.worker, scratch, out};
   // A std::function holds a reference without allocating.
-  const auto on_all = [&](auto body) {
-    parallel(workers, [&body](Index, Index first, Index last) {
-      for (Index worker = first; worker < last; ++worker) body(worker);
-    });
-  };
+  const auto on_all = [&](auto body) { run_workers(workers, std::cref(body)); };
   const Index alone = batch / workers * workers;
   std::atomic<Index> next{0};
   if (alone) {

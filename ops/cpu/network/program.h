@@ -2,10 +2,9 @@
 // image. Maps live in a few regions of one workspace, as the rows of words of micro/network.h.
 #pragma once
 
-#include <span>
-
 #include "../../network_shapes.h"
 #include "../micro/network.h"
+#include "../span.h"
 
 namespace lit_shift::cpu {
 
@@ -44,16 +43,16 @@ struct RowRange {
 };
 
 struct Program {
-  std::span<const Step> steps;
-  std::span<const ConvGroup> groups;
-  std::span<const ChannelRun> runs;
-  std::span<const float> packed_weights;
+  Span<const Step> steps;
+  Span<const ConvGroup> groups;
+  Span<const ChannelRun> runs;
+  Span<const float> packed_weights;
   RowRange result;
   Index image_channels;
   const NetworkKernels& micro;
 
-  std::span<const ConvGroup> groups_of(const Step& s) const { return groups.subspan(s.first_group, s.groups); }
-  std::span<const ChannelRun> runs_of(const ConvGroup& g) const { return runs.subspan(g.first_run, g.runs); }
+  Span<const ConvGroup> groups_of(const Step& s) const { return groups.subspan(s.first_group, s.groups); }
+  Span<const ChannelRun> runs_of(const ConvGroup& g) const { return runs.subspan(g.first_run, g.runs); }
 };
 
 }  // namespace lit_shift::cpu

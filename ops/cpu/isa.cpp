@@ -1,0 +1,45 @@
+// Asks the processor what it has, and picks the tables of inference's micro-kernels. Free of torch.
+#include "isa.h"
+
+#include <atomic>
+#include <stdexcept>
+#include <string>
+
+#include "micro/network.h"
+
+namespace lit_shift::cpu {
+
+Index best_isa() {
+#if defined(__x86_64__)
+  __builtin_cpu_init();
+  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return kBaseline;
+  const bool wide = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+                    __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+  return wide ? kAvx512 : kAvx2;
+#else
+  return kBaseline;
+#endif
+}
+
+namespace {
+std::atomic<Index> isa{best_isa()};
+}  // namespace
+
+Index current_isa() { return isa; }
+
+void select_isa(Index wanted) {
+  if (wanted < 0 || wanted > best_isa())
+    throw std::runtime_error("this processor lacks instruction set number " + std::to_string(wanted));
+  isa = wanted;
+}
+
+const NetworkKernels* network_kernels(bool bfloat16) {
+#if defined(__x86_64__)
+  if (bfloat16) return isa == kAvx512 && __builtin_cpu_supports("avx512bf16") ? &avx512_bf16::kNetwork : nullptr;
+  if (isa == kAvx512) return &avx512::kNetwork;
+  if (isa == kAvx2) return &avx2::kNetwork;
+#endif
+  return bfloat16 ? nullptr : &baseline::kNetwork;
+}
+
+}  // namespace lit_shift::cpu
