@@ -11,6 +11,9 @@ STUBS = {
     "id": "echo ${USER_ID:-0}",
     "g++": "",
     "git": "",
+    "cmake": "",
+    "aarch64-linux-gnu-g++": "",
+    "qemu-aarch64": "",
     "nvcc": "",
     "pkg-config": '[ -z "$NO_OPENCV" ]',
     "sudo": 'echo sudo >>"$LOG"; exec "$@"',
@@ -67,14 +70,15 @@ def run(tmp_path):
 
 
 def test_ci_on_a_bare_machine_installs_everything_in_order(run, tmp_path):
-    result, calls = run("bash .ci/run", ["make", "g++", "pkg-config", "nvcc"], BARE_PYTHON="1")
+    absent = ["make", "g++", "cmake", "aarch64-linux-gnu-g++", "qemu-aarch64", "pkg-config", "nvcc"]
+    result, calls = run("bash .ci/run", absent, BARE_PYTHON="1")
     home = tmp_path / "a clone/.venv/lib/python3.11/site-packages/nvidia/cu13"
     assert result.returncode == 0, result.stderr
     assert calls == [
         *apt("make"),
         *apt("python3.11-venv"),
         "venv",
-        *apt(f"g++ {FFCV} python3.11-dev"),
+        *apt(f"g++ cmake g++-aarch64-linux-gnu qemu-user {FFCV} python3.11-dev"),
         "pip .[dev]",
         "pip cuda-toolkit[nvcc,cccl]==13.0.*",
         *CHECKS[:-1],
