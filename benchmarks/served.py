@@ -89,7 +89,7 @@ def compare(root: Path, name: str, loader: str, extra: list[str], work: Path) ->
     lit_shift(["validate", f"--ckpt_path={last}", *common, *keeping(work / "validate.pt")])
     for out in ("folder", "model.onnx"):
         lit_shift(["export", str(last), str(work / out)])
-    predictor, photos = Predictor(last), folders.image_files(root / "val")
+    predictor, photos = Predictor(last), [*folders.image_files(root / "val")]
     reported = torch.load(work / "fit.pt")
     served = {
         "validate": torch.load(work / "validate.pt"),

@@ -1,7 +1,7 @@
 """The record of what a model's input and output mean. It is decided once, and stored with it."""
 
 import math
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import timm.data
@@ -64,7 +64,7 @@ class Preprocessing:
     def to_dict(self) -> dict[str, Any]:
         """The key `extractor`, even if None, marks features."""
         always = {"classes", "mean", "std", *(["extractor"] if self.takes_features else [])}
-        values = {k: v for k, v in asdict(self).items() if k != "takes_features"}
+        values = {k: v for k, v in vars(self).items() if k != "takes_features"}
         return {key: value for key, value in values.items() if value is not None or key in always}
 
     @classmethod

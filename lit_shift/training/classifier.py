@@ -157,6 +157,18 @@ class Classifier(LightningModule):
         self._binding.restore(self.model, checkpoint, self._trainer)
         checkpoint["state_dict"] = stored.joined_state(checkpoint, self.state_dict())
 
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        """The record goes with the weights: they are all that a spawned run hands its parent."""
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if hasattr(destination, "_metadata"):
+            destination._metadata[prefix[:-1]][stored.KEY] = self._binding.state()
+
+    def _load_from_state_dict(self, state: Any, prefix: str, metadata: Any, *rest: Any) -> None:
+        super()._load_from_state_dict(state, prefix, metadata, *rest)
+        is_running = self._trainer is not None and not self._trainer.state.stopped
+        if stored.KEY in metadata and not is_running:
+            self._binding.adopt(metadata[stored.KEY])
+
     def on_train_epoch_start(self) -> None:
         """Dropout follows from the epoch, so a resumed run draws what an unbroken one does."""
         if seed := os.environ.get("PL_GLOBAL_SEED"):

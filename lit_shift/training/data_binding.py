@@ -113,6 +113,9 @@ class DataBinding:
     def state(self) -> dict[str, Any]:
         return {"data": self.record.to_dict(), "data_module": self.origin}
 
+    def adopt(self, state: dict[str, Any]) -> None:
+        self.record, self.origin = Preprocessing.from_dict(state["data"]), state["data_module"]
+
     def restore(self, model: Any, checkpoint: dict[str, Any], trainer: Any) -> None:
         """Lightning loads a checkpoint after `setup`, and before it asks for a loader."""
         self.record = checkpoints.preprocessing_of(checkpoint)

@@ -170,3 +170,15 @@ def test_glyphs_are_repeatable_and_held_out_by_typeface():
     assert first.labels.bincount().tolist() == [2] * 36
     assert first.images.float().std((2, 3)).min() > 10
     assert not set(glyphs.TRAINING_FONTS) & set(glyphs.HELD_OUT_FONTS)
+
+
+def test_batches_are_float32_whatever_torchs_default_type_is(shared):
+    """Lightning's `bf16-true` sets it during a step, while the loader's thread is at work."""
+    loader = shared["ffcv"][1]
+    expected, _ = next(iter(loader))
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        found, _ = next(iter(loader))
+    finally:
+        torch.set_default_dtype(torch.float32)
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)

@@ -16,11 +16,12 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from lit_shift.cli.main import main
+from lit_shift.data import CIFAR100DataModule
 from lit_shift.inference import Predictor
 from lit_shift.storage import architecture
 from lit_shift.storage import checkpoint as checkpoints
 from lit_shift.training import Classifier
-from tests.samples import TINY
+from tests.samples import CLASSES, TINY
 
 X = torch.randn(4, 3, 10, 10, generator=torch.Generator().manual_seed(0))
 
@@ -122,3 +123,14 @@ def test_nothing_is_invented_for_a_users_own_loader(capsys):
     assert config["lit_shift"]["mean"] is None and "crop_size" not in config["lit_shift"]
     with pytest.warns(UserWarning, match="was not recorded. Assuming .*'crop_size': 10"):
         assert len(Predictor("folder")(Image.new("RGB", (20, 20)))[0]) == 3
+
+
+def test_the_parent_of_forked_processes_saves_their_record(cifar_folders):
+    options = {"devices": 2, "strategy": "ddp_fork", "enable_checkpointing": False}
+    trainer = Trainer(accelerator="cpu", max_epochs=1, logger=False, **options)
+    trainer.fit(
+        Classifier("addressnet_20", 3, TINY), CIFAR100DataModule(cifar_folders, loader="torch")
+    )
+    trainer.save_checkpoint("parent.ckpt")
+    record = checkpoints.preprocessing_of(checkpoints.read("parent.ckpt"))
+    assert record.classes == CLASSES and not record.gaps()
