@@ -60,7 +60,7 @@ struct GemmArgs {
   const float* bias = nullptr;
   bool relu = false;
   const float* const* relu_out = nullptr;
-  bool accumulate = false;                         // every row adds to dst ...
+  bool accumulate = false;                        // every row adds to dst ...
   const unsigned char* accumulate_row = nullptr;  // ... or only the flagged ones
 };
 

@@ -64,7 +64,8 @@ struct WtaKernels {
   // `levels` has room for 16 more.
   Quantizer (*quantize)(const float* x, Index n, bool absolute, std::uint8_t* levels);
   void (*scan)(const ScanArgs&);
-  // The same for given scores of the classes [first, last). Like the arrays below, they have room for 64 more.
+  // Appends those of the classes [first, last) that reach the list's threshold. Like the arrays below,
+  // `scores` has room for 64 more.
   void (*add_candidates)(const std::int32_t* scores, Index first, Index last, Shortlist&);
   // Raises the thresholds to about those of so many best scores and keys. `keys` is a workspace.
   void (*prune)(Shortlist&, Index best_scores, Index best_keys, std::int32_t* keys);

@@ -27,25 +27,25 @@ struct NetworkCall {
     Grid grid = layout.image;
     for (const Step& step : program.steps) {
       grid.stride = step.stride;
-      const StepTasks tiles(program, layout, step, grid, memory, team.workers());
-      team.phase(tiles.tasks(), [&](Index task) { tiles.run(task); });
+      const StepTasks step_tasks(program, layout, step, grid, memory, team.workers());
+      team.phase(step_tasks.tasks(), [&](Index task) { step_tasks.run(task); });
       grid = {grid.out_height(), grid.out_width(), 1};
     }
-    finish(n, memory.sample, team);
+    apply_head(n, memory.sample, team);
   }
 
-  void finish(Index n, float* sample, Team& team) const {
-    const NetworkKernels& words = program.micro;
+  void apply_head(Index n, float* sample, Team& team) const {
+    const NetworkKernels& kernels = program.micro;
     const RowRange result = program.result;
     const Index pixels = layout.result.pixels(), pitch = pitch_of(pixels);
-    const Index channels = result.rows * words.channels_per_word, each = head.averages ? 1 : pixels;
+    const Index channels = result.rows * kernels.channels_per_word, each = head.averages ? 1 : pixels;
     float* features = head.weight ? sample + layout.features : out + n * channels * each;
     team.phase(ceil_div(result.rows, kRowsPerTask), [&](Index task) {
       const Index first = task * kRowsPerTask;
       const Rows rows{sample + layout.regions[result.region] + (result.row + first) * pitch, pitch,
                       std::min(kRowsPerTask, result.rows - first)};
-      float* to = features + first * words.channels_per_word * each;
-      (head.averages ? words.mean : words.to_nchw)(rows, pixels, to);
+      float* to = features + first * kernels.channels_per_word * each;
+      (head.averages ? kernels.mean : kernels.to_nchw)(rows, pixels, to);
     });
     if (!head.weight) return;
     team.phase(ceil_div(head.classes, kRowsPerTask), [&](Index task) {

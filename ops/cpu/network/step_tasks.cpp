@@ -55,7 +55,8 @@ void StepTasks::run(Index task) const {
 
 void StepTasks::gemm(const PackedConv& conv, Rows rows, Index pixels, float* dst) const {
   const float* weights = &program_.packed_weights[conv.offset];
-  program_.micro.gemm({weights, &rows, 1, conv.channels, pixels, dst, mid_pitch_});
+  program_.micro.gemm({.weights = weights, .sources = &rows, .source_count = 1, .channels = conv.channels,
+                       .pixels = pixels, .dst = dst, .dst_pitch = mid_pitch_});
 }
 
 // The first output pixel that, unshifted, reads this input pixel or a later one.
@@ -111,9 +112,10 @@ void StepTasks::block(const ConvGroup& group, Tile tile) const {
   }
   const PackedConv& conv = group.conv;
   const Index at = conv.row * out_pitch_ + tile.begin;
-  program_.micro.gemm({&program_.packed_weights[conv.offset], sources, count, conv.channels,
-                       tile.pixels(), target_ + at, out_pitch_,
-                       shortcut_ && !step_.pooled_rows ? shortcut_ + at : nullptr});
+  program_.micro.gemm({.weights = &program_.packed_weights[conv.offset], .sources = sources,
+                       .source_count = count, .channels = conv.channels, .pixels = tile.pixels(),
+                       .dst = target_ + at, .dst_pitch = out_pitch_,
+                       .residual = shortcut_ && !step_.pooled_rows ? shortcut_ + at : nullptr});
 }
 
 void StepTasks::stem(const ConvGroup& group, Tile tile) const {
@@ -125,9 +127,10 @@ void StepTasks::stem(const ConvGroup& group, Tile tile) const {
   }
   const PackedConv& conv = group.conv;
   const Rows taps{mid_, mid_pitch_, conv.depth};
-  program_.micro.float32_gemm({&program_.packed_weights[conv.offset], &taps, 1, conv.channels,
-                               tile.pixels(), target_ + conv.row * out_pitch_ + tile.begin,
-                               out_pitch_});
+  program_.micro.float32_gemm({.weights = &program_.packed_weights[conv.offset], .sources = &taps,
+                               .source_count = 1, .channels = conv.channels, .pixels = tile.pixels(),
+                               .dst = target_ + conv.row * out_pitch_ + tile.begin,
+                               .dst_pitch = out_pitch_});
 }
 
 // The group's share of the channels, in the rows that start in the tile.

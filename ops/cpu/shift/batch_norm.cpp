@@ -11,7 +11,8 @@ void matmul(const float* left, Index row_stride, Index depth_stride, const float
   OutputRows targets;
   sources.fill(1, depth, [&](Index, Index k) { return right + k * width; });
   targets.fill(1, rows, [&](Index, Index r) { return out + r * width; });
-  micro().gemm({left, row_stride, depth_stride, rows, depth, width, sources[0], targets[0]});
+  micro().gemm({.weight = left, .row_stride = row_stride, .depth_stride = depth_stride, .rows = rows,
+                .depth = depth, .pixels = width, .src = sources[0], .dst = targets[0]});
 }
 
 template <class A, class B>

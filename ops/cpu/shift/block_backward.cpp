@@ -2,6 +2,7 @@
 //
 // From the last block to the first, with `grad` the gradient of the block's output:
 //   1. `output_grad`:  dy = grad where out > 0;  dbeta2 = sum dy;  dgamma2 = sum dy * (z - mean) / std.
+//      The sums are over the branch's channels, with each sample weighted by its branch_scale.
 //   2. `branch_grad`:  dz from dy and z; then the gradients of w2, w1, gamma1 and beta1; and
 //      dx = the shortcut's gradient + w1' dmid, with the first batch-norm folded into w1.
 //   3. `BatchStatsInputGrad`:  dx += A x + b, the part that flows through the first batch-norm's batch
@@ -34,11 +35,9 @@ class BatchStatsInputGrad {
       prefetch.add(block_.x + (task - 1) * size, size);
       prefetch.add(dx_ + (task - 1) * size, size);
     }
-    GemmArgs args{conv_.weight.at(first * rows), rows, 1, rows, rows, pixels, sources[0], targets[0],
-                  &prefetch};
-    args.bias = conv_.bias.at(first);
-    args.accumulate = true;
-    micro().gemm(args);
+    micro().gemm({.weight = conv_.weight.at(first * rows), .row_stride = rows, .depth_stride = 1,
+                  .rows = rows, .depth = rows, .pixels = pixels, .src = sources[0], .dst = targets[0],
+                  .prefetch = &prefetch, .bias = conv_.bias.at(first), .accumulate = true});
   }
 
  private:

@@ -100,8 +100,9 @@ class Worker {
   void second_conv_grad(const MidTile& tile) {
     const InputRows& mid = first_conv_.compute(tile, first_, samples_);
     const Index count = tile.rows.size(), size = shared_.tiles.size;
-    kernels_.weight_grad(
-        {mid[0], dz_rows_[0], count, rows_, samples_, pixels_, dw2_ + tile.first * rows_, &prefetch_});
+    kernels_.weight_grad({.a = mid[0], .b = dz_rows_[0], .a_rows = count, .b_rows = rows_,
+                          .samples = samples_, .pixels = pixels_, .out = dw2_ + tile.first * rows_,
+                          .prefetch = &prefetch_});
 
     const float* weight =
         block_.layer2.weight + tile.first / depth_ * rows_ * depth_ + tile.first % depth_;
@@ -109,10 +110,9 @@ class Worker {
     for (Index s = 0; s < samples_; ++s) {
       for (const auto& range : tile.unwritten)
         std::fill(dmid_.at(s * size + range.begin), dmid_.at(s * size + range.end), 0.0f);
-      GemmArgs args{weight, 1, depth_, count, rows_, pixels_, dz_rows_[s], dmid_rows_[s], &prefetch_};
-      args.relu_out = mid[s];
-      args.accumulate_row = tile.overlaps.data();
-      kernels_.gemm(args);
+      kernels_.gemm({.weight = weight, .row_stride = 1, .depth_stride = depth_, .rows = count,
+                     .depth = rows_, .pixels = pixels_, .src = dz_rows_[s], .dst = dmid_rows_[s],
+                     .prefetch = &prefetch_, .relu_out = mid[s], .accumulate_row = tile.overlaps.data()});
     }
   }
 

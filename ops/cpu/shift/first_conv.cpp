@@ -58,11 +58,10 @@ const InputRows& FirstConv::compute(const MidTile& tile, Index first, Index samp
     find_inputs(segment, first, samples);
     find_outputs(segment, samples, buffer_.at());
     for (Index s = 0; s < samples; ++s) {
-      GemmArgs args{folded_.weight.at(segment.channel * depth_), depth_, 1, segment.channels, depth_,
-                    segment.pixels, inputs_[s], outputs_[s], &prefetch_};
-      args.bias = folded_.bias.at(segment.channel);
-      args.relu = true;
-      kernels_.gemm(args);
+      kernels_.gemm({.weight = folded_.weight.at(segment.channel * depth_), .row_stride = depth_,
+                     .depth_stride = 1, .rows = segment.channels, .depth = depth_, .pixels = segment.pixels,
+                     .src = inputs_[s], .dst = outputs_[s], .prefetch = &prefetch_,
+                     .bias = folded_.bias.at(segment.channel), .relu = true});
     }
   }
   rows_.fill(samples, tile.rows.size(),
@@ -77,18 +76,19 @@ void FirstConv::backward(const MidTile::Segment& segment, Index first, Index sam
   find_inputs(segment, first, samples);
   find_outputs(segment, samples, grad);
   kernels_.sum_rows(outputs_[0], samples, segment.channels, segment.pixels, db + segment.channel);
-  kernels_.weight_grad({outputs_[0], inputs_[0], segment.channels, depth_, samples, segment.pixels,
-                        dw + segment.channel * depth_, &prefetch_});
+  kernels_.weight_grad({.a = outputs_[0], .b = inputs_[0], .a_rows = segment.channels, .b_rows = depth_,
+                        .samples = samples, .pixels = segment.pixels, .out = dw + segment.channel * depth_,
+                        .prefetch = &prefetch_});
 
   dx += shape_.in_at(first, first_input(segment));
   input_grads_.fill(samples, depth_, [&](Index s, Index k) {
     return strided ? gathered(s, k) : dx + shape_.in_at(s, k) + segment.pixel;
   });
   for (Index s = 0; s < samples; ++s) {
-    GemmArgs args{folded_.weight.at(segment.channel * depth_), 1, depth_, depth_, segment.channels,
-                  segment.pixels, outputs_[s], input_grads_[s], &prefetch_};
-    args.accumulate = !strided;
-    kernels_.gemm(args);
+    kernels_.gemm({.weight = folded_.weight.at(segment.channel * depth_), .row_stride = 1,
+                   .depth_stride = depth_, .rows = depth_, .depth = segment.channels,
+                   .pixels = segment.pixels, .src = outputs_[s], .dst = input_grads_[s],
+                   .prefetch = &prefetch_, .accumulate = !strided});
   }
   if (!strided) return;
   for_rectangles(grid, segment, [&](Index to, Index from, Grid extent) {

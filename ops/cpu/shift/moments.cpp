@@ -18,8 +18,8 @@ void MomentAccumulator::add(const float* const* table, Index samples, Index pixe
     for (Index j = 0; j <= r; ++j) products[r * rows_ + j] += means_[r] * count * means_[j];
   }
   sources_.fill(1, rows_, [&](Index, Index r) { return centred_.at(r * pitch_); });
-  kernels.weight_grad({sources_[0], sources_[0], rows_, rows_, 1, count, products, &prefetch,
-                       /*lower=*/true});
+  kernels.weight_grad({.a = sources_[0], .b = sources_[0], .a_rows = rows_, .b_rows = rows_, .samples = 1,
+                       .pixels = count, .out = products, .prefetch = &prefetch, .lower = true});
 }
 
 MomentSums map_moments(const LazyMap& map) {

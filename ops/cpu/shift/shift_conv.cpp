@@ -90,10 +90,9 @@ void shift_conv(const ConvShape& shape, const float* x, const float* weight, con
         prefetch.add(out + shape.out_at(next / shape.groups, next % shape.groups * rows),
                      rows * shape.grid.out_pixels());
       }
-      GemmArgs args{weight + first * depth,       depth,      1, rows, depth, shape.grid.out_pixels(),
-                    shifted.read(x, n, 1, group), targets[0], &prefetch};
-      args.bias = bias ? bias + first : nullptr;
-      micro().gemm(args);
+      micro().gemm({.weight = weight + first * depth, .row_stride = depth, .depth_stride = 1, .rows = rows,
+                    .depth = depth, .pixels = shape.grid.out_pixels(), .src = shifted.read(x, n, 1, group),
+                    .dst = targets[0], .prefetch = &prefetch, .bias = bias ? bias + first : nullptr});
     }
   });
 }
@@ -111,10 +110,9 @@ void shift_conv_input_grad(const ConvShape& shape, const float* grad, const floa
       for (Index group = 0; group < shape.groups; ++group) {
         const Index first = group * rows;
         sources.fill(1, rows, [&](Index, Index r) { return grad + shape.out_at(n, first + r); });
-        GemmArgs args{weight + first * depth,  1,          depth, depth, rows,
-                      shape.grid.out_pixels(), sources[0], shifted.open(sample, group)};
-        args.accumulate = true;
-        micro().gemm(args);
+        micro().gemm({.weight = weight + first * depth, .row_stride = 1, .depth_stride = depth,
+                      .rows = depth, .depth = rows, .pixels = shape.grid.out_pixels(), .src = sources[0],
+                      .dst = shifted.open(sample, group), .accumulate = true});
         shifted.flush(sample, group);
       }
     }
@@ -133,8 +131,9 @@ void shift_conv_weight_grad(const ConvShape& shape, const float* grad, const flo
       for (Index group = 0; group < shape.groups; ++group) {
         grads.fill(samples, rows,
                    [&](Index s, Index r) { return grad + shape.out_at(n + s, group * rows + r); });
-        micro().weight_grad({shifted.read(x, n, samples, group), grads[0], depth, rows, samples,
-                             pixels, sums + group * depth * rows});
+        micro().weight_grad({.a = shifted.read(x, n, samples, group), .b = grads[0], .a_rows = depth,
+                             .b_rows = rows, .samples = samples, .pixels = pixels,
+                             .out = sums + group * depth * rows});
       }
     });
   });

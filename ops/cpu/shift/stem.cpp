@@ -91,11 +91,9 @@ void stem(const StemShape& shape, const float* x, const ConvBn& layer, float* ou
     for (Index band = begin; band < end; ++band) {
       const float* const* rows = im2col.unfold(band);
       targets.fill(1, shape.out, [&](Index, Index c) { return out + im2col.out_at(c); });
-      GemmArgs args{folded.weight.at(), shape.taps(), 1,    shape.out,
-                    shape.taps(),       im2col.pixels, rows, targets[0]};
-      args.bias = folded.bias.at();
-      args.relu = true;
-      micro().gemm(args);
+      micro().gemm({.weight = folded.weight.at(), .row_stride = shape.taps(), .depth_stride = 1,
+                    .rows = shape.out, .depth = shape.taps(), .pixels = im2col.pixels, .src = rows,
+                    .dst = targets[0], .bias = folded.bias.at(), .relu = true});
     }
   });
 }
@@ -118,7 +116,8 @@ void stem_grad(const StemShape& shape, const float* grad, const float* out, cons
         return row;
       });
       kernels.sum_rows(dy_rows[0], 1, shape.out, im2col.pixels, own_db);
-      kernels.weight_grad({dy_rows[0], rows, shape.out, shape.taps(), 1, im2col.pixels, own_dw});
+      kernels.weight_grad({.a = dy_rows[0], .b = rows, .a_rows = shape.out, .b_rows = shape.taps(),
+                           .samples = 1, .pixels = im2col.pixels, .out = own_dw});
     }
   });
   conv_bn_grads(layer, weight_totals.take(), bias_totals.take(), grads);

@@ -97,12 +97,14 @@ LIT_SHIFT_ELEMENTWISE bn_grad_kernel(const ElementwiseLoop<T> loop, const BnInpu
     const float inverse = inverse_std(norm, norm.stats[norm.channels + c]);
     const float dy_scale = norm.gamma[c] * inverse, mean = norm.stats[c];
     const SumPair total = sums.total(c);
-    const float beta = total.first, gamma = total.second * inverse;
+    const float dbeta = total.first, dgamma = total.second * inverse;
     if (threadIdx.x == 0) {
-      if (loop.part() == 0) grads.beta[c] = beta, grads.gamma[c] = gamma;
-      shared<BnGradCoefficients>() = {dy_scale,
-                                      norm.use_batch_stats ? -dy_scale * inverse_count * gamma * inverse : 0, mean,
-                                      norm.use_batch_stats ? -dy_scale * inverse_count * beta : 0};
+      if (loop.part() == 0) grads.beta[c] = dbeta, grads.gamma[c] = dgamma;
+      shared<BnGradCoefficients>() = {
+          .dy_scale = dy_scale,
+          .z_scale = norm.use_batch_stats ? -dy_scale * inverse_count * dgamma * inverse : 0,
+          .mean = mean,
+          .offset = norm.use_batch_stats ? -dy_scale * inverse_count * dbeta : 0};
     }
   }
   __syncthreads();

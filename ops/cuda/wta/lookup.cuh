@@ -77,15 +77,15 @@ struct LookupArgs {
   ScoreTerms terms;
   Selection selection;
   Sampling sampling;
-  unsigned reciprocal;     // multiplier * 2^32 / classes
+  unsigned reciprocal;     // tie_multiplier * 2^32 / classes
   unsigned tiles, parts;   // part p scans tiles p, p + parts, ...
   unsigned stride;         // the survey takes every so many tiles
   unsigned capacity;       // of a list of candidates
   Index first;             // this piece of the batch starts here,
   unsigned batch;          // and has so many samples
-  SampleState* samples;         // [batch]
+  SampleState* samples;    // [batch]
   std::uint8_t* levels;
-  unsigned* tables;        // [depth steps, kTableSize]
+  unsigned* tables;        // [depth_steps, kTableSize]
   Key* group_keys;         // [batch, rankings(), groups()]: one key of each surveyed group
   Candidate* lists;        // [batch, parts, capacity]
   unsigned* found;         // [batch, parts]; above `capacity` where a list has overflowed

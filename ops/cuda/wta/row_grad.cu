@@ -97,8 +97,9 @@ LIT_SHIFT_DEVICE bool add_class(RowFragment<kCount>& sum, const Tree& tree, Inde
   }
 }
 
-// One warp gives a touched row's gradient to `consumer`: it calls `start(label)`, then `consume(at, left,
-// sum)` for each consume of the row, which starts at the weight's element `at`, and then `finish(label)`.
+// One warp gives a touched row's gradient to `consumer`: it calls `start(label)`; then
+// `consume(at, left, sum)` for each fragment of the row, which starts at the weight's element `at`;
+// and then `finish(label)`.
 template <int kCount, class Consumer>
 LIT_SHIFT_KERNEL rows_kernel(const Tree tree, Consumer consumer) {
   using Row = RowFragment<kCount>;
