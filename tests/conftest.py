@@ -5,7 +5,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from lit_shift.native import backend, build
-from tests.support import DEVICE, KERNELS
+from tests.support import DEVICE, HALF, KERNELS
 
 settings.register_profile(
     "seeded",
@@ -66,6 +66,15 @@ def _each_instruction_set(request):
         pytest.skip(f"this processor lacks {request.param}")
     with backend.using_instruction_set(request.param):
         yield
+
+
+@pytest.fixture
+def _bfloat16_inference():
+    """Elsewhere `optimize_for_inference` computes in float32, which would pass for bfloat16."""
+    if KERNELS == "cpu" and not backend.kernels().has_bfloat16():
+        pytest.skip("this processor lacks AVX-512 BF16")
+    if torch.bfloat16 != HALF:
+        pytest.skip("bfloat16 needs compute capability 8.0")
 
 
 @pytest.fixture

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from unittest import mock
 
+import pytest
 import torch
 from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -23,6 +24,9 @@ HALF = (
     torch.float16
     if KERNELS == "cuda" and torch.cuda.get_device_capability() < (8, 0)
     else torch.bfloat16
+)
+needs_sm_80 = pytest.mark.skipif(
+    torch.bfloat16 != HALF, reason="bfloat16 and TF32 tensor cores need compute capability 8.0"
 )
 
 # Sides around the vector widths, and a few whose planes exceed one summation span.

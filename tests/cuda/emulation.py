@@ -1,14 +1,22 @@
-"""Builds ops/cuda/ for the CPU, under AddressSanitizer, and puts it in the place of the kernels."""
+"""Builds ops/cuda/ for the CPU, under AddressSanitizer, and puts it in the place of the kernels.
+
+python -m tests.cuda.emulation tests/functional/test_shift.py
+
+builds it, and runs pytest on it with these arguments.
+"""
 
 import os
 import shutil
 import subprocess
+import sys
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
 
 from lit_shift.native import backend, build
+from tests.support import ROOT, python
 
 EMULATOR = Path(__file__).parent / "emulator"
 TORCH = Path(torch.__file__).parent
@@ -31,8 +39,10 @@ def compile_all(sources, folder):
     common = [CXX, *(f for f in build.FLAGS if f.startswith(("-std", "-D")))]
     common += ["-fPIC", "-Wno-attributes", "-Wno-unknown-pragmas"]
     common += ["-I", EMULATOR, "-isystem", TORCH / "include"]
-    checked, header = ["-O1", "-g1", *SANITIZED], shutil.copy(EMULATOR / "precompiled.h", folder)
-    subprocess.run([*common, *checked, "-x", "c++-header", header], check=True)
+    checked, header = ["-O1", "-g1", *SANITIZED], folder / "precompiled.h"
+    if not header.exists():
+        shutil.copy(EMULATOR / header.name, header)
+        subprocess.run([*common, *checked, "-x", "c++-header", header], check=True)
 
     def compile_one(source):
         flags = OWN_FLAGS.get(source.name, [*checked, "-include", header])
@@ -75,5 +85,20 @@ def environment(library):
     }
 
 
+def run_tests(library, *selection):
+    program = SELDOM_COLLECTS + "import pytest; raise SystemExit(pytest.main())"
+    options = ["-q", "--tb=short", "--capture=sys", "-p", "no:cacheprovider"]
+    return python(
+        "-c", program, *options, *selection, env=environment(library), cwd=ROOT, timeout=900
+    )
+
+
 def install():
     backend.use_cuda_library("cpu", Path(os.environ["LIT_SHIFT_TEST_LIBRARY"]))
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as work:
+        result = run_tests(build_library(Path(work)), *sys.argv[1:])
+    print(result.stdout, result.stderr)
+    sys.exit(result.returncode)

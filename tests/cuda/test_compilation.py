@@ -116,10 +116,12 @@ def test_occupancy_is_set_by_the_scarcest_resource(architecture, registers, shar
 
 @pytest.mark.toolkit
 @pytest.mark.usefixtures("library")
-def test_the_report_follows_a_real_step(tmp_path):
-    options = ["--parts", "addressnet_20", "--out", tmp_path / "report.json"]
-    result = python("-m", "benchmarks.machine_code", *options, env=ARCHITECTURES, cwd=ROOT)
-    assert result.returncode == 0, result.stderr[-5000:]
+def test_the_report_follows_a_real_step(tmp_path, monkeypatch):
+    options = ["--parts", "addressnet_20", "--out", str(tmp_path / "report.json")]
+    monkeypatch.setattr("sys.argv", ["machine_code", *options])
+    for name, value in ARCHITECTURES.items():
+        monkeypatch.setenv(name, value)
+    machine_code.main()
     rows = json.loads((tmp_path / "report.json").read_text())["kernels"]["addressnet_20"]
     assert all(row["occupancy"] > 0 for row in rows)
     assert any(row.get("path_mma") and row["shared_bytes"] for row in rows)

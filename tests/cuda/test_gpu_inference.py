@@ -11,7 +11,7 @@ import torch
 from lit_shift import optimize_for_inference, swap_head
 from lit_shift.inference.cuda import MAX_GRAPHS
 from tests.samples import TINY
-from tests.support import OpLog, assert_near, scramble_norms, using_backend
+from tests.support import OpLog, assert_near, needs_sm_80, scramble_norms, using_backend
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 
@@ -53,7 +53,9 @@ def test_any_stream_gives_the_same_bits():
     assert len(fast.replays) == MAX_GRAPHS and all(own.graph for own in fast.replays.values())
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+@pytest.mark.parametrize(
+    "dtype", [torch.float32, torch.float16, pytest.param(torch.bfloat16, marks=needs_sm_80)]
+)
 @pytest.mark.parametrize("batch", [1, 5])
 def test_overlapping_kernels_never_see_an_earlier_calls_maps(dtype, batch):
     model, inputs = create("enhanced_addressnet_a"), images(2, batch, 3, 224, 224)

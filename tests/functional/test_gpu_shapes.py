@@ -21,11 +21,11 @@ from tests.functional import test_wta_sample, test_wta_select
 from tests.functional.test_blocks import chain, pair
 from tests.samples import TINY
 from tests.support import (
-    HALF,
     OpLog,
     assert_matches_reference,
     assert_near,
     move_lists,
+    needs_sm_80,
     output_and_grads,
     using_backend,
     windows,
@@ -130,7 +130,7 @@ def test_a_map_that_starts_at_any_address(dtype, start):
     assert torch.equal(op(x, *operands.parameters()), op(x.clone(), *operands.parameters()))
 
 
-@pytest.mark.skipif(torch.bfloat16 != HALF, reason="TF32 needs compute capability 8.0")
+@needs_sm_80
 def test_float32_rounds_to_tf32_only_if_torch_allows_it(monkeypatch):
     """Its factors then have float16's precision, and are rounded to the nearest."""
     inputs = [torch.randn(2, 40, 7, 6), torch.randn(18, 20, 1, 1)]

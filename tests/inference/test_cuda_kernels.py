@@ -24,7 +24,7 @@ from lit_shift.models.layers import FeatureMapShift, ShiftConv2d
 from lit_shift.models.mobilenet import address_block
 from lit_shift.native import build
 from tests.inference.strategies import networks
-from tests.support import DEVICE, KERNELS, OpLog, assert_near, scramble_norms
+from tests.support import DEVICE, KERNELS, OpLog, assert_near, needs_sm_80, scramble_norms
 
 pytestmark = pytest.mark.gpu_kernels
 
@@ -37,7 +37,10 @@ MODES = {
 }
 HEADLESS = {"num_classes": 0, "global_pool": ""}
 SMALL = {"stem_width": 8, "stages": [[16, 2, 2, 2, 2]]}
-each_mode = pytest.mark.parametrize("mode", MODES)
+each_mode = pytest.mark.parametrize(
+    "mode",
+    ["float32", "float16", *(pytest.param(m, marks=needs_sm_80) for m in ("tf32", "bfloat16"))],
+)
 
 
 @pytest.fixture(autouse=True)

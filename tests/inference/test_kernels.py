@@ -15,20 +15,31 @@ from tests.support import assert_near, scramble_norms, sides, thread_counts, usi
 pytestmark = pytest.mark.cpu_kernels
 
 
+def check(dtype, tolerance, model, batch, height, width, threads):
+    model, x = scramble_norms(model).eval(), torch.randn(batch, model.in_chans, height, width)
+    fast = optimize_for_inference(model, dtype=dtype)
+    with using_threads(threads):
+        result = fast(x)
+    assert_near(result, model.double()(x.double()).detach(), tolerance)
+    with using_threads(1):
+        assert torch.equal(fast(x[-1:]), result[-1:])
+
+
+cases = st.tuples(networks(), st.integers(1, 4), sides, sides, thread_counts)
+
+
 @pytest.mark.usefixtures("_each_instruction_set")
 @settings(max_examples=120)
-@given(networks(), st.integers(1, 4), sides, sides, thread_counts)
-def test_it_matches_the_layers(model, batch, height, width, threads):
-    model, x = scramble_norms(model).eval(), torch.randn(batch, model.in_chans, height, width)
-    fast, halves = (optimize_for_inference(model, dtype=t) for t in (torch.float32, torch.bfloat16))
-    expected = model.double()(x.double()).detach()
-    with using_threads(threads):
-        results = fast(x), halves(x)
-    assert_near(results[0], expected, 5e-6)
-    assert_near(results[1], expected, 0.025)
-    with using_threads(1):
-        assert torch.equal(fast(x[-1:]), results[0][-1:])
-        assert torch.equal(halves(x[-1:]), results[1][-1:])
+@given(cases)
+def test_float32_matches_the_layers(case):
+    check(torch.float32, 5e-6, *case)
+
+
+@pytest.mark.usefixtures("_bfloat16_inference")
+@settings(max_examples=120)
+@given(cases)
+def test_bfloat16_matches_the_layers(case):
+    check(torch.bfloat16, 0.025, *case)
 
 
 @pytest.mark.parametrize(("height", "width"), [(3, 700), (700, 2), (130, 131), (7, 7), (13, 14)])

@@ -10,12 +10,14 @@ import torch
 from torch import nn
 from torch.nn.utils import prune
 
-from lit_shift import native, optimize_for_inference, swap_head
+from lit_shift import optimize_for_inference, swap_head
+from lit_shift.native import backend
 from tests.samples import TINY
 from tests.support import DEVICE, OpLog, assert_near, scramble_norms, using_backend
 
 OURS = timm.list_models(module=["addressnet", "mobilenet", "shiftresnet"])
 BASELINES = ["mobilenet_cifar_32", "shiftresnet_20", "shiftresnet_56", "shiftresnet_110"]
+OPTIMIZABLE = sorted({*OURS} - {*BASELINES})
 
 
 def create(name="addressnet_20", **settings):
@@ -27,15 +29,23 @@ def exact(model, x):
         return copy.deepcopy(model).double().eval()(x.double())
 
 
-@pytest.mark.parametrize("name", sorted({*OURS} - {*BASELINES}))
-def test_every_model_at_its_own_size_and_another(name):
+def check_two_sizes(name, dtype, tolerance):
     model = create(name)
-    fast, halves = (optimize_for_inference(model, dtype=t) for t in (torch.float32, torch.bfloat16))
+    fast = optimize_for_inference(model, dtype=dtype)
     for x in (torch.randn(1, *model.pretrained_cfg["input_size"]), torch.randn(3, 3, 21, 38)):
-        expected = exact(model, x)
-        assert_near(fast(x), expected, 5e-6)
-        assert_near(halves(x), expected, 0.03)
-        assert halves(x).dtype == torch.float32
+        assert_near(fast(x), exact(model, x), tolerance)
+        assert fast(x).dtype == torch.float32
+
+
+@pytest.mark.parametrize("name", OPTIMIZABLE)
+def test_every_model_at_its_own_size_and_another(name):
+    check_two_sizes(name, torch.float32, 5e-6)
+
+
+@pytest.mark.usefixtures("_bfloat16_inference")
+@pytest.mark.parametrize("name", OPTIMIZABLE)
+def test_every_model_in_bfloat16(name):
+    check_two_sizes(name, torch.bfloat16, 0.03)
 
 
 @pytest.mark.parametrize(
@@ -132,20 +142,24 @@ def test_a_call_is_one_op_and_allocates_only_its_result():
 
 
 @pytest.mark.cpu_kernels
+@pytest.mark.usefixtures("_bfloat16_inference")
 def test_bfloat16_is_used_where_the_processor_has_it():
     model, x = create(), torch.randn(1, 3, 32, 32)
     halves = optimize_for_inference(model, dtype=torch.bfloat16)
-    in_use = native.kernels().has_bfloat16()
-    assert (halves.dtype == torch.bfloat16) == in_use
-    assert torch.equal(halves(x), optimize_for_inference(model)(x)) != in_use
+    assert halves.dtype == torch.bfloat16
+    assert not torch.equal(halves(x), optimize_for_inference(model)(x))
 
 
 @pytest.mark.cpu_kernels
-def test_float16_is_float32_on_a_cpu():
+@pytest.mark.parametrize(
+    ("dtype", "isa"), [(torch.bfloat16, "baseline"), (torch.float16, None)], ids=str
+)
+def test_a_type_that_the_processor_lacks_is_float32(dtype, isa):
     model, x = create(**TINY), torch.randn(1, 3, 8, 8)
-    halves = optimize_for_inference(model, dtype=torch.float16)
-    assert halves.dtype == torch.float32
-    assert torch.equal(halves(x), optimize_for_inference(model)(x))
+    with backend.using_instruction_set(isa or backend.instruction_set()):
+        halves = optimize_for_inference(model, dtype=dtype)
+        assert halves.dtype == torch.float32
+        assert torch.equal(halves(x), optimize_for_inference(model)(x))
 
 
 def test_plain_pytorch_takes_nothing_from_the_host_that_a_graph_could_not_hold():
