@@ -14,7 +14,8 @@ PAGE = ROOT / "docs/api.md"
 MODULES = ("lit_shift", "lit_shift.inference", "lit_shift.training", "lit_shift.data")
 METHODS = {
     "WTAHashHead": (
-        "forward loss active_logits topk calibrate configure rehash from_linear to_linear"
+        "forward loss multilabel_loss active_logits topk calibrate configure rehash "
+        "from_linear to_linear"
     ),
     "ShiftConv2d": "forward",
     "Classifier": "compute_loss",

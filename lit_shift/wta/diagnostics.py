@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from lit_shift.wta.active import ActiveLogits
-from lit_shift.wta.exact import exact_nll, exact_topk
+from lit_shift.wta.exact import SoftmaxSums, exact_topk, reduce_classes
 from lit_shift.wta.head import WTAHashHead
 
 MAX_ROWS = 64
@@ -25,7 +25,8 @@ def diagnose(head: WTAHashHead, features: Tensor, active: ActiveLogits) -> dict[
     with torch.autocast(x.device.type, enabled=False):
         x = x.to(weight.dtype)
         best = exact_topk(x, weight, head.bias, 1)[1]
-        nll = exact_nll(x, weight, head.bias, classes, None)[0]
+        sums = SoftmaxSums(len(weight), None)
+        nll = sums.nll(reduce_classes(x, weight, head.bias, classes, sums))[0]
     unlabelled = index.draw(x, logits.size(1), None, head.samples_seen)[0]
     used = torch.zeros_like(index.dirty).index_fill_(0, active.classes.flatten(), True)
     return {

@@ -1,6 +1,7 @@
 """Exact results, a chunk of the classes at a time, so that the full logits never exist."""
 
 from collections.abc import Callable, Iterator
+from typing import NamedTuple, Protocol
 
 import torch
 import torch.nn.functional as F
@@ -45,30 +46,55 @@ def exact_topk(
     return best
 
 
-def exact_nll(
-    x: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, class_weight: Tensor | None
-) -> tuple[Tensor, Tensor]:
-    """Negative log-likelihoods: those of `labels`, [rows, n], and their mean over all classes.
+class ClassReduction(Protocol):
+    """Reduces each sample's logits to a few numbers, a range of classes at a time."""
 
-    The mean, [rows], is weighted by `class_weight`. Label smoothing needs it.
-    """
+    def of_range(self, logits: Tensor, first: int, labels: Tensor) -> Tensor:
+        """[rows, any], from the logits of the classes from `first` on, in at least float32."""
+
+    def merge(self, parts: Tensor) -> Tensor:
+        """[rows, any], from those of several ranges as [ranges, rows, any]."""
+
+
+def reduce_classes(
+    x: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, reduction: ClassReduction
+) -> Tensor:
+    """The backward pass computes each chunk's logits again."""
 
     def reduce_chunk(first: int, rows: Tensor, biases: Tensor | None) -> Tensor:
-        """[rows of x, 2 + n]: the log-sum-exp, the weighted sum, and the logits of the labels."""
         logits = F.linear(x, rows, biases)
         logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
-        positions = (labels - first).clamp(0, len(rows) - 1)
-        picked = torch.where(positions == labels - first, logits.gather(1, positions), 0)
-        weighted = logits if class_weight is None else logits * class_weight[first:][: len(rows)]
-        return torch.column_stack([logits.logsumexp(1), weighted.sum(1), picked])
+        return reduction.of_range(logits, first, labels)
 
     chunks = list(_chunks(x, weight, bias))
     if len(chunks) > 1 and torch.is_grad_enabled():
-        parts = torch.stack(
-            [checkpoint(reduce_chunk, *each, use_reentrant=False) for each in chunks]
-        )
+        parts = [checkpoint(reduce_chunk, *each, use_reentrant=False) for each in chunks]
     else:
-        parts = torch.stack([reduce_chunk(*each) for each in chunks])
-    normaliser, sums = parts[:, :, 0].logsumexp(0), parts[:, :, 1:].sum(0)
-    mean_weight = 1 if class_weight is None else class_weight.mean()
-    return normaliser[:, None] - sums[:, 1:], normaliser * mean_weight - sums[:, 0] / len(weight)
+        parts = [reduce_chunk(*each) for each in chunks]
+    return reduction.merge(torch.stack(parts))
+
+
+class SoftmaxSums(NamedTuple):
+    """Reduces to [rows, 2 + n]: the log-sum-exp, the weighted sum, and the labels' logits."""
+
+    classes: int
+    class_weight: Tensor | None
+
+    def of_range(self, logits: Tensor, first: int, labels: Tensor) -> Tensor:
+        count, class_weight = logits.size(1), self.class_weight
+        positions = (labels - first).clamp(0, count - 1)
+        picked = torch.where(positions == labels - first, logits.gather(1, positions), 0)
+        weighted = logits if class_weight is None else logits * class_weight[first:][:count]
+        return torch.column_stack([logits.logsumexp(1), weighted.sum(1), picked])
+
+    def merge(self, parts: Tensor) -> Tensor:
+        return torch.column_stack([parts[:, :, 0].logsumexp(0), parts[:, :, 1:].sum(0)])
+
+    def nll(self, sums: Tensor) -> tuple[Tensor, Tensor]:
+        """Negative log-likelihoods: the labels', [rows, n], and their mean over all classes.
+
+        The mean, [rows], is weighted by `class_weight`. Label smoothing needs it.
+        """
+        normaliser, total, picked = sums[:, 0], sums[:, 1], sums[:, 2:]
+        mean_weight = 1 if self.class_weight is None else self.class_weight.mean()
+        return normaliser[:, None] - picked, normaliser * mean_weight - total / self.classes

@@ -27,11 +27,12 @@ from lit_shift.native import is_tracing
 from lit_shift.wta.active import ActiveLogits
 from lit_shift.wta.calibration import Calibration, find_settings, time_interleaved
 from lit_shift.wta.dense_warning import NO_TARGETS, DenseWarning
-from lit_shift.wta.exact import exact_nll
+from lit_shift.wta.exact import ClassReduction, SoftmaxSums, reduce_classes
 from lit_shift.wta.index import SearchIndex
 from lit_shift.wta.index_cache import IndexCache
 from lit_shift.wta.labels import PADDING, Targets, TargetScope, class_indices
 from lit_shift.wta.loss import CrossEntropy
+from lit_shift.wta.multilabel import BinaryCrossEntropy
 from lit_shift.wta.replay import Replay, is_recomputing
 from lit_shift.wta.restriction import Restriction
 from lit_shift.wta.search import Search
@@ -59,7 +60,7 @@ class WTAHashHead(nn.Linear):
     | Call | In training mode | In eval mode |
     |---|---|---|
     | `head(x)` | exact; hashed under `lit_shift.targets` | exact; hashed if not `exact_eval` |
-    | `head.loss(x, y)` | hashed | exact |
+    | `head.loss(x, y)`, `head.multilabel_loss(x, y)` | hashed | exact |
     | `head.active_logits(x, y)` | hashed | exact |
     | `head.topk(x, k)` | hashed unless `exact=True` | the same |
 
@@ -437,10 +438,54 @@ class WTAHashHead(nn.Linear):
                 active = self._training_logits(x, labels, may_redraw=True)
                 nll = criterion.estimated_nll(active, labels, bool(self._settings.num_sampled))
             else:
-                self.dense_warning.warn_once(self)
-                nll = exact_nll(x, self.weight.flatten(1), self.bias, labels, weight)
+                sums = SoftmaxSums(self.num_classes, weight)
+                nll = sums.nll(self._reduce_classes(x, labels, sums))
             loss = criterion.hard_loss(*nll, labels)
-        return loss if torch.is_autocast_enabled(x.device.type) else loss.to(x.dtype)
+        return _in_loss_dtype(loss, x)
+
+    @torch.compiler.disable
+    def multilabel_loss(
+        self,
+        features: Tensor,
+        labels: Tensor,
+        *,
+        reduction: str = "mean",
+        pos_weight: Tensor | float | None = None,
+    ) -> Tensor:
+        """Computes `F.binary_cross_entropy_with_logits` over all classes, from lists of labels.
+
+        When hashed, every label is active, and the loss and its gradients are estimated without
+        bias, unless `num_sampled` is 0.
+
+        Args:
+            features: [..., in_features].
+            labels: Each sample's classes as [..., n], padded with -100. A sample may have none,
+                and a repeated class counts once.
+            reduction: `mean` is over the samples and all classes, and so is `sum`. `none` sums
+                over the classes alone.
+            pos_weight: Of a label's term: one number, or one for each class.
+
+        Returns:
+            A scalar, or under `none` each sample's loss as [...].
+
+        Raises:
+            ValueError: A shape does not fit, or a label or an option is out of range.
+            TypeError: `labels` is not an integer tensor, or the features have the wrong dtype.
+        """
+        x = self._as_rows(features)
+        self.dense_warning.note_call()
+        criterion = BinaryCrossEntropy(self.num_classes, features.shape[:-1], reduction, pos_weight)
+        lists = criterion.labels(labels, x.device)
+        if self.training and self.hashes:
+            losses = criterion.estimate(self._training_logits(x, lists, may_redraw=True), lists)
+        else:
+            losses = self._reduce_classes(x, lists, criterion)[:, 0]
+        return _in_loss_dtype(criterion.reduce(losses), x)
+
+    def _reduce_classes(self, x: Tensor, labels: Tensor, reduction: ClassReduction) -> Tensor:
+        """An exact loss's sums over all classes."""
+        self.dense_warning.warn_once(self)
+        return reduce_classes(x, self.weight.flatten(1), self.bias, labels, reduction)
 
     @torch.compiler.disable
     def topk(
@@ -608,6 +653,11 @@ class ConvHead(WTAHashHead):
     def to_linear(self) -> nn.Module:
         conv = nn.Conv2d(self.in_features, self.num_classes, 1, device="meta")
         return _share_parameters(conv, self)
+
+
+def _in_loss_dtype(loss: Tensor, x: Tensor) -> Tensor:
+    """As torch's losses: the features' type, but at least float32 under autocast."""
+    return loss if torch.is_autocast_enabled(x.device.type) else loss.to(x.dtype)
 
 
 def _share_parameters(layer: Any, source: nn.Module) -> Any:

@@ -9,6 +9,11 @@ from lit_shift.wta.active import ActiveLogits, estimate_dot
 from lit_shift.wta.labels import class_indices
 
 
+def check_reduction(reduction: str) -> None:
+    if reduction not in ("none", "mean", "sum"):
+        raise ValueError(f"reduction must be 'none', 'mean' or 'sum', got {reduction!r}")
+
+
 def _weighted_log_softmax(active: ActiveLogits) -> Tensor:
     """Each active class's estimated log-probability, plus its log weight."""
     return (active.logits + active.log_weights).log_softmax(1)
@@ -26,8 +31,7 @@ class CrossEntropy:
     lam: float | Tensor
 
     def __post_init__(self) -> None:
-        if self.reduction not in ("none", "mean", "sum"):
-            raise ValueError(f"reduction must be 'none', 'mean' or 'sum', got {self.reduction!r}")
+        check_reduction(self.reduction)
         if not 0 <= self.smoothing <= 1:
             raise ValueError(f"label_smoothing must be from 0 to 1, got {self.smoothing}")
         if self.weight is not None and self.weight.shape != (self.classes,):
@@ -78,7 +82,7 @@ class CrossEntropy:
     def estimated_nll(
         self, active: ActiveLogits, labels: Tensor, has_draws: bool
     ) -> tuple[Tensor, Tensor | None]:
-        """Estimates what `exact_nll` returns. Without draws, the mean covers active classes."""
+        """Estimates `SoftmaxSums.nll`. Without draws, the mean covers the active classes."""
         log_probs = _weighted_log_softmax(active)
         label_nll = -log_probs.gather(1, torch.searchsorted(active.classes, labels))
         if not self.smoothing:
@@ -104,7 +108,7 @@ class CrossEntropy:
         return losses.mean() if self.reduction == "mean" else losses.sum()
 
     def hard_loss(self, nll: Tensor, mean_nll: Tensor | None, labels: Tensor) -> Tensor:
-        """The reduced loss for class indices, from the results of `exact_nll` or its estimate."""
+        """The reduced loss for class indices, from `SoftmaxSums.nll` or its estimate."""
         valid = labels >= 0
         coefficients = valid if self.weight is None else self.weight[labels] * valid
         losses = nll * coefficients
