@@ -101,7 +101,7 @@ def networks(device: str, rounds: int) -> dict[str, Any]:
     if device == "cpu":  # a GPU's blocks copy their shortcut
         name = "enhanced_addressnet_20_concat"
         pairs["cat"] = (
-            optimized(name, device, CopyingPlanner(bfloat16=False)),
+            optimized(name, device, CopyingPlanner(torch.float32)),
             optimized(name, device),
             None,
         )

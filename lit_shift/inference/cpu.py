@@ -1,24 +1,35 @@
 """A network as one native call on a CPU."""
 
 from collections import deque
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from lit_shift import native
-from lit_shift.inference.cpu_program import CpuPlanner, fits_bfloat16
+from lit_shift.inference.cpu_program import CpuPlanner, fits_bfloat16, int8_program
 from lit_shift.inference.folding import FoldedNetwork
 from lit_shift.inference.head import Head
+from lit_shift.inference.quantization import quantize
 from lit_shift.inference.runner import Runner
 
 
 class CpuRunner(Runner):
-    def __init__(self, model: Any, network: FoldedNetwork, dtype: torch.dtype) -> None:
+    def __init__(
+        self,
+        model: Any,
+        network: FoldedNetwork,
+        dtype: torch.dtype,
+        calibration: Iterable[Any] = (),
+    ) -> None:
         kernels = native.kernels()
         bfloat16 = dtype == torch.bfloat16 and kernels.has_bfloat16() and fits_bfloat16(network)
-        super().__init__(model, torch.bfloat16 if bfloat16 else torch.float32)
-        self.program = CpuPlanner(bfloat16).plan(network)
+        super().__init__(model, dtype if bfloat16 or dtype == torch.int8 else torch.float32)
+        if dtype == torch.int8:
+            self.program = int8_program(quantize(network, calibration))
+        else:
+            self.program = CpuPlanner(self.dtype).plan(network)
         self.op = kernels.cpu_network.default
         self.head = Head(model.head, network)
         # A call takes a workspace for itself, so there are as many as calls have ever overlapped.

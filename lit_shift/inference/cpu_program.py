@@ -1,6 +1,6 @@
 """Turns a folded network into the tables of ops/cpu/network/program.h, for any size of image.
 
-A map is rows of 32-bit words, and a word holds one float32 channel or two bfloat16 ones.
+A map is rows of 32-bit words. A word holds one float32 channel, two in bfloat16 or four in uint8.
 """
 
 from collections.abc import Iterator, Sequence
@@ -13,8 +13,10 @@ from torch import Tensor
 from lit_shift import native
 from lit_shift.inference.folding import Block, Conv, FoldedNetwork, ShiftedRead, shifted
 from lit_shift.inference.program import CONV, COPY, REGIONS, STEM, Encoded, table
+from lit_shift.inference.quantization import QuantizedNetwork
 
-PACKED_CHANNELS, LINE_WORDS = 6, 16  # as in ops/cpu/micro/network.h and ops/cpu/lines.h
+# As in ops/cpu/micro/network.h and ops/cpu/lines.h.
+PACKED_CHANNELS, INT8_PACKED_CHANNELS, LINE_WORDS = 6, 4, 16
 
 
 class CpuProgram(NamedTuple):
@@ -26,8 +28,8 @@ class CpuProgram(NamedTuple):
     packed_weights: Tensor
     result_region: int
     result_row: int
-    result_rows: int
-    bfloat16: bool
+    result_channels: int
+    channels_per_word: int
 
 
 class ChannelRange(NamedTuple):
@@ -56,10 +58,25 @@ def _runs(reads: Sequence[ShiftedRead], group: int) -> Iterator[tuple[int, int]]
     yield begin, len(reads)
 
 
+def _headers(conv: Conv) -> Tensor:
+    """The words that precede each output channel's weights."""
+    columns = [each for each in (conv.bias, conv.scale, conv.residual_scale) if each is not None]
+    return torch.stack([column.view(torch.int32) for column in columns], 1)
+
+
+def int8_program(quantized: QuantizedNetwork) -> CpuProgram:
+    """Its packed weights start with `Int8Scales` of ops/cpu/network/program.h."""
+    network, input_scale, zero_point, result_scales = quantized
+    planner = CpuPlanner(torch.int8)
+    planner.store(torch.cat([result_scales.new_tensor([input_scale, zero_point]), result_scales]))
+    return planner.plan(network)._replace(result_channels=len(result_scales))
+
+
 class CpuPlanner:
-    def __init__(self, bfloat16: bool) -> None:
-        self.kernels, self.bfloat16 = native.kernels(), bfloat16
-        self.per_word = 2 if bfloat16 else 1  # channels
+    def __init__(self, dtype: torch.dtype) -> None:
+        self.kernels, self.dtype = native.kernels(), dtype
+        self.per_word = 4 // dtype.itemsize  # channels
+        self.panel = INT8_PACKED_CHANNELS if dtype == torch.int8 else PACKED_CHANNELS
         self.steps: list[Encoded] = []
         self.groups: list[Encoded] = []
         self.runs: list[Encoded] = []
@@ -69,7 +86,10 @@ class CpuPlanner:
     def plan(self, network: FoldedNetwork) -> CpuProgram:
         stem = network.stem
         self.add_step(STEM, source=0, target=0, stride=stem.stride, groups=1)
-        self.add_group(self.pack(0, stem.weight, stem.bias), first_run=0)
+        if self.dtype == torch.int8:
+            self.add_group(self.pack_from(0, stem.weight, _headers(stem)), first_run=0)
+        else:  # the image stays float32
+            self.add_group(self.pack(0, stem.weight, _headers(stem)), first_run=0)
         x = ChannelRange(0, 0, len(stem.weight))
         for block in network.blocks:
             x = self.block(x, block)
@@ -80,8 +100,8 @@ class CpuPlanner:
             packed_weights=F.pad(torch.cat(self.packed), [0, LINE_WORDS]).view(torch.float32),
             result_region=x.region,
             result_row=x.first // self.per_word,
-            result_rows=x.channels // self.per_word,
-            bfloat16=self.bfloat16,
+            result_channels=x.channels,
+            channels_per_word=self.per_word,
         )
 
     def add_step(self, kind: int, **fields: int) -> None:
@@ -143,14 +163,14 @@ class CpuPlanner:
             CONV, source=x.region, target=out.region, stride=stride, groups=groups, **shortcut
         )
         depth, source_group = conv2.weight.size(1), len(reads) // (conv1.groups if conv1 else 1)
-        layers = zip(conv2.weight.chunk(groups), conv2.bias.chunk(groups), strict=True)
-        for group, (weight, bias) in enumerate(layers):
+        layers = zip(conv2.weight.chunk(groups), _headers(conv2).chunk(groups), strict=True)
+        for group, (weight, headers) in enumerate(layers):
             own, columns, first_run = reads[group * depth :][:depth], [], len(self.runs)
             for begin, end in _runs(own, source_group):
                 padding = self.add_run(x, conv1, own[begin], end - begin, len(reads))
                 columns.append(F.pad(weight[:, begin:end], padding))
             row = (out.first + group * len(weight)) // self.per_word
-            self.add_group(self.pack(row, self.as_words(torch.cat(columns, 1)), bias), first_run)
+            self.add_group(self.pack(row, self.as_words(torch.cat(columns, 1)), headers), first_run)
 
     def add_run(
         self, x: ChannelRange, conv1: Conv | None, read: ShiftedRead, count: int, total: int
@@ -158,55 +178,64 @@ class CpuPlanner:
         """Returns how many idle channels fill up its words, before and after."""
         begin, end = read.channel, read.channel + count
         forward = (read.dy, read.dx) > (0, 0)
-        if conv1:  # the idle channel stays clear of the end at which spills come in
-            padding = [count % self.per_word, 0][:: 1 if forward else -1]
+        if conv1:  # they stay clear of the end at which spills come in
+            padding = [-count % self.per_word, 0][:: 1 if forward else -1]
             conv = self.conv_channels(x, conv1, begin, end, padding)
         else:
-            padding = [begin % self.per_word, end % self.per_word]
+            padding = [begin % self.per_word, -end % self.per_word]
             begin, end = begin - padding[0], end + padding[1]
-            conv = self.plain_rows(
-                (x.first + begin) // self.per_word, (end - begin) // self.per_word
-            )
+            conv = self.plain_rows(x.first + begin, end - begin)
         beyond = (end, end + 1) if forward else (begin - 1, begin - 2)
         incoming1, incoming2 = (self.incoming(x, conv1, channel % total) for channel in beyond)
         self.runs.append(self.kernels.encode_cpu_run(conv, read.dy, read.dx, incoming1, incoming2))
         return padding
 
-    def plain_rows(self, row: int, count: int) -> Encoded:
-        """A convolution without channels stands for its input rows."""
-        return self.kernels.encode_cpu_conv(row=row, depth=count)
+    def plain_rows(self, first: int, count: int) -> Encoded:
+        """These channels, in whole words. A convolution without outputs stands for its input."""
+        return self.kernels.encode_cpu_conv(
+            row=first // self.per_word, depth=count // self.per_word
+        )
 
     def conv_channels(
         self, x: ChannelRange, conv: Conv, begin: int, end: int, padding: list[int]
     ) -> Encoded:
         """Output channels [begin, end), which lie in one group."""
         start = begin // (len(conv.weight) // conv.groups) * conv.weight.size(1)
-        weight = F.pad(conv.weight[begin:end], [0, 0, *padding])
-        return self.pack_from(x.first + start, weight, F.pad(conv.bias[begin:end], padding))
+        weight, headers = (
+            F.pad(t[begin:end], [0, 0, *padding]) for t in (conv.weight, _headers(conv))
+        )
+        return self.pack_from(x.first + start, weight, headers)
 
     def incoming(self, x: ChannelRange, conv: Conv | None, channel: int) -> Encoded:
         """One channel, in every place of a word."""
         if conv:
             start = channel // (len(conv.weight) // conv.groups) * conv.weight.size(1)
-            weight, bias = conv.weight[channel], conv.bias[channel]
+            weight, headers = conv.weight[channel], _headers(conv)[channel]
         else:  # maps are never negative, so the ReLU changes nothing
-            start, weight, bias = channel, torch.ones(1, device="cpu"), torch.zeros(1, device="cpu")
-        copies = self.per_word
-        return self.pack_from(x.first + start, weight.repeat(copies, 1), bias.repeat(copies))
+            start, weight = channel, torch.ones(1, device="cpu")
+            header = [0, 1, 0] if self.dtype == torch.int8 else [0]
+            headers = weight.new_tensor(header).view(torch.int32)
+        copies = self.per_word, 1
+        return self.pack_from(x.first + start, weight.repeat(copies), headers.repeat(copies))
 
-    def pack_from(self, channel: int, weight: Tensor, bias: Tensor) -> Encoded:
+    def pack_from(self, channel: int, weight: Tensor, headers: Tensor) -> Encoded:
         """A convolution of the channels from this one on, padded to whole words."""
-        padding = [channel % self.per_word, (channel + weight.size(1)) % self.per_word]
-        return self.pack(channel // self.per_word, self.as_words(F.pad(weight, padding)), bias)
+        padding = [channel % self.per_word, -(channel + weight.size(1)) % self.per_word]
+        return self.pack(channel // self.per_word, self.as_words(F.pad(weight, padding)), headers)
 
     def as_words(self, weight: Tensor) -> Tensor:
-        return weight.bfloat16().contiguous().view(torch.float32) if self.bfloat16 else weight
+        return weight.to(self.dtype).flatten().view(torch.int32).view(len(weight), -1)
 
-    def pack(self, row: int, words: Tensor, bias: Tensor) -> Encoded:
+    def pack(self, row: int, words: Tensor, headers: Tensor) -> Encoded:
         """Stores [channels, depth] words of weights in the layout of `PackedGemmArgs`."""
-        bits = torch.cat([bias[:, None], words], 1).view(torch.int32)
-        bits = F.pad(bits, [0, 0, 0, -len(bits) % PACKED_CHANNELS])
-        self.packed.append(bits.unflatten(0, (-1, PACKED_CHANNELS)).mT.flatten())
-        offset, self.packed_size = self.packed_size, self.packed_size + bits.numel()
+        bits = torch.cat([headers, words.view(torch.int32)], 1)
+        bits = F.pad(bits, [0, 0, 0, -len(bits) % self.panel])
+        offset = self.store(bits.unflatten(0, (-1, self.panel)).mT.flatten())
         channels, depth = words.shape
         return self.kernels.encode_cpu_conv(row=row, depth=depth, channels=channels, offset=offset)
+
+    def store(self, words: Tensor) -> int:
+        """Appends them to the packed weights, and returns their offset."""
+        self.packed.append(words.view(torch.int32))
+        self.packed_size += len(words)
+        return self.packed_size - len(words)

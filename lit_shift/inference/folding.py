@@ -16,12 +16,17 @@ from lit_shift.models.staged import StagedNet
 
 
 class Conv(NamedTuple):
-    """`weight` is [out, in / groups]. The stem's columns are its taps, with the channels inside."""
+    """`weight` is [out, in / groups]. The stem's columns are its taps, with the channels inside.
+
+    Only a quantised one has the two scales, which quantization.py defines.
+    """
 
     weight: Tensor
     bias: Tensor
     groups: int
     stride: int
+    scale: Tensor | None = None
+    residual_scale: Tensor | None = None
 
     @property
     def in_channels(self) -> int:
@@ -50,6 +55,11 @@ class Block(NamedTuple):
 class FoldedNetwork(NamedTuple):
     stem: Conv
     blocks: list[Block]
+
+    @property
+    def width(self) -> int:
+        """The last map's channels."""
+        return self.blocks[-1].width if self.blocks else len(self.stem.weight)
 
 
 def shifted(channels: int, moves: list[int], roll: int = 0) -> list[ShiftedRead]:

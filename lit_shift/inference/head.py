@@ -38,7 +38,7 @@ class Head:
 
     def __init__(self, head: Any, network: FoldedNetwork) -> None:
         stem, blocks = network
-        self.channels = self.width = blocks[-1].width if blocks else len(stem.weight)
+        self.channels = self.width = network.width
         self.reduction = 2 ** sum(c.stride - 1 for c in (stem, *(b.conv2 for b in blocks)))
         self.averages, self.guard = _averages(head), ForkGuard()
         rest = copy.deepcopy(head.fc if self.averages else head)

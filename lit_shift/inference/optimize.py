@@ -1,6 +1,6 @@
 """Picks the fastest way to run a model on its device."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -21,7 +21,12 @@ RUNNERS: dict[str, Callable[[nn.Module, FoldedNetwork, torch.dtype], Runner]] = 
 }
 
 
-def optimize_for_inference(model: nn.Module, *, dtype: torch.dtype = torch.float32) -> nn.Module:
+def optimize_for_inference(
+    model: nn.Module,
+    *,
+    dtype: torch.dtype = torch.float32,
+    calibration: Iterable[Any] | None = None,
+) -> nn.Module:
     """A new module that computes what `model` does in eval mode, with the least latency.
 
     It takes any batch and image size, from any thread, and returns float32. It holds a copy of the
@@ -29,20 +34,31 @@ def optimize_for_inference(model: nn.Module, *, dtype: torch.dtype = torch.float
 
     Args:
         model: One built on address shift, on the device on which it will run.
-        dtype: `torch.bfloat16`, or on a GPU `torch.float16`, computes in that type where the
-            hardware and the model allow it. The result's `dtype` says which type is in use.
+        dtype: `torch.bfloat16`, on a GPU `torch.float16`, or on a CPU `torch.int8`, computes in
+            that type where the hardware and the model allow it. The result's `dtype` says which
+            type is in use.
+        calibration: For `torch.int8`: batches of images like those that the model will see, from
+            which each layer's range is measured. A batch is a tensor, or a sequence that starts
+            with one. All are read, once. A tensor alone is one batch.
 
     Returns:
         A module from `[batch, channels, height, width]` images to what `model` returns.
 
     Raises:
         ValueError: If `dtype` is another type, the model is not built on address shift, or one of
-            its layers is hooked, pruned or replaced. The message names the layer.
+            its layers is hooked, pruned or replaced. The message names the layer. Also if
+            `calibration` is missing, empty, constant or not finite, or comes with another type.
     """
-    if dtype not in (torch.float32, torch.bfloat16, torch.float16):
-        raise InputError(f"dtype must be torch.float32, bfloat16 or float16, got {dtype}")
+    if dtype not in (torch.float32, torch.bfloat16, torch.float16, torch.int8):
+        raise InputError(f"dtype must be torch.float32, bfloat16, float16 or int8, got {dtype}")
+    if dtype == torch.int8 and calibration is None:
+        raise InputError("dtype=torch.int8 needs calibration=, some batches of typical images")
+    if dtype != torch.int8 and calibration is not None:
+        raise InputError(f"calibration is only for dtype=torch.int8, and dtype is {dtype}")
     source: Any = model
     with torch.inference_mode(False), torch.no_grad():
         network = fold(model)
-        runner = RUNNERS[native.backend_for(source.stem.conv.weight)]
-        return runner(model, network, dtype)
+        backend = native.backend_for(source.stem.conv.weight)
+        if calibration is not None and backend == "cpu":
+            return CpuRunner(model, network, dtype, calibration)
+        return RUNNERS[backend](model, network, torch.float32 if dtype == torch.int8 else dtype)

@@ -71,8 +71,8 @@ CPU_SCHEMAS = (
     """encode_cpu_step(int kind, int source, int target, int stride, int first_group, int groups,
         int shortcut=-1, int shortcut_row=0, int pooled_rows=0) -> int[]""",
     """cpu_network(Tensor x, Tensor steps, Tensor groups, Tensor runs, Tensor packed_weights,
-        int result_region, int result_row, int result_rows, bool bfloat16, Tensor? weight,
-        Tensor? bias, Tensor(a!) workspace, Tensor(b!) out) -> int""",
+        int result_region, int result_row, int result_channels, int channels_per_word,
+        Tensor? weight, Tensor? bias, Tensor(a!) workspace, Tensor(b!) out) -> int""",
 )
 CUDA_SCHEMAS = (
     # ops/cuda/shift/plan.h

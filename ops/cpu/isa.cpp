@@ -4,6 +4,9 @@
 #include <atomic>
 #include <stdexcept>
 #include <string>
+#if defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+#endif
 
 #include "micro/network.h"
 
@@ -22,7 +25,21 @@ Index best_isa() {
 }
 
 namespace {
+
 std::atomic<Index> isa{best_isa()};
+
+const NetworkKernels* int8_kernels() {
+#if defined(__x86_64__)
+  if (isa == kAvx512 && __builtin_cpu_supports("avx512vnni")) return &int8_vnni::kNetwork;
+  if (isa >= kAvx2) return &int8_avx2::kNetwork;
+#elif defined(__aarch64__) && defined(__ARM_FEATURE_DOTPROD)
+  return &int8_dotprod::kNetwork;
+#elif defined(__aarch64__) && defined(__linux__)
+  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) return &int8_dotprod::kNetwork;
+#endif
+  return &int8_baseline::kNetwork;
+}
+
 }  // namespace
 
 Index current_isa() { return isa; }
@@ -33,7 +50,10 @@ void select_isa(Index wanted) {
   isa = wanted;
 }
 
-const NetworkKernels* network_kernels(bool bfloat16) {
+const NetworkKernels* network_kernels(Index channels_per_word) {
+  if (channels_per_word == 4) return int8_kernels();
+  const bool bfloat16 = channels_per_word == 2;
+  if (!bfloat16 && channels_per_word != 1) return nullptr;
 #if defined(__x86_64__)
   if (bfloat16) return isa == kAvx512 && __builtin_cpu_supports("avx512bf16") ? &avx512_bf16::kNetwork : nullptr;
   if (isa == kAvx512) return &avx512::kNetwork;

@@ -20,7 +20,7 @@ const MicroKernels* const kMicroByIsa[] = {&baseline::kMicro, &avx2::kMicro, &av
 const MicroKernels* const kMicroByIsa[] = {&baseline::kMicro};
 #endif
 
-bool has_bfloat16() { return network_kernels(true); }
+bool has_bfloat16() { return network_kernels(2); }
 
 }  // namespace
 

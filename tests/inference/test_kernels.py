@@ -59,14 +59,17 @@ def test_no_shift_and_no_concatenation_is_a_step_of_its_own():
     assert (steps[:, 1] != steps[:, 2]).sum() == 2
 
 
-def test_a_damaged_program_raises_or_stays_inside_its_workspace():
-    fast, refused = optimize_for_inference(timm.create_model("addressnet_20", **TINY)), 0
-    steps, groups, runs, packed_weights, *result, bfloat16 = fast.program
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int8])
+def test_a_damaged_program_raises_or_stays_inside_its_workspace(dtype):
+    model, refused = timm.create_model("addressnet_20", **TINY), 0
+    calibration = torch.randn(1, 3, 5, 6) if dtype == torch.int8 else None
+    fast = optimize_for_inference(model, dtype=dtype, calibration=calibration)
+    steps, groups, runs, packed_weights, *result = fast.program
     result = torch.tensor(result)
 
     def run(workspace):
         x, out = torch.ones(1, 3, 5, 6), torch.empty(1, 100)
-        program = steps, groups, runs, packed_weights, *result.tolist(), bfloat16
+        program = steps, groups, runs, packed_weights, *result.tolist()
         return native.kernels().cpu_network(x, *program, *fast.head.classifier, workspace, out)
 
     for row in [result, *(table[end] for table in (steps, groups, runs) for end in (0, -1))]:

@@ -216,7 +216,7 @@ def test_misuse_gets_its_cause():
     for call, message in [
         (lambda: fast(x.byte()), "floating-point images, got torch.uint8"),
         (lambda: fast(x.to("meta")), "images are on meta"),
-        (lambda: optimize_for_inference(model, dtype=torch.int8), "dtype must be"),
+        (lambda: optimize_for_inference(model, dtype=torch.uint8), "dtype must be"),
         (lambda: torch.jit.trace(fast, x), "the model itself"),
         (fast.state_dict, "save or copy the model"),
         (lambda: pickle.dumps(fast), "save or copy the model"),

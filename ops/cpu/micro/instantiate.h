@@ -9,9 +9,11 @@
 #include <type_traits>
 #if LIT_SHIFT_LANES > 4
 #include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
 #endif
 
-#if defined(LIT_SHIFT_BFLOAT16) || defined(LIT_SHIFT_INFERENCE_ONLY)
+#if defined(LIT_SHIFT_BFLOAT16) || defined(LIT_SHIFT_INT8) || defined(LIT_SHIFT_INFERENCE_ONLY)
 #include "network.h"
 #else
 #define LIT_SHIFT_TRAINING
@@ -35,6 +37,14 @@ namespace {
 // The rest builds on those two, and word_rows.h and scan.h on what precedes them.
 #include "dots.h"
 #include "packed_gemm.h"
+#if defined(LIT_SHIFT_INT8)
+#include "int8_words.h"
+#if defined(LIT_SHIFT_INT8_DOT)
+#include "int8_dot_gemm.h"
+#else
+#include "int8_pair_gemm.h"
+#endif
+#endif
 #include "resample.h"
 #include "word_rows.h"
 #if defined(LIT_SHIFT_TRAINING)
@@ -51,7 +61,18 @@ namespace {
 #endif
 }  // namespace
 
-#if defined(LIT_SHIFT_BFLOAT16)
+#if defined(LIT_SHIFT_INT8)
+const NetworkKernels kNetwork = {.channels_per_word = Int8Words::kChannels,
+                                 .gemm = int8_gemm,
+                                 .float32_gemm = nullptr,
+                                 .quantize = quantize_rows,
+                                 .gather = gather,
+                                 .move_spill = move_spill<Int8Words>,
+                                 .pool = pool_planes<BytePairs>,
+                                 .mean = mean<Int8Words>,
+                                 .to_nchw = to_nchw<Int8Words>,
+                                 .dots = dots};
+#elif defined(LIT_SHIFT_BFLOAT16)
 const NetworkKernels kNetwork = kNetworkOf<Bfloat16Words>;
 #else
 const NetworkKernels kNetwork = kNetworkOf<Float32Words>;

@@ -1,8 +1,8 @@
 // The micro-kernels of whole-network inference.
 //
 // A map is rows of 32-bit words, one word for each pixel, typed as float. A word holds one float32
-// channel, or two neighbouring bfloat16 channels with the first in its low half. Rows are padded to
-// whole cache lines, and the padding holds anything, so the GEMM needs no masks.
+// channel, or two neighbouring bfloat16 channels, or four uint8 ones, with the first in its low bits. Rows
+// are padded to whole cache lines, and the padding holds anything, so the GEMM needs no masks.
 #pragma once
 
 #include "../../shift_shapes.h"
@@ -10,7 +10,7 @@
 
 namespace lit_shift::cpu {
 
-constexpr Index kPackedChannels = 6;
+constexpr Index kPackedChannels = 6, kInt8HeaderWords = 3;
 
 struct Rows {
   const float* first;
@@ -20,6 +20,10 @@ struct Rows {
 // dst = relu(bias + weights * the rows of all sources + residual), in whole lines.
 // For every kPackedChannels outputs, `weights` holds their biases and then a word each for each row.
 // A line beyond their end may be read.
+//
+// In int8, dst = clamp(round((bias + weights * rows + residual_scale * residual) * scale), 0, 255), and the
+// sum is an exact int32. A panel has the four outputs of one word: their int32 biases, their scales, their
+// residual scales, and then a word each for each row.
 struct PackedGemmArgs {
   const float* weights;
   const Rows* sources;
@@ -27,6 +31,7 @@ struct PackedGemmArgs {
   float* dst;
   Index dst_pitch;
   const float* residual = nullptr;  // with the pitch of dst
+  float* scratch = nullptr;         // for int8: 2 * (a line more than the pixels' lines) for each row
 };
 
 // Words [to, to + count) take every stride-th word from `from` on. The rest of a line's length
@@ -48,25 +53,34 @@ struct SpillArgs {
 struct NetworkKernels {
   Index channels_per_word;
   void (*gemm)(const PackedGemmArgs&);
-  void (*float32_gemm)(const PackedGemmArgs&);  // float32 sources and weights
+  void (*float32_gemm)(const PackedGemmArgs&);  // float32 sources and weights; not for int8
+  // For int8: words of clamp(round(x * scale + zero_point), 0, 255), at the pitch of these float32 rows.
+  void (*quantize)(Rows, Index pixels, float scale, float zero_point, float* dst);
   // Copies these segments of each row.
   void (*gather)(Rows, const GatherSegment* segments, Index count, Index stride, float* dst, Index pitch);
   void (*move_spill)(const SpillArgs&);
   // Output rows [first, last) of each plane's 3x3 average.
   void (*pool)(Rows, Grid, Index first, Index last, float* dst, Index pitch);
   // Each channel's mean; and the map itself. Both are float32.
-  void (*mean)(Rows, Index pixels, float* out);
-  void (*to_nchw)(Rows, Index pixels, float* out);
+  void (*mean)(const float* map, Index channels, Index pixels, float* out);
+  void (*to_nchw)(const float* map, Index channels, Index pixels, float* out);
   // The classifier: out[r] = w . rows[r], while `next` is fetched.
   void (*dots)(const float* w, const float* next, const float* const* rows, Index count, Index width, float* out);
+
+  bool is_int8() const { return channels_per_word == 4; }
 };
 
-// For bfloat16, null unless the instruction set in use has its dot products.
-const NetworkKernels* network_kernels(bool bfloat16);
+// For float32, bfloat16 or int8, which have 1, 2 and 4 channels in a word. Null for any other number, and
+// for bfloat16 unless the instruction set in use has its dot products.
+const NetworkKernels* network_kernels(Index channels_per_word);
 
 namespace baseline { extern const NetworkKernels kNetwork; }
 namespace avx2 { extern const NetworkKernels kNetwork; }
 namespace avx512 { extern const NetworkKernels kNetwork; }
 namespace avx512_bf16 { extern const NetworkKernels kNetwork; }
+namespace int8_baseline { extern const NetworkKernels kNetwork; }
+namespace int8_avx2 { extern const NetworkKernels kNetwork; }
+namespace int8_vnni { extern const NetworkKernels kNetwork; }
+namespace int8_dotprod { extern const NetworkKernels kNetwork; }
 
 }  // namespace lit_shift::cpu

@@ -95,22 +95,23 @@ void subsample_grad(const float* values, Index values_pitch, Grid grid, Index pi
 template <class Word>
 LIT_SHIFT_INLINE void pool_rows(const float* x, Grid grid, Index first, Index last, float* out) {
   constexpr int kChannels = Word::kChannels;
+  using Sum = decltype(Word::channel(Vec{}, 0));
   const Index width = grid.width, columns = (width + 1) / 2;
   for (Index h = first; h < last; ++h) {
     const Index top = std::max<Index>(2 * h - 1, 0), end = std::min(2 * h + 2, grid.height);
-    Vec earlier[kChannels] = {};
+    Sum earlier[kChannels] = {};
     for_vector_pairs(width, [&](Index i, auto lanes, auto pair) LIT_SHIFT_LAMBDA {
-      Vec means[kChannels];
+      Sum means[kChannels];
       LIT_SHIFT_UNROLL for (int c = 0; c < kChannels; ++c) {
-        Vec low = {}, high = {};
+        Sum low = {}, high = {};
         for (Index row = top; row < end; ++row) {
           low += Word::channel(pair.low.load(x + row * width + 2 * i), c);
           high += Word::channel(pair.high.load(x + row * width + 2 * i + kLanes), c);
         }
-        const Vec evens = LIT_SHIFT_SHUFFLE(low, high, LIT_SHIFT_EVENS);
-        const Vec odds = LIT_SHIFT_SHUFFLE(low, high, LIT_SHIFT_ODDS);
-        const Vec before = LIT_SHIFT_SHUFFLE(earlier[c], odds, LIT_SHIFT_SLIDE);
-        means[c] = (before + evens + odds) * (1.0f / 9), earlier[c] = odds;
+        const Sum evens = LIT_SHIFT_SHUFFLE(low, high, LIT_SHIFT_EVENS);
+        const Sum odds = LIT_SHIFT_SHUFFLE(low, high, LIT_SHIFT_ODDS);
+        const Sum before = LIT_SHIFT_SHUFFLE(earlier[c], odds, LIT_SHIFT_SLIDE);
+        means[c] = ninth(before + evens + odds), earlier[c] = odds;
       }
       lanes.store(out + h * columns + i, Word::join(means[0], means[kChannels - 1]));
     });

@@ -52,9 +52,9 @@ void pool_planes(Rows rows, Grid grid, Index first, Index last, float* dst, Inde
 }
 
 template <class Word>
-void mean(Rows rows, Index pixels, float* out) {
-  for (Index c = 0; c < rows.count * Word::kChannels; ++c) {
-    const float* row = rows.first + c / Word::kChannels * rows.pitch;
+void mean(const float* map, Index channels, Index pixels, float* out) {
+  for (Index c = 0; c < channels; ++c) {
+    const float* row = map + c / Word::kChannels * pitch_of(pixels);
     double total = 0;
     for (Index begin = 0; begin < pixels; begin += kFloat32Span) {
       Vec sum = {};
@@ -68,9 +68,9 @@ void mean(Rows rows, Index pixels, float* out) {
 }
 
 template <class Word>
-void to_nchw(Rows rows, Index pixels, float* out) {
-  for (Index c = 0; c < rows.count * Word::kChannels; ++c, out += pixels) {
-    const float* row = rows.first + c / Word::kChannels * rows.pitch;
+void to_nchw(const float* map, Index channels, Index pixels, float* out) {
+  for (Index c = 0; c < channels; ++c, out += pixels) {
+    const float* row = map + c / Word::kChannels * pitch_of(pixels);
     for_vectors(0, pixels, [&](Index i, auto lanes) LIT_SHIFT_LAMBDA {
       lanes.store(out + i, Word::channel(lanes.load(row + i), c % Word::kChannels));
     });
@@ -82,6 +82,7 @@ constexpr NetworkKernels kNetworkOf = {
     .channels_per_word = Word::kChannels,
     .gemm = packed_gemm<Word, Word>,
     .float32_gemm = packed_gemm<Float32Words, Word>,
+    .quantize = nullptr,
     .gather = gather,
     .move_spill = move_spill<Word>,
     .pool = pool_planes<Word>,

@@ -1,5 +1,6 @@
-// The two things that a map's 32-bit word can hold: one float32 channel, or two bfloat16 ones.
-// network.h has the layout.
+// A map's 32-bit word as one float32 channel, or two bfloat16 ones. network.h has the layout.
+
+LIT_SHIFT_INLINE Vec ninth(Vec sum) { return sum * (1.0f / 9); }
 
 struct Float32Words {
   static constexpr int kChannels = 1;

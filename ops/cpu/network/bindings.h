@@ -38,10 +38,10 @@ inline void run_on_torch_threads(Index workers, const std::function<void(Index)>
 
 // Returns 0; or, having done nothing, the size of workspace that it needs.
 inline Index cpu_network(Tensor x, Tensor steps, Tensor groups, Tensor runs, Tensor packed_weights,
-                         Index result_region, Index result_row, Index result_rows, bool bfloat16,
+                         Index result_region, Index result_row, Index result_channels, Index channels_per_word,
                          OptionalTensor weight, OptionalTensor bias, Tensor workspace, Tensor out) {
-  const NetworkKernels* kernels = network_kernels(bfloat16);
-  STD_TORCH_CHECK(kernels, "the instruction set in use has no bfloat16 dot products");
+  const NetworkKernels* kernels = network_kernels(channels_per_word);
+  STD_TORCH_CHECK(kernels, "the instruction set in use has no kernels for ", channels_per_word, " channels in a word");
   check_rank(x, "x", 4);
   const Index packed_size = packed_weights.numel(), batch = x.size(0), workers = thread_count();
   const Program program{
@@ -49,11 +49,11 @@ inline Index cpu_network(Tensor x, Tensor steps, Tensor groups, Tensor runs, Ten
       .groups = decode_table<ConvGroup>(groups, "groups"),
       .runs = decode_table<ChannelRun>(runs, "runs"),
       .packed_weights = {checked<float>(packed_weights, "packed_weights", {packed_size}), std::size_t(packed_size)},
-      .result = {result_region, result_row, result_rows},
+      .result = {result_region, result_row, result_channels},
       .image_channels = x.size(1),
       .micro = *kernels};
   const Layout layout(program, x.size(2), x.size(3));
-  const HeadArgs head = head_of(weight, bias, out, result_rows * kernels->channels_per_word);
+  const HeadArgs head = head_of(weight, bias, out, result_channels);
   float* result = head_output(head, out, batch, layout.result.height, layout.result.width);
   float* memory = checked<float>(workspace, "workspace", {workspace.numel()});
   if (const Index needed = network_workspace_size(program, layout, batch, workers); needed > workspace.numel())

@@ -21,7 +21,8 @@ void check_weights(const Program& program, const PackedConv& conv) {
   require(conv.depth > 0 && conv.depth <= kMaxRows && conv.channels > 0 &&
           conv.channels <= kMaxRows && conv.channels % program.micro.channels_per_word == 0,
           "a layer of impossible size");
-  const Index words = round_up(conv.channels, kPackedChannels) * (conv.depth + 1);
+  const Index words = program.micro.is_int8() ? conv.channels * (conv.depth + kInt8HeaderWords)
+                                              : round_up(conv.channels, kPackedChannels) * (conv.depth + 1);
   require(within(conv.offset, words + kLineWords, program.packed_weights.size()), "too few weights");
 }
 
@@ -32,6 +33,7 @@ Layout::Layout(const Program& program, Index height, Index width) : image{height
           "no room for this size of image; the limit is 2^31 pixels");
   require(!program.steps.empty() && program.steps[0].kind == kStem, "no stem");
   const Index per_word = program.micro.channels_per_word;
+  const bool int8 = program.micro.is_int8();
   Index sizes[kRegions] = {}, mid_words = 0, gathered_words = 0;
   const auto touch = [&](Index region, Index row, Index rows, Index pixels) {
     require(within(region, 1, kRegions) && rows > 0 && within(row, rows, kMaxRows),
@@ -73,27 +75,35 @@ Layout::Layout(const Program& program, Index height, Index width) : image{height
         }
         depth += run.rows(per_word);
       }
-      require(group.conv.depth == (step.kind == kStem ? 9 * program.image_channels : depth),
-              "a layer that does not fit its input");
+      Index mid_rows = depth;
+      if (step.kind == kStem) {  // int8 turns the taps in `mid` into words in `gathered`
+        depth = mid_rows = 9 * program.image_channels;
+        if (int8) deepest = depth = ceil_div(mid_rows, per_word);
+      }
+      require(group.conv.depth == depth, "a layer that does not fit its input");
       if (step.kind != kCopy) check_weights(program, group.conv);
       const Index rows = step.kind == kCopy ? depth : group.conv.channels / per_word;
       touch(step.target, group.conv.row, rows, out_pixels);
       if (adds) touch(step.shortcut, step.shortcut_row, group.conv.row + rows, out_pixels);
       const Index pitch = (tile_lines(program.groups[step.first_group].conv.depth) + 1) * kLineWords;
-      mid_words = std::max(mid_words, group.conv.depth * pitch);
+      mid_words = std::max(mid_words, mid_rows * pitch);
       gathered_words = std::max(gathered_words, deepest * pitch);
     }
     grid = {grid.out_height(), grid.out_width(), 1};
   }
   result = grid;
-  touch(program.result.region, program.result.row, program.result.rows, grid.pixels());
+  const Index channels = program.result.channels;
+  require(within(0, channels, kMaxRows), "rows out of range");
+  touch(program.result.region, program.result.row, ceil_div(channels, per_word), grid.pixels());
+  require(!int8 || within(kResultScales, channels, program.packed_weights.size()), "too few scales");
 
   features = 0;
   for (Index r = 0; r < kRegions; ++r) regions[r] = features, features += sizes[r];
-  sample = features + lines_of(program.result.rows * per_word) * kLineWords;
+  sample = features + lines_of(channels) * kLineWords;
   gathered = mid_words;
   incoming = gathered + gathered_words + kLineWords;
-  worker = incoming + (kMaxTileLines + 1) * kLineWords;
+  widened = incoming + (kMaxTileLines + 1) * kLineWords;
+  worker = widened + (int8 ? 2 * std::max(mid_words, gathered_words) : 0);
 }
 
 }  // namespace lit_shift::cpu

@@ -4,6 +4,8 @@
 // samples, and a batch of one, are each shared by all, with one barrier for each step.
 #include "network.h"
 
+#include <limits>
+
 #include "team.h"
 #include "step_tasks.h"
 
@@ -12,7 +14,7 @@ namespace {
 
 constexpr Index kRowsPerTask = 32;
 
-Index phases(const Program& program) { return program.steps.size() + 2; }
+Index phases(const Program& program) { return program.steps.size() + 3; }
 
 struct NetworkCall {
   const Program& program;
@@ -32,20 +34,33 @@ struct NetworkCall {
       grid = {grid.out_height(), grid.out_width(), 1};
     }
     apply_head(n, memory.sample, team);
+    if (program.micro.is_int8()) team.phase(1, [&](Index) { pass_on_nan(n, memory.image); });
+  }
+
+  // A byte cannot hold NaN, and the result would look sound.
+  void pass_on_nan(Index n, const float* image) const {
+    const Index values = program.image_channels * layout.image.pixels();
+    int found = 0;
+    for (Index i = 0; i < values; ++i) found |= image[i] != image[i];
+    const Index size = head.classes * (head.averages ? 1 : layout.result.pixels());
+    if (found) std::fill_n(out + n * size, size, std::numeric_limits<float>::quiet_NaN());
   }
 
   void apply_head(Index n, float* sample, Team& team) const {
     const NetworkKernels& kernels = program.micro;
-    const RowRange result = program.result;
+    const ChannelRange result = program.result;
     const Index pixels = layout.result.pixels(), pitch = pitch_of(pixels);
-    const Index channels = result.rows * kernels.channels_per_word, each = head.averages ? 1 : pixels;
+    const Index channels = result.channels, each = head.averages ? 1 : pixels;
     float* features = head.weight ? sample + layout.features : out + n * channels * each;
-    team.phase(ceil_div(result.rows, kRowsPerTask), [&](Index task) {
-      const Index first = task * kRowsPerTask;
-      const Rows rows{sample + layout.regions[result.region] + (result.row + first) * pitch, pitch,
-                      std::min(kRowsPerTask, result.rows - first)};
-      float* to = features + first * kernels.channels_per_word * each;
-      (head.averages ? kernels.mean : kernels.to_nchw)(rows, pixels, to);
+    const Index per_task = kRowsPerTask * kernels.channels_per_word;
+    team.phase(ceil_div(channels, per_task), [&](Index task) {
+      const Index first = task * per_task, count = std::min(per_task, channels - first);
+      const float* map = sample + layout.regions[result.region] + (result.row + task * kRowsPerTask) * pitch;
+      (head.averages ? kernels.mean : kernels.to_nchw)(map, count, pixels, features + first * each);
+      for (Index c = first; c < first + count && kernels.is_int8(); ++c) {
+        const float scale = program.packed_weights[kResultScales + c];
+        for (Index i = 0; i < each; ++i) features[c * each + i] *= scale;
+      }
     });
     if (!head.weight) return;
     team.phase(ceil_div(head.classes, kRowsPerTask), [&](Index task) {

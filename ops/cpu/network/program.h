@@ -38,16 +38,21 @@ struct Step {
   Index kind, source, target, stride, first_group, groups, shortcut, shortcut_row, pooled_rows;
 };
 
-struct RowRange {
-  Index region, row, rows;
+// The last word may have idle channels.
+struct ChannelRange {
+  Index region, row, channels;
 };
+
+// The packed weights of an int8 program start with these. An image's value x becomes the byte
+// x * input_scale + zero_point; and for each channel of the result, its byte's worth follows.
+enum Int8Scales : Index { kInputScale, kZeroPoint, kResultScales };
 
 struct Program {
   Span<const Step> steps;
   Span<const ConvGroup> groups;
   Span<const ChannelRun> runs;
   Span<const float> packed_weights;
-  RowRange result;
+  ChannelRange result;
   Index image_channels;
   const NetworkKernels& micro;
 

@@ -29,6 +29,7 @@ StepTasks::StepTasks(const Program& program, const Layout& layout, const Step& s
     shortcut_ = region(step.shortcut) + step.shortcut_row * (step.pooled_rows ? pitch_ : out_pitch_);
   mid_ = memory.scratch;
   gathered_ = memory.scratch + layout.gathered, incoming_ = memory.scratch + layout.incoming;
+  widened_ = memory.scratch + layout.widened;
 
   const PackedConv& conv = program.groups[step.first_group].conv;
   const Index widest = tile_lines(conv.depth);
@@ -56,7 +57,7 @@ void StepTasks::run(Index task) const {
 void StepTasks::gemm(const PackedConv& conv, Rows rows, Index pixels, float* dst) const {
   const float* weights = &program_.packed_weights[conv.offset];
   program_.micro.gemm({.weights = weights, .sources = &rows, .source_count = 1, .channels = conv.channels,
-                       .pixels = pixels, .dst = dst, .dst_pitch = mid_pitch_});
+                       .pixels = pixels, .dst = dst, .dst_pitch = mid_pitch_, .scratch = widened_});
 }
 
 // The first output pixel that, unshifted, reads this input pixel or a later one.
@@ -115,7 +116,8 @@ void StepTasks::block(const ConvGroup& group, Tile tile) const {
   program_.micro.gemm({.weights = &program_.packed_weights[conv.offset], .sources = sources,
                        .source_count = count, .channels = conv.channels, .pixels = tile.pixels(),
                        .dst = target_ + at, .dst_pitch = out_pitch_,
-                       .residual = shortcut_ && !step_.pooled_rows ? shortcut_ + at : nullptr});
+                       .residual = shortcut_ && !step_.pooled_rows ? shortcut_ + at : nullptr,
+                       .scratch = widened_});
 }
 
 void StepTasks::stem(const ConvGroup& group, Tile tile) const {
@@ -126,11 +128,17 @@ void StepTasks::stem(const ConvGroup& group, Tile tile) const {
     plan.gather(program_.micro, image, mid_ + tap * image.count * mid_pitch_, mid_pitch_);
   }
   const PackedConv& conv = group.conv;
-  const Rows taps{mid_, mid_pitch_, conv.depth};
-  program_.micro.float32_gemm({.weights = &program_.packed_weights[conv.offset], .sources = &taps,
-                               .source_count = 1, .channels = conv.channels, .pixels = tile.pixels(),
-                               .dst = target_ + conv.row * out_pitch_ + tile.begin,
-                               .dst_pitch = out_pitch_});
+  const NetworkKernels& micro = program_.micro;
+  const float* packed = program_.packed_weights.data();
+  Rows taps{mid_, mid_pitch_, 9 * image.count};
+  if (micro.is_int8()) {
+    micro.quantize(taps, tile.pixels(), packed[kInputScale], packed[kZeroPoint], gathered_);
+    taps = {gathered_, mid_pitch_, conv.depth};
+  }
+  const auto multiply = micro.is_int8() ? micro.gemm : micro.float32_gemm;
+  multiply({.weights = packed + conv.offset, .sources = &taps, .source_count = 1, .channels = conv.channels,
+            .pixels = tile.pixels(), .dst = target_ + conv.row * out_pitch_ + tile.begin,
+            .dst_pitch = out_pitch_, .scratch = widened_});
 }
 
 // The group's share of the channels, in the rows that start in the tile.

@@ -41,7 +41,7 @@ class StepTasks {
   const Step& step_;
   const Grid grid_;
   const float *source_, *shortcut_;
-  float *target_, *mid_, *gathered_, *incoming_;
+  float *target_, *mid_, *gathered_, *incoming_, *widened_;
   Index pitch_, out_pixels_, out_pitch_, mid_pitch_, lines_, tiles_;
   bool by_groups_;
 };
