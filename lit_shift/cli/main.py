@@ -14,6 +14,7 @@ COMMANDS = {
     "validate": ("trainer", "evaluate a checkpoint on the validation split"),
     "test": ("trainer", "evaluate a checkpoint on the test split"),
     "predict": ("predict", "name the classes of image files"),
+    "evaluate": ("evaluate", "show where a model is wrong, on labelled photos"),
     "export": ("export", "write a checkpoint as ONNX, or as a folder for timm"),
     "recipes": ("recipes", "list the shipped recipes"),
     "prepare": ("prepare", "write a data set as .beton files for FFCV"),

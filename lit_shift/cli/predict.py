@@ -17,18 +17,18 @@ BATCH = 32
 Outcome = list[Prediction] | InputError
 
 
-def _plain(text: str) -> str:
+def printable(text: str) -> str:
     return text if text.isprintable() else ascii(text)
 
 
-def _outcomes(predictor: Predictor, samples: list[Any], top: int) -> list[Outcome]:
+def outcomes(predictor: Predictor, samples: list[Any], top: int) -> list[Outcome]:
     """A batch that fails is tried one by one, so that a bad file costs only its own answer."""
     try:
         return [*predictor(samples, top)]
     except InputError as error:
         if len(samples) == 1:
             return [error]
-    return [outcome for sample in samples for outcome in _outcomes(predictor, [sample], top)]
+    return [outcome for sample in samples for outcome in outcomes(predictor, [sample], top)]
 
 
 def _samples(predictor: Predictor, paths: list[Path]) -> Iterator[tuple[dict[str, Any], Any]]:
@@ -41,8 +41,10 @@ def _samples(predictor: Predictor, paths: list[Path]) -> Iterator[tuple[dict[str
 def _line(place: dict[str, Any], top: list[Prediction], as_json: bool) -> str:
     if as_json:
         return json.dumps({**place, "top": dict(top)})
-    listed = ", ".join(f"{_plain(name)} {probability:.1%}" for name, probability in top)
-    return _plain(place["file"]) + (f"[{place['row']}]" if "row" in place else "") + f": {listed}"
+    listed = ", ".join(f"{printable(name)} {probability:.1%}" for name, probability in top)
+    return (
+        printable(place["file"]) + (f"[{place['row']}]" if "row" in place else "") + f": {listed}"
+    )
 
 
 def run(args: list[str]) -> None:
@@ -61,10 +63,10 @@ def run(args: list[str]) -> None:
     waiting, count, failures = _samples(predictor, paths), 0, 0
     while batch := list(itertools.islice(waiting, BATCH)):
         places, samples = zip(*batch, strict=True)
-        outcomes = _outcomes(predictor, list(samples), options.top)
-        for place, outcome in zip(places, outcomes, strict=True):
+        found = outcomes(predictor, list(samples), options.top)
+        for place, outcome in zip(places, found, strict=True):
             if isinstance(outcome, InputError):
-                print(f"lit-shift: error: {_plain(str(outcome))}", file=sys.stderr)
+                print(f"lit-shift: error: {printable(str(outcome))}", file=sys.stderr)
                 failures += 1
             else:
                 print(_line(place, outcome, options.json))
