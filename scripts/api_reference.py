@@ -15,7 +15,7 @@ MODULES = ("lit_shift", "lit_shift.inference", "lit_shift.training", "lit_shift.
 METHODS = {
     "WTAHashHead": (
         "forward loss multilabel_loss active_logits topk calibrate configure rehash "
-        "from_linear to_linear"
+        "add_classes from_linear to_linear"
     ),
     "ShiftConv2d": "forward",
     "Classifier": "compute_loss",

@@ -87,6 +87,10 @@ class RowGrad(Tensor):
     def of(weight: Tensor, factors: Factors, read_error: str) -> "RowGrad":
         return RowGrad(weight, _Content([factors], read_error))
 
+    @staticmethod
+    def unreadable(weight: Tensor, read_error: str) -> "RowGrad":
+        return RowGrad(weight, _Content([], read_error))
+
     def factors(self) -> Factors | None:
         """None once it has become dense."""
         return concatenated(self.content.parts) if self.content.parts else None

@@ -110,6 +110,7 @@ class Classifier(LightningModule):
         if head is not None:
             swap_head(model, **settings["head"])
         self.model, self._scheduled_lr = model, lr
+        self._first_sizes = {each.num_classes for each in heads_in(model).values()}
         self.scores = nn.ModuleDict({f"{split}_": Scores() for split in ("train", "val", "test")})
         self.sample_grid = SampleGrid()
 
@@ -151,7 +152,17 @@ class Classifier(LightningModule):
         )
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        self._record_growth(checkpoint)
         checkpoints.stamp(checkpoint, {**self._binding.state(), "architecture": self._architecture})
+
+    def _record_growth(self, checkpoint: dict[str, Any]) -> None:
+        """After `add_classes`, the checkpoint must build the larger model."""
+        sizes = {head.num_classes for head in heads_in(self.model).values()}
+        if len(sizes) == len(self._first_sizes) == 1 and sizes != self._first_sizes:
+            classes, settings = sizes.pop(), checkpoint["hyper_parameters"]
+            self._architecture["options"]["num_classes"] = settings["num_classes"] = classes
+            if "num_classes" in (settings.get("model_kwargs") or {}):
+                settings["model_kwargs"] = {**settings["model_kwargs"], "num_classes": classes}
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self._binding.restore(self.model, checkpoint, self._trainer)

@@ -24,6 +24,7 @@ from torch.utils.hooks import RemovableHandle
 from lit_shift.functional.full_logits import full_logits
 from lit_shift.functional.sparse_linear import sparse_linear
 from lit_shift.native import is_tracing
+from lit_shift.wta import growth
 from lit_shift.wta.active import ActiveLogits
 from lit_shift.wta.calibration import Calibration, find_settings, time_interleaved
 from lit_shift.wta.dense_warning import NO_TARGETS, DenseWarning
@@ -40,7 +41,7 @@ from lit_shift.wta.settings import MAX_CLASSES, check_int, merge_settings, resol
 
 StepHook = Callable[["WTAHashHead", Tensor, ActiveLogits], None]
 # A copied or unpickled head starts these afresh.
-_TRANSIENT = ("indexes", "target_scope", "_replay", "_step_hooks", "_optimizer")
+_TRANSIENT = ("indexes", "target_scope", "_replay", "_step_hooks", "_optimizer", "_replaced")
 
 
 def _forget_index(head: "WTAHashHead", *_: Any) -> None:
@@ -151,6 +152,7 @@ class WTAHashHead(nn.Linear):
         self.indexes, self.target_scope, self._replay = IndexCache(), TargetScope(), Replay()
         self._step_hooks: dict[int, StepHook] = OrderedDict()
         self._optimizer: weakref.ref | None = None
+        self._replaced = growth.ReplacedWeights()
 
     def __getstate__(self) -> dict[str, Any]:
         return {k: v for k, v in super().__getstate__().items() if k not in _TRANSIENT}
@@ -229,8 +231,58 @@ class WTAHashHead(nn.Linear):
         """Has the next call hash all rows again. Needed only after editing rows through `.data`."""
         self.indexes.clear()
 
+    def add_classes(
+        self, count_or_rows: int | Tensor, optimizer: torch.optim.Optimizer | None = None
+    ) -> Tensor:
+        """Appends classes, which the next call can find. The old ones stay as they are.
+
+        The weight and the bias become new parameters, and a new class gets the median bias.
+        Settings that were not given follow the new size.
+
+        Args:
+            count_or_rows: How many classes to add, with rows drawn as `nn.Linear` draws them; or
+                their rows, as [count, in_features] or [in_features].
+            optimizer: Takes the new parameters, and keeps its state for the old classes. By default
+                the `HashedSGD` or `HashedAdamW` of a head that hashes.
+
+        Returns:
+            The indices of the new classes.
+
+        Raises:
+            ValueError: The count is negative, the rows have another width or are not finite, or
+                the optimizer lacks the head or has state that is not laid out by class. The head
+                is then as it was.
+        """
+        known: Any = optimizer or (self._optimizer and self._optimizer())
+        optimizer = getattr(known, "optimizer", known)  # Lightning wraps it
+        if optimizer:
+            growth.check_optimizer(optimizer, self)
+        first = self.num_classes
+        with torch.inference_mode(False), torch.no_grad():
+            self._append(growth.new_rows(count_or_rows, self.weight, first), optimizer)
+        self.configure()
+        if optimizer and hasattr(optimizer, "follow_growth"):
+            optimizer.follow_growth(self)
+        return torch.arange(first, self.num_classes, device=self.weight.device)
+
+    def _append(
+        self,
+        rows: Tensor,
+        optimizer: torch.optim.Optimizer | None,
+        append: growth.Append = growth.concatenate,
+    ) -> None:
+        old, self.weight = self.weight, growth.extended(self.weight, rows, optimizer, append)
+        self._replaced.add(old, self.weight)
+        self._optimizer = None
+        if self.bias is not None:
+            typical = self.bias.masked_fill(self.bias.isinf(), torch.nan).nanmedian().nan_to_num()
+            self.bias = growth.extended(self.bias, typical.repeat(len(rows)), optimizer, append)
+        self.out_features += len(rows)
+        if hasattr(self, "out_channels"):
+            self.out_channels = self.out_features
+
     def attach_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
-        """While this `HashedOptimizer` lives, the weight's gradient is kept as its factors."""
+        """While this `HashedOptimizer` lives, a hashed call keeps its gradient as factors."""
         self._optimizer = weakref.ref(optimizer)
 
     def register_step_hook(self, hook: StepHook) -> RemovableHandle:

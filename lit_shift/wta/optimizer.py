@@ -78,6 +78,11 @@ class HashedOptimizer(torch.optim.Optimizer):
         if self.process_group:
             distributed.withhold_from_ddp(model, new)
 
+    def follow_growth(self, head: WTAHashHead) -> None:
+        """`add_classes` has put the head's new weight in the old one's place."""
+        self.heads = {weight: each for weight, each in self.heads.items() if each is not head}
+        self.adopt(head)
+
     def __getstate__(self) -> dict[str, Any]:
         kept = ("max_grad_norm", "process_group", "heads")
         return {**super().__getstate__(), **{name: getattr(self, name) for name in kept}}
