@@ -9,10 +9,19 @@ from types import ModuleType
 from lit_shift.functional.shift import address_shift, channel_shift
 from lit_shift.inference import optimize_for_inference
 from lit_shift.models import ShiftConv2d
-from lit_shift.wta import HashedAdamW, HashedSGD, WTAHashHead, calibrate, swap_head, targets
+from lit_shift.wta import (
+    CosineHashHead,
+    HashedAdamW,
+    HashedSGD,
+    WTAHashHead,
+    calibrate,
+    swap_head,
+    targets,
+)
 
 __version__ = "0.1.0"
 __all__ = [
+    "CosineHashHead",
     "HashedAdamW",
     "HashedSGD",
     "ShiftConv2d",

@@ -16,7 +16,9 @@ from lit_shift._errors import InputError
 from lit_shift.inference.sliced import with_sliced_shifts
 from lit_shift.models.linear import SoftmaxLayer
 from lit_shift.preprocessing.record import Preprocessing
+from lit_shift.storage import cosine_model
 from lit_shift.storage.architecture import Architecture
+from lit_shift.wta import CosineHashHead
 
 KEY, FORMAT = "lit_shift", 2
 TOLERANCE = 1e-3  # of the largest logit
@@ -80,7 +82,12 @@ def write_timm(model: Any, architecture: Architecture, record: Preprocessing, fo
     arguments = {**architecture["implied"], **architecture["options"]}
     for key in ("model_name", "pretrained_cfg", "pretrained_model_args"):
         arguments.pop(key, None)
-    config = {"label_names": record.classes, KEY: _stored(record)}
+    config: dict[str, Any] = {"label_names": record.classes, KEY: _stored(record)}
+    if any(isinstance(module, CosineHashHead) for module in model.modules()):
+        model, arguments = cosine_model.for_export(
+            model, architecture["implied"]["model_name"], arguments
+        )
+        config["architecture"] = cosine_model.NAME
     save_for_hf(model, str(folder), config, arguments, safe_serialization=True)
     # What timm has just written of preprocessing is its default for that architecture.
     written = json.loads((path := folder / "config.json").read_text("utf-8"))

@@ -10,6 +10,7 @@ import timm
 from timm.models import filter_pretrained_cfg, resolve_model_input_args
 
 from lit_shift._errors import InputError
+from lit_shift.storage import cosine_model  # noqa: F401  (registers with timm)
 from lit_shift.storage.integrity import check_local_file
 
 SOURCES = ("pretrained", "checkpoint_path", "pretrained_cfg", "pretrained_cfg_overlay", "cache_dir")

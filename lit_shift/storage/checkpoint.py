@@ -13,6 +13,8 @@ from lit_shift._errors import InputError
 from lit_shift.preprocessing.record import Preprocessing
 from lit_shift.storage import architecture
 from lit_shift.storage.integrity import check_crc
+from lit_shift.wta import CosineHashHead, swap_head
+from lit_shift.wta.head import heads_in
 
 KEY, FORMAT = "lit_shift", 2
 Checkpoint = dict[str, Any]
@@ -113,10 +115,13 @@ def joined_state(checkpoint: Checkpoint, expected: Mapping[str, Tensor]) -> dict
 
 
 def model_of(checkpoint: Checkpoint) -> Any:
-    """The timm model, in eval mode, with a dense classifier."""
+    """The timm model, in eval mode, with a dense classifier unless it was a cosine head."""
     stored = architecture_of(checkpoint)
     with torch.random.fork_rng([]):  # its first weights are thrown away
         model = architecture.build(stored)
+    head = head_of(checkpoint)
+    if head.get("cosine") or any(isinstance(h, CosineHashHead) for h in heads_in(model).values()):
+        swap_head(model, **{**head, "exact_eval": True})
     state = {_uncompiled(key): value for key, value in checkpoint["state_dict"].items()}
     try:
         missing, unknown = model.load_state_dict(state, strict=False)

@@ -56,8 +56,9 @@ class Classifier(LightningModule):
         milestones: Optimizer steps or epochs, counted from zero.
         factors: One for each milestone.
         warmup_steps: The rate rises linearly over this many optimizer steps.
-        head: Settings for a `WTAHashHead` in place of the classifier; `{}` takes its defaults. The
-            optimizers `sgd` and `adamw` are then `HashedSGD` and `HashedAdamW`.
+        head: Settings for a `WTAHashHead` in place of the classifier; `{}` takes its defaults, and
+            `cosine: true` makes it a `CosineHashHead`. The optimizers `sgd` and `adamw` are then
+            `HashedSGD` and `HashedAdamW`.
         optimizer: `sgd`, or the name of any other of timm's, such as `adamw` or `muon`.
 
     Raises:
@@ -212,8 +213,8 @@ class Classifier(LightningModule):
         """
         images, labels = batch[0], batch[1]
         smoothing = self.hparams["label_smoothing"]
-        if any(head.hashes for head in heads_in(self).values()):
-            # Accuracy is not logged: among a few active classes it would be inflated.
+        if any(head.hashes or head.has_margin for head in heads_in(self).values()):
+            # Accuracy is not logged: a few active classes inflate it, and a margin lowers it.
             return hashed_cross_entropy(self, images, labels, smoothing).mean()
         logits = self(images)
         if self._trainer is not None and self.trainer.training:
@@ -263,7 +264,9 @@ class Classifier(LightningModule):
         if self.hparams["head"] is not None and not any(
             isinstance(c, HeadMonitor) for c in present
         ):
-            settings = {k: v for k, v in self.hparams["head"].items() if k != "path"}
+            settings = {
+                k: v for k, v in self.hparams["head"].items() if k not in ("path", "cosine")
+            }
             callbacks.append(HeadMonitor(overrides=settings))
         return callbacks
 

@@ -165,6 +165,11 @@ class WTAHashCallback(HeadMonitor):
         recall_drop: float = 0.2,
         **settings: Any,
     ) -> None:
+        if "cosine" in settings:
+            raise InputError(
+                "the callback swaps too late to drop the bias; call swap_head(self, cosine=True) "
+                "in the module's __init__, and add WTAHashCallback() as well"
+            )
         super().__init__(recall_drop, overrides=settings)
         self.path, self.labels, self.ignore_index = path, labels, ignore_index
         self.settings = settings

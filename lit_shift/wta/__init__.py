@@ -1,10 +1,19 @@
 """The hashed head, its index, its optimizers, and `swap_head`."""
 
 from lit_shift.wta.adamw import HashedAdamW
+from lit_shift.wta.cosine import CosineHashHead
 from lit_shift.wta.head import WTAHashHead
 from lit_shift.wta.model_calibration import calibrate
 from lit_shift.wta.sgd import HashedSGD
 from lit_shift.wta.swap import swap_head
 from lit_shift.wta.targets import targets
 
-__all__ = ["HashedAdamW", "HashedSGD", "WTAHashHead", "calibrate", "swap_head", "targets"]
+__all__ = [
+    "CosineHashHead",
+    "HashedAdamW",
+    "HashedSGD",
+    "WTAHashHead",
+    "calibrate",
+    "swap_head",
+    "targets",
+]

@@ -15,6 +15,7 @@ from torch import Tensor
 from lit_shift.wta import seeded
 from lit_shift.wta.exact import exact_topk
 from lit_shift.wta.index import SearchIndex
+from lit_shift.wta.product import Product
 from lit_shift.wta.settings import MAX_SECTIONS, Settings
 
 HASH_COUNTS = (32, 64, 128, 192, 256, 384, 512, 1024)
@@ -73,7 +74,13 @@ def _relative_cost(settings: Settings, classes: int, width: int) -> float:
 
 
 def find_settings(
-    x: Tensor, weight: Tensor, bias: Tensor | None, base: Settings, recall: float, k: int
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    base: Settings,
+    recall: float,
+    k: int,
+    product: Product,
 ) -> Calibration:
     """`base` with the cheapest `num_hashes` and `num_active` that reach `recall` on `x`."""
     if not 0 < recall <= 1:
@@ -87,7 +94,7 @@ def find_settings(
         warnings.warn(message, stacklevel=3)
     shuffle = torch.from_numpy(seeded.splitmix64(base.seed, len(x)).argsort()).to(x.device)
     x = x[shuffle]
-    best = exact_topk(x, weight, bias, k)[1]
+    best = exact_topk(x, weight, bias, k, product=product)[1]
     held_out, tuning = (x[:half], best[:half]), (x[half:], best[half:])
     # Two standard errors above the goal, so that the choice holds on other rows.
     goal = min(recall + 2 * math.sqrt(recall * (1 - recall) / len(tuning[0])), 1)
@@ -100,7 +107,7 @@ def find_settings(
         settings = dataclasses.replace(base, num_hashes=hashes, num_active=0)
         if cheapest and _relative_cost(settings, classes, width) >= cheapest[0]:
             break
-        index = SearchIndex(settings, weight, bias)
+        index = SearchIndex(settings, weight, bias, product.unit_rows)
         enough = bisect.bisect_left(counts, goal, key=partial(recall_of, index, *tuning))
         settings = dataclasses.replace(settings, num_active=counts[enough])
         cost = _relative_cost(settings, classes, width)

@@ -24,9 +24,9 @@ def diagnose(head: WTAHashHead, features: Tensor, active: ActiveLogits) -> dict[
     x, (logits, classes, log_weights) = features[rows], (tensor[rows] for tensor in active)
     with torch.autocast(x.device.type, enabled=False):
         x = x.to(weight.dtype)
-        best = exact_topk(x, weight, head.bias, 1)[1]
+        best = exact_topk(x, weight, head.bias, 1, product=head.product)[1]
         sums = SoftmaxSums(len(weight), None)
-        nll = sums.nll(reduce_classes(x, weight, head.bias, classes, sums))[0]
+        nll = sums.nll(reduce_classes(x, weight, head.bias, classes, sums, head.product))[0]
     unlabelled = index.draw(x, logits.size(1), None, head.samples_seen)[0]
     used = torch.zeros_like(index.dirty).index_fill_(0, active.classes.flatten(), True)
     return {

@@ -4,9 +4,10 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple, Protocol
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
+
+from lit_shift.wta.product import DOT, Product
 
 # A chunk holds about this many logits, and at least so many classes.
 CHUNK_LOGITS, MIN_CHUNK_CLASSES = 1 << 21, 1024
@@ -28,11 +29,12 @@ def exact_topk(
     bias: Tensor | None,
     k: int,
     restrict: Callable[[Tensor, int], Tensor] | None = None,
+    product: Product = DOT,
 ) -> tuple[Tensor, Tensor]:
-    """`F.linear(x, weight, bias).topk(k)`. `restrict` masks a chunk, given its first class."""
+    """The dense logits' `topk(k)`. `restrict` masks a chunk, given its first class."""
     best = None
     for first, *layer in _chunks(x, weight, bias):
-        logits = F.linear(x, *layer)  # type: ignore[arg-type]
+        logits = product.dense(x, *layer)
         if restrict:
             logits = restrict(logits, first)
         values, indices = logits.topk(min(k, logits.size(1)))
@@ -57,12 +59,17 @@ class ClassReduction(Protocol):
 
 
 def reduce_classes(
-    x: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, reduction: ClassReduction
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    labels: Tensor,
+    reduction: ClassReduction,
+    product: Product,
 ) -> Tensor:
     """The backward pass computes each chunk's logits again."""
 
     def reduce_chunk(first: int, rows: Tensor, biases: Tensor | None) -> Tensor:
-        logits = F.linear(x, rows, biases)
+        logits = product.dense(x, rows, biases)
         logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
         return reduction.of_range(logits, first, labels)
 

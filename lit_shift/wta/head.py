@@ -22,7 +22,6 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from lit_shift.functional.full_logits import full_logits
-from lit_shift.functional.sparse_linear import sparse_linear
 from lit_shift.native import is_tracing
 from lit_shift.wta import growth
 from lit_shift.wta.active import ActiveLogits
@@ -34,6 +33,7 @@ from lit_shift.wta.index_cache import IndexCache
 from lit_shift.wta.labels import PADDING, Targets, TargetScope, class_indices
 from lit_shift.wta.loss import CrossEntropy
 from lit_shift.wta.multilabel import BinaryCrossEntropy
+from lit_shift.wta.product import DOT
 from lit_shift.wta.replay import Replay, is_recomputing
 from lit_shift.wta.restriction import Restriction
 from lit_shift.wta.search import Search
@@ -103,7 +103,14 @@ class WTAHashHead(nn.Linear):
         ValueError: A size or a setting has the wrong type, or is out of its range.
     """
 
-    __jit_unused_properties__ = ["num_classes", "settings", "hashes", "evaluates_exactly"]  # noqa: RUF012
+    __jit_unused_properties__ = [  # noqa: RUF012
+        "num_classes",
+        "settings",
+        "hashes",
+        "evaluates_exactly",
+        "has_margin",
+    ]
+    product = DOT
 
     def __init__(
         self,
@@ -149,7 +156,8 @@ class WTAHashHead(nn.Linear):
 
     def _init_transient_state(self) -> None:
         """Each of these changes only through its own methods, or through the head's."""
-        self.indexes, self.target_scope, self._replay = IndexCache(), TargetScope(), Replay()
+        self.indexes = IndexCache(self.product.unit_rows)
+        self.target_scope, self._replay = TargetScope(), Replay()
         self._step_hooks: dict[int, StepHook] = OrderedDict()
         self._optimizer: weakref.ref | None = None
         self._replaced = growth.ReplacedWeights()
@@ -209,6 +217,11 @@ class WTAHashHead(nn.Linear):
     def evaluates_exactly(self) -> bool:
         """Whether `head(x)` is exact in eval mode, even without labels."""
         return self._settings.exact_eval or self._settings.exact_inference or not self.hashes
+
+    @property
+    def has_margin(self) -> bool:
+        """Whether a softmax takes a label's logit otherwise than the others."""
+        return False
 
     def configure(self, **settings: Any) -> None:
         """Changes some settings, and keeps the others.
@@ -322,7 +335,9 @@ class WTAHashHead(nn.Linear):
         x, k = self._as_rows(features).detach(), check_int("k", k, 1, self.num_classes)
         if batch_size is not None:
             batch_size = check_int("batch_size", batch_size, 1)
-        result = find_settings(x, *self._detached_parameters(), self._settings, recall, k)
+        result = find_settings(
+            x, *self._detached_parameters(), self._settings, recall, k, self.product
+        )
         tuned = {name: result.settings[name] for name in ("num_hashes", "num_active")}
         self.configure(**tuned, exact_inference=False)
         if batch_size:
@@ -354,10 +369,18 @@ class WTAHashHead(nn.Linear):
                 `targets` do not fit them.
             TypeError: The features have another dtype, outside autocast.
         """
-        if not torch.jit.is_scripting():  # noqa: SIM102  (TorchScript skips only this exact form)
+        if not torch.jit.is_scripting():
             if self._should_hash(input):
                 return self._hashed_forward(input)
-        return F.linear(input, self.weight.flatten(1), self.bias)
+            return self._dense_forward(input)
+        return self._dense_logits(input)
+
+    def _dense_logits(self, features: Tensor) -> Tensor:
+        return F.linear(features, self.weight.flatten(1), self.bias)
+
+    def _dense_forward(self, features: Tensor) -> Tensor:
+        """`forward` where it does not hash. Unlike `_dense_logits`, it is never scripted."""
+        return self._dense_logits(features)
 
     def _should_hash(self, x: Tensor) -> bool:
         """For `forward`. A traced or exported graph gets the exact layer."""
@@ -382,13 +405,16 @@ class WTAHashHead(nn.Linear):
             targets.capture(features)
             return x.new_zeros((), dtype=self._logits_dtype()).expand(len(x), self.num_classes)
         if targets:
-            logits, classes, log_weights = self._training_logits(x, self._forced(targets, leading))
+            forced = self._forced(targets, leading)
+            logits, classes, log_weights = self._for_softmax(
+                self._training_logits(x, forced), forced
+            )
         elif index := self._search_index():
             classes = index.select(x, self._active_count(1))
-            logits = sparse_linear(x, self.weight, self.bias, classes)
+            logits = self.product.sparse(x, self.weight, self.bias, classes)
             log_weights = torch.zeros_like(logits, dtype=torch.float32)
         else:
-            return F.linear(features, self.weight.flatten(1), self.bias)
+            return self._dense_logits(features)
         check_targets = targets is not None and not targets.is_soft
         logits = logits.to(self._logits_dtype())
         logits = full_logits(logits, classes, log_weights, self.num_classes, check_targets)
@@ -428,6 +454,10 @@ class WTAHashHead(nn.Linear):
         active = self._active_logits(x, forced)
         return ActiveLogits(*(tensor.view(*leading, tensor.size(1)) for tensor in active))
 
+    def _all_logits(self, x: Tensor) -> Tensor:
+        """Of what `_as_rows` gave."""
+        return self.product.dense(x, self.weight.flatten(1), self.bias)
+
     def _active_logits(
         self, x: Tensor, forced: Tensor | None, may_redraw: bool = False
     ) -> ActiveLogits:
@@ -435,7 +465,7 @@ class WTAHashHead(nn.Linear):
         if self.training and self.hashes:
             return self._training_logits(x, forced, may_redraw)
         self.dense_warning.warn_once(self)
-        logits = F.linear(x, self.weight.flatten(1), self.bias)
+        logits = self._all_logits(x)
         classes = torch.arange(self.num_classes, device=x.device).expand_as(logits)
         zero = logits.new_zeros((), dtype=torch.promote_types(logits.dtype, torch.float32))
         return ActiveLogits(logits, classes, zero.expand_as(logits))
@@ -480,6 +510,7 @@ class WTAHashHead(nn.Linear):
         criterion = CrossEntropy(self.num_classes, leading, weight, reduction, label_smoothing, lam)
         hashed = self.training and self.hashes
         if criterion.is_soft(target):
+            self._check_takes_soft_targets()
             probabilities = criterion.probabilities(target, mix_target)
             forced = self._forced(Targets([probabilities]), x.shape[:1]) if hashed else None
             active = self._active_logits(x, forced, may_redraw=True)
@@ -487,11 +518,13 @@ class WTAHashHead(nn.Linear):
         else:
             labels = criterion.labels(target, mix_target, ignore_index)
             if hashed:
-                active = self._training_logits(x, labels, may_redraw=True)
+                active = self._for_softmax(
+                    self._training_logits(x, labels, may_redraw=True), labels
+                )
                 nll = criterion.estimated_nll(active, labels, bool(self._settings.num_sampled))
             else:
                 sums = SoftmaxSums(self.num_classes, weight)
-                nll = sums.nll(self._reduce_classes(x, labels, sums))
+                nll = sums.nll(self._reduce_classes(x, labels, self._softmax_reduction(sums)))
             loss = criterion.hard_loss(*nll, labels)
         return _in_loss_dtype(loss, x)
 
@@ -537,7 +570,24 @@ class WTAHashHead(nn.Linear):
     def _reduce_classes(self, x: Tensor, labels: Tensor, reduction: ClassReduction) -> Tensor:
         """An exact loss's sums over all classes."""
         self.dense_warning.warn_once(self)
-        return reduce_classes(x, self.weight.flatten(1), self.bias, labels, reduction)
+        return reduce_classes(x, self.weight.flatten(1), self.bias, labels, reduction, self.product)
+
+    # A head with a margin overrides these two.
+
+    def _for_softmax(self, active: ActiveLogits, labels: Tensor) -> ActiveLogits:
+        """The active logits as a softmax with these labels takes them."""
+        return active
+
+    def _softmax_reduction(self, sums: ClassReduction) -> ClassReduction:
+        """The same for an exact loss."""
+        return sums
+
+    def _check_takes_soft_targets(self) -> None:
+        if self.has_margin:
+            raise ValueError(
+                "a margin needs class indices, and these targets are probabilities; give mixup's "
+                "two labels, or set arc_margin and cos_margin to 0"
+            )
 
     @torch.compiler.disable
     def topk(
@@ -569,7 +619,9 @@ class WTAHashHead(nn.Linear):
                 have the wrong dtype.
         """
         x, k = self._as_rows(features), check_int("k", k, 1, self.num_classes)
-        search = Search(self.weight.flatten(1), self.bias, partial(self._search_index, exact))
+        search = Search(
+            self.weight.flatten(1), self.bias, self.product, partial(self._search_index, exact)
+        )
         if allow is None and exclude is None:
             values, classes = search.topk(x, k)
         else:
@@ -627,6 +679,8 @@ class WTAHashHead(nn.Linear):
         return None if index.bias_dominates(*parameters) else index
 
     def _forced(self, targets: Targets, leading: torch.Size) -> Tensor:
+        if targets.is_soft:
+            self._check_takes_soft_targets()
         return targets.forced(leading, self.num_classes, self._active_count(1), self.weight.device)
 
     def index_state(self) -> dict[str, Any] | None:
@@ -667,7 +721,9 @@ class WTAHashHead(nn.Linear):
         classes, log_weights = replayed or self._draw(x, count, forced)
         optimizer = self._optimizer and self._optimizer()
         read_error = optimizer.grad_read_error if optimizer else ""
-        logits = sparse_linear(x, self.weight, self.bias, classes, bool(optimizer), read_error)
+        logits = self.product.sparse(
+            x, self.weight, self.bias, classes, bool(optimizer), read_error
+        )
         if not replayed:
             self.samples_seen += len(x)
             self._replay.record(x, logits, classes, log_weights)

@@ -76,6 +76,11 @@ def _forward(
                 head.dense_warning.warn_once(head, _NO_LABELS)
         return forward(*args, **kwargs)
     heads = list(heads_in(model).values())
+    if any(h.training and h.has_margin and h.target_scope.targets is None for h in heads):
+        raise ValueError(
+            "a margin needs the very labels that the loss uses, and a model may shift its own; "
+            "call it inside lit_shift.targets(model, labels)"
+        )
     previous = [head.target_scope.in_model_loss for head in heads]
     try:
         for head in heads:

@@ -15,7 +15,7 @@ from lit_shift.functional.screened_topk import Int8Rows
 from lit_shift.functional.wta_select import Selection
 from lit_shift.wta import seeded
 from lit_shift.wta.sampler import Sampler, sections_for_draws
-from lit_shift.wta.scoring import SCORINGS, Lookup
+from lit_shift.wta.scoring import SCORINGS, Lookup, UnitLookup
 from lit_shift.wta.settings import Settings
 
 # Under a hashed optimizer, every so many rehashes take all rows, in case something else wrote some.
@@ -46,12 +46,19 @@ class Index:
     """
 
     def __init__(
-        self, settings: Settings, weight: Tensor, bias: Tensor | None, sections: int
+        self,
+        settings: Settings,
+        weight: Tensor,
+        bias: Tensor | None,
+        unit_rows: bool,
+        sections: int,
     ) -> None:
         self.settings, self.storage_key = settings, storage_key(weight, bias)
         (self.classes, width), device = weight.shape, weight.device
         coordinates = seeded.coordinates(settings.seed, width, sections, settings.window).to(device)
-        self.scoring = SCORINGS[settings.scoring](settings, coordinates, weight)
+        kind = SCORINGS[settings.scoring]  # votes see no norm in any case
+        kind = UnitLookup if unit_rows and kind is Lookup else kind
+        self.scoring = kind(settings, coordinates, weight)
         self.tie_order = multiplier, offset = seeded.class_order(settings.seed, self.classes)
         ranks = torch.arange(min(SUBSET_ROWS, self.classes), device=device)
         self.subset = (ranks * multiplier + offset) % self.classes
@@ -62,9 +69,14 @@ class SearchIndex(Index):
 
     @torch.inference_mode(False)
     def __init__(
-        self, settings: Settings, weight: Tensor, bias: Tensor | None, samples_seen: int = 0
+        self,
+        settings: Settings,
+        weight: Tensor,
+        bias: Tensor | None,
+        unit_rows: bool,
+        samples_seen: int = 0,
     ) -> None:
-        super().__init__(settings, weight, bias, settings.num_hashes * settings.sections)
+        super().__init__(settings, weight, bias, unit_rows, settings.num_hashes * settings.sections)
         i, width = torch.arange(FINGERPRINT_SIZE, device=weight.device), weight.size(1)
         self.fingerprint_at = self.subset[i % len(self.subset)] * width + i * 37 % width
         self._rehash(weight, bias, samples_seen)
@@ -129,11 +141,13 @@ class TrainingIndex(Index):
     """
 
     @torch.inference_mode(False)
-    def __init__(self, settings: Settings, weight: Tensor, bias: Tensor | None) -> None:
+    def __init__(
+        self, settings: Settings, weight: Tensor, bias: Tensor | None, unit_rows: bool
+    ) -> None:
         sections = settings.num_hashes * settings.sections
         if settings.num_sampled:
             sections = sections_for_draws(sections, weight.size(1), settings.window)
-        super().__init__(settings, weight, bias, sections)
+        super().__init__(settings, weight, bias, unit_rows, sections)
         self.dirty = torch.zeros(self.classes, dtype=torch.bool, device=weight.device)
         self.sampler: Sampler | None = None
         if settings.num_sampled and isinstance(self.scoring, Lookup):

@@ -13,7 +13,8 @@ from lit_shift.wta.settings import Settings
 class IndexCache:
     """Training and inference have an index each, so that neither disturbs the other."""
 
-    def __init__(self) -> None:
+    def __init__(self, unit_rows: bool) -> None:
+        self.unit_rows = unit_rows
         self.training: TrainingIndex | None = None
         self.search: SearchIndex | None = None
 
@@ -25,7 +26,7 @@ class IndexCache:
     ) -> TrainingIndex:
         index = self.training
         if not index or index.storage_key != storage_key(weight, bias):
-            index = self.training = TrainingIndex(settings, weight, bias)
+            index = self.training = TrainingIndex(settings, weight, bias, self.unit_rows)
         return index
 
     def for_search(
@@ -36,7 +37,7 @@ class IndexCache:
         if index and index.storage_key == storage_key(weight, bias):
             index.rehash_if_changed(weight, bias, samples_seen)
         else:
-            index = self.search = SearchIndex(settings, weight, bias, samples_seen)
+            index = self.search = SearchIndex(settings, weight, bias, self.unit_rows, samples_seen)
         return index
 
     @contextmanager

@@ -27,6 +27,11 @@ def class_indices(labels: Tensor, classes: int, ignore_index: int) -> Tensor:
     return labels.masked_fill(ignored, -1)
 
 
+def positions_among(classes: Tensor, labels: Tensor) -> Tensor:
+    """Where each label is in its row of rising `classes`, which has it. Padding stays -1."""
+    return torch.searchsorted(classes, labels.contiguous()).masked_fill_(labels < 0, -1)
+
+
 class Targets(NamedTuple):
     """A batch's labels, in any of the forms that `lit_shift.targets` takes.
 

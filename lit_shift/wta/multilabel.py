@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lit_shift.wta.active import ActiveLogits
-from lit_shift.wta.labels import PADDING, class_indices
+from lit_shift.wta.labels import PADDING, class_indices, positions_among
 from lit_shift.wta.loss import check_reduction
 from lit_shift.wta.restriction import ClassSet
 
@@ -57,7 +57,7 @@ class BinaryCrossEntropy:
     def estimate(self, active: ActiveLogits, labels: Tensor) -> Tensor:
         """Each sample's loss, from active classes that include its labels."""
         logits, classes, log_weights = active
-        positions = torch.searchsorted(classes, labels).masked_fill_(labels < 0, -1)
+        positions = positions_among(classes, labels)
         is_label = ClassSet(positions).mask(0, classes.size(1))
         logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
         return (self._terms(logits, is_label, classes) * log_weights.exp()).sum(1)

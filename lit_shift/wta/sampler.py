@@ -56,18 +56,20 @@ class Sampler:
         self.mean.lerp_(x.mean(0).nan_to_num_(0, 0, 0), len(x) / (len(x) + self.rows_in_mean))
         self.rows_in_mean = min(self.rows_in_mean + len(x), MEAN_ROWS)
         gains, priors = self.terms
-        rms = self.lookup.rms.nan_to_num(0, 0)
+        scales = self.lookup.row_scales()
+        rms = (self.lookup.rms * scales).nan_to_num_(0, 0)
         with torch.autocast(x.device.type, enabled=False):
-            torch.mul(rms, SCORE_PER_LOGIT * self._fitted_gain(x, weight, rms), out=gains)
-            priors.copy_(weight @ self.mean.to(weight.dtype))
+            rows = weight[self.subset].float() * scales[self.subset, None]
+            torch.mul(rms, SCORE_PER_LOGIT * self._fitted_gain(x, rows, rms), out=gains)
+            priors.copy_(weight @ self.mean.to(weight.dtype)).mul_(scales)
         if bias is not None:
             priors += bias
         # A class with NaN is always chosen, so that it shows in the result.
         median = priors[self.subset].nan_to_num_(0, 0, 0).median()
         priors.sub_(median).mul_(SCORE_PER_LOGIT).masked_fill_(priors.isnan(), math.inf)
 
-    def _fitted_gain(self, x: Tensor, weight: Tensor, rms: Tensor) -> Tensor:
-        """The least-squares factor from `rms * lookup` to the logit, on a few rows and classes.
+    def _fitted_gain(self, x: Tensor, rows: Tensor, rms: Tensor) -> Tensor:
+        """The least-squares factor from `rms * lookup` to the logit, on the subset's `rows`.
 
         It depends on how closely the features lie along the rows, so no constant would do.
         """
@@ -79,7 +81,7 @@ class Sampler:
         expected_sum = x[:, lookup.hasher.coordinates].mean(2).sum(1)
         sums = F.embedding_bag(winners, x.T.contiguous(), mode="sum")
         estimates = ((sums - expected_sum) * rms[classes, None]).nan_to_num_(0, 0, 0)
-        logits = ((weight[classes].float() - lookup.centre) @ x.T).nan_to_num_(0, 0, 0)
+        logits = ((rows - lookup.centre) @ x.T).nan_to_num_(0, 0, 0)
         estimates -= estimates.mean(0)  # what all classes share does not matter
         fit = (estimates * logits).sum() / estimates.square().sum()
         return fit.nan_to_num_(0, 0, 0).clamp_(min=0)

@@ -59,12 +59,17 @@ class Lookup:
             self.centre.copy_(rows.mean(0, dtype=torch.float64))
         wta_hash.hash_into(self.codes, weight, self.hasher, self.centre, dirty, rms=self.rms)
 
+    def row_scales(self) -> Tensor:
+        """[classes]: the factor with which each row enters its logits, as of the last rehash."""
+        return self.rms.new_ones(()).expand_as(self.rms)
+
     def update_terms(self, bias: Tensor | None, training: bool) -> None:
         """Sets each class's gain from its row's norm, and its prior from its bias.
 
         With them, `gain * lookup + prior` is proportional to an estimate of the logit.
         """
-        rms, (sections, window) = self.rms.nan_to_num(0, 0), self.hasher.coordinates.shape
+        rms = (self.rms * self.row_scales()).nan_to_num_(0, 0)
+        sections, window = self.hasher.coordinates.shape
         unit = TYPICAL_GAIN / rms.mean(dtype=torch.float64).float().clamp(min=1e-20)
         # A winner lies about this many standard deviations above its row's mean.
         expected_max = 0.75 * math.sqrt(2 * math.log(window))
@@ -82,6 +87,17 @@ class Lookup:
         if excluded is not None:
             terms = torch.stack([terms[0], terms[1].masked_fill(excluded, -math.inf)])
         return wta_select.select_by_lookup(x, self.hasher, self.codes, terms, selection)
+
+
+class UnitLookup(Lookup):
+    """For rows that count as unit vectors. Without a centre, a row's length changes no code."""
+
+    def rehash(self, weight: Tensor, dirty: Tensor | None, subset: Tensor) -> None:
+        wta_hash.hash_into(self.codes, weight, self.hasher, self.centre, dirty, rms=self.rms)
+
+    def row_scales(self) -> Tensor:
+        norms = self.rms * math.sqrt(len(self.centre))
+        return norms.masked_fill_(norms == 0, 1).reciprocal_()
 
 
 SCORINGS: dict[str, type[Lookup] | type[Votes]] = {"lookup": Lookup, "votes": Votes}

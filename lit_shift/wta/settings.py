@@ -51,7 +51,7 @@ def check_int(name: str, value: Any, low: int, high: int | None = None, why: str
     return number
 
 
-def _check_bool(name: str, value: Any) -> bool:
+def check_bool(name: str, value: Any) -> bool:
     if not isinstance(value, bool):
         raise InputError(f"{name} must be True or False, got {value!r}")
     return value
@@ -127,8 +127,8 @@ def resolve_settings(width: int, classes: int, given: dict[str, Any]) -> Setting
         sampled,
         check_int("rehash_every", given.get("rehash_every", 16), 1),
         check_int("seed", given.get("seed", 0), 0, 2**63 - 1),
-        _check_bool("exact_eval", given.get("exact_eval", True)),
-        _check_bool("exact_inference", given.get("exact_inference", False)),
+        check_bool("exact_eval", given.get("exact_eval", True)),
+        check_bool("exact_inference", given.get("exact_inference", False)),
     )
     check_int("num_hashes * sections", settings.num_hashes * settings.sections, 1, MAX_SECTIONS)
     if scoring == "votes":

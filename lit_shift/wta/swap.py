@@ -11,8 +11,10 @@ from torch import nn
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
 from lit_shift._errors import InputError
+from lit_shift.wta.cosine import COSINE_SETTINGS, CosineHashHead
 from lit_shift.wta.head import ConvHead, WTAHashHead
 from lit_shift.wta.hugging_face import route_labels_to_heads
+from lit_shift.wta.settings import check_bool
 
 CLASSIFIER_NAMES = {"classifier", "fc", "head", "heads", "last_linear", "lm_head", "score"}
 _PLAIN_LAYERS = (nn.Linear, TimmLinear, nn.Conv2d)
@@ -151,20 +153,29 @@ def _describe_candidates(model: nn.Module) -> str:
     return f"Pass one of its {which}candidates as `path`:{''.join(lines)}"
 
 
-def _head_for(layer: Any, name: str, settings: dict[str, Any]) -> WTAHashHead:
+def _head_for(layer: Any, name: str, cosine: bool, settings: dict[str, Any]) -> WTAHashHead:
     hooks = (layer._forward_hooks, layer._forward_pre_hooks, layer._backward_hooks)
     if type(layer) not in _PLAIN_LAYERS or "forward" in vars(layer) or any(hooks):
         raise InputError(
             f"the classifier {name} ({type(layer).__name__}) is subclassed, parametrised, pruned, "
             "lazy or hooked, and a head would lose that. Swap the plain layer first."
         )
-    kind = ConvHead if isinstance(layer, nn.Conv2d) else WTAHashHead
+    is_conv = isinstance(layer, nn.Conv2d)
+    if cosine and is_conv:
+        raise InputError(
+            f"the classifier {name} is a convolution, and a cosine head needs a Linear"
+        )
+    if not cosine and (stray := [key for key in COSINE_SETTINGS if key in settings]):
+        raise InputError(f"{stray[0]} is a setting of the cosine head; set cosine to true as well")
+    kind = CosineHashHead if cosine else ConvHead if is_conv else WTAHashHead
     head = kind.from_linear(layer, **settings)
     head.dense_warning.enable()
     return head
 
 
-def swap_head(model: nn.Module, path: str | None = None, **settings: Any) -> nn.Module:
+def swap_head(
+    model: nn.Module, path: str | None = None, *, cosine: bool = False, **settings: Any
+) -> nn.Module:
     """Replaces a model's classifier with a `WTAHashHead` that shares its parameters.
 
     So ties, dtype, device and existing optimizers hold. Distillation and auxiliary heads are
@@ -173,7 +184,8 @@ def swap_head(model: nn.Module, path: str | None = None, **settings: Any) -> nn.
     Args:
         model: Changed in place, unless it is itself the layer.
         path: The layer's name in `model.named_modules()`, or that of a module which ends in it.
-        **settings: As for `WTAHashHead`.
+        cosine: Whether the head is a `CosineHashHead`. It drops the layer's bias.
+        **settings: As for that kind of head.
 
     Returns:
         The model; or the head, if `model` was itself the layer.
@@ -187,6 +199,7 @@ def swap_head(model: nn.Module, path: str | None = None, **settings: Any) -> nn.
         UserWarning: The model averages two classifiers. Later, once: the head is being trained
             without ever having hashed.
     """
+    check_bool("cosine", cosine)
     try:
         part = model if path is None else model.get_submodule(path)
     except AttributeError as error:
@@ -206,10 +219,14 @@ def swap_head(model: nn.Module, path: str | None = None, **settings: Any) -> nn.
         for depth in range(len(steps)):
             _check_no_adapter(model.get_submodule(".".join(steps[:depth])))
         if isinstance(layer, WTAHashHead):
+            if cosine and not isinstance(layer, CosineHashHead):
+                raise InputError(
+                    f"the classifier {name} is a plain head already; swap the dense layer"
+                )
             copy.copy(layer).configure(**settings)  # raises before anything has changed
             heads[layer] = layer
         else:
-            heads[layer] = _head_for(layer, name, settings)
+            heads[layer] = _head_for(layer, name, cosine, settings)
     for name, layer in occurrences:
         if isinstance(layer, WTAHashHead):
             layer.configure(**settings)

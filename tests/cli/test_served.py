@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import onnxruntime
 import pytest
 import timm
 import torch
@@ -158,3 +159,29 @@ def test_raw_features(seen, head, capsys):
             Predictor(LAST)(wrong)
     with pytest.raises(ValueError, match="cannot take images"):
         Predictor(LAST)(Image.new("RGB", (8, 8)))
+
+
+def test_a_cosine_head(photos, seen, capsys):
+    sizes = ["--data.image_size=8", "--data.loader=torch"]
+    head = "--model.head={cosine: true, scale: 5, arc_margin: 0.3}"
+    fit(f"--model.model_kwargs={json.dumps(TINY)}", head, *sizes)
+    reported, module = seen[-1], Classifier.load_from_checkpoint(LAST)
+    batch = torch.randn(4, 3, 8, 8), torch.arange(4) % 3
+    plain = torch.nn.functional.cross_entropy(module(batch[0]), batch[1])
+    assert module.compute_loss(batch) > plain + 0.5
+    main(["export", LAST, "folder"])
+    main(["export", LAST, "model.onnx"])
+    capsys.readouterr()
+    main(["predict", LAST, "photos/val", "--json"])
+    lines = map(json.loads, capsys.readouterr().out.splitlines())
+    printed = torch.tensor([[line["top"][name] for name in CLASSES] for line in lines])
+    exported = timm.create_model("local-dir:folder", pretrained=True).eval()
+    transform = timm.data.create_transform(**timm.data.resolve_model_data_config(exported))
+    images = torch.stack([transform(Image.open(path)) for path in photos])
+    (in_onnx,) = onnxruntime.InferenceSession("model.onnx").run(None, {"input": images.numpy()})
+    answers = [printed, exported(images).softmax(1), torch.from_numpy(in_onnx).softmax(1)]
+    for served in (*answers, Predictor("folder").probabilities(photos)):
+        torch.testing.assert_close(served, reported)
+    fit("--model.name=local-dir:folder", '--model.model_kwargs={"pretrained": true}', *sizes)
+    main(["export", LAST.replace("_0", "_1"), "again"])
+    torch.testing.assert_close(Predictor("again").probabilities(photos), seen[-1])

@@ -93,6 +93,7 @@ def assert_continues(resumed, unbroken, batches):
         ({"loader": "ffcv", "model": {"schedule": "cosine"}}, "batch8"),
         ({"model": {"head": HEAD}, "accumulate_grad_batches": 4}, "batch3 batch4 batch11"),
         ({"model": {"head": HEAD, "optimizer": "adamw"}}, "batch3 batch8"),
+        ({"model": {"head": {**HEAD, "cosine": True}}, "accumulate_grad_batches": 2}, "batch3"),
         ({"model": {"head": {**HEAD, "scoring": "votes"}}}, "batch3"),
     ],
 )
