@@ -15,6 +15,7 @@ from lit_shift.wta import (
     HashedSGD,
     WTAHashHead,
     calibrate,
+    shard_head,
     swap_head,
     targets,
 )
@@ -30,6 +31,7 @@ __all__ = [
     "calibrate",
     "channel_shift",
     "optimize_for_inference",
+    "shard_head",
     "swap_head",
     "targets",
 ]

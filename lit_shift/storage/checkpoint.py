@@ -84,9 +84,14 @@ def peek_architecture(source: Any) -> architecture.Architecture | None:
     return None
 
 
+def whole_head(settings: dict[str, Any]) -> dict[str, Any]:
+    """`swap_head`'s arguments, from `Classifier`'s `head`."""
+    return {key: value for key, value in settings.items() if key != "shard"}
+
+
 def head_of(checkpoint: Checkpoint) -> dict[str, Any]:
     """The hashed head's settings, if there is one."""
-    return checkpoint.get("hyper_parameters", {}).get("head") or {}
+    return whole_head(checkpoint.get("hyper_parameters", {}).get("head") or {})
 
 
 def _uncompiled(key: str) -> str:

@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from lit_shift._errors import InputError
 from lit_shift.storage import architecture
 from lit_shift.storage import checkpoint as stored
-from lit_shift.training import checkpoints, data_binding
+from lit_shift.training import checkpoints, data_binding, sharding
 from lit_shift.training.safeguards import safeguards
 from lit_shift.training.sample_grid import SampleGrid
 from lit_shift.training.schedules import Schedule, ScheduledRate
@@ -32,6 +32,8 @@ from lit_shift.wta.distributed import withhold_from_ddp
 from lit_shift.wta.head import heads_in
 from lit_shift.wta.model_loss import hashed_cross_entropy
 from lit_shift.wta.optimizer import HashedOptimizer, sparse_heads
+from lit_shift.wta.settings import check_bool
+from lit_shift.wta.sharding import NEEDS_EXACT_EVAL
 
 
 def _cross_entropy(logits: Tensor, labels: Tensor, smoothing: float = 0.0) -> Tensor:
@@ -57,8 +59,8 @@ class Classifier(LightningModule):
         factors: One for each milestone.
         warmup_steps: The rate rises linearly over this many optimizer steps.
         head: Settings for a `WTAHashHead` in place of the classifier; `{}` takes its defaults, and
-            `cosine: true` makes it a `CosineHashHead`. The optimizers `sgd` and `adamw` are then
-            `HashedSGD` and `HashedAdamW`.
+            `cosine: true` makes it a `CosineHashHead`. `shard: true` shares its classes out among
+            the processes. The optimizers `sgd` and `adamw` are then `HashedSGD` and `HashedAdamW`.
         optimizer: `sgd`, or the name of any other of timm's, such as `adamw` or `muon`.
 
     Raises:
@@ -109,11 +111,29 @@ class Classifier(LightningModule):
         model, self._architecture, has_weights = architecture.create(name, options)
         self._binding = data_binding.DataBinding(model, has_weights, options.get("checkpoint_path"))
         if head is not None:
-            swap_head(model, **settings["head"])
+            swap_head(model, **stored.whole_head(settings["head"]))
+            self._check_sharding(model)
         self.model, self._scheduled_lr = model, lr
         self._first_sizes = {each.num_classes for each in heads_in(model).values()}
         self.scores = nn.ModuleDict({f"{split}_": Scores() for split in ("train", "val", "test")})
         self.sample_grid = SampleGrid()
+
+    def _shards(self) -> bool:
+        return check_bool("shard", (self.hparams["head"] or {}).get("shard", False))
+
+    def _check_sharding(self, model: nn.Module) -> None:
+        if not self._shards():
+            return
+        if not self._uses_hashed_optimizer():
+            raise InputError(
+                f"a sharded head needs the optimizer sgd or adamw, got {self.hparams['optimizer']}"
+            )
+        if self.hparams["head"].get("exact_eval") is False:
+            raise InputError(NEEDS_EXACT_EVAL)
+        if len(heads := heads_in(model)) > 1:
+            raise InputError(
+                f"only one classifier can be sharded; the model has {', '.join(heads)}"
+            )
 
     @classmethod
     def load_from_checkpoint(cls, checkpoint_path: Any, *args: Any, **kwargs: Any) -> Any:
@@ -130,6 +150,8 @@ class Classifier(LightningModule):
     def setup(self, stage: str) -> None:
         if datamodule := getattr(self.trainer, "datamodule", None):
             self._binding.bind(self.model, datamodule, trains=stage == "fit")
+        if self._shards():
+            sharding.shard(self)
         if stage == "fit" and self._exchanges_factors():
             withhold_from_ddp(self, sparse_heads(self))
 
@@ -154,6 +176,7 @@ class Classifier(LightningModule):
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self._record_growth(checkpoint)
+        sharding.make_whole(checkpoint, self)
         checkpoints.stamp(checkpoint, {**self._binding.state(), "architecture": self._architecture})
 
     def _record_growth(self, checkpoint: dict[str, Any]) -> None:
@@ -261,11 +284,15 @@ class Classifier(LightningModule):
         present = self.trainer.callbacks  # type: ignore[attr-defined]
         if not any(isinstance(c, Throughput) for c in present):
             callbacks.append(Throughput())
+        if self._shards() and not any(isinstance(c, sharding.InStep) for c in present):
+            callbacks.append(sharding.InStep())
         if self.hparams["head"] is not None and not any(
             isinstance(c, HeadMonitor) for c in present
         ):
             settings = {
-                k: v for k, v in self.hparams["head"].items() if k not in ("path", "cosine")
+                k: v
+                for k, v in self.hparams["head"].items()
+                if k not in ("path", "cosine", "shard")
             }
             callbacks.append(HeadMonitor(overrides=settings))
         return callbacks
@@ -314,7 +341,8 @@ class Classifier(LightningModule):
         if self._uses_hashed_optimizer():
             group = dist.group.WORLD if self._exchanges_factors() else None
             if self.hparams["optimizer"] == "sgd":
-                return HashedSGD(self, **settings, process_group=group)
+                parameters = sharding.trained_parameters(self)
+                return HashedSGD(self, **settings, params=parameters, process_group=group)
             # timm's groups spare biases and norms the decay, as they do without a head.
             dense = timm.optim.create_optimizer_v2(self.model, "adamw", **settings)
             return HashedAdamW(self, params=dense.param_groups, process_group=group)

@@ -5,6 +5,7 @@ from lit_shift.wta.cosine import CosineHashHead
 from lit_shift.wta.head import WTAHashHead
 from lit_shift.wta.model_calibration import calibrate
 from lit_shift.wta.sgd import HashedSGD
+from lit_shift.wta.sharding import shard_head
 from lit_shift.wta.swap import swap_head
 from lit_shift.wta.targets import targets
 
@@ -14,6 +15,7 @@ __all__ = [
     "HashedSGD",
     "WTAHashHead",
     "calibrate",
+    "shard_head",
     "swap_head",
     "targets",
 ]

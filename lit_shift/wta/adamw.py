@@ -89,8 +89,8 @@ class HashedAdamW(HashedOptimizer):
                 saved["state"][key] = {**state, "last_steps_at": float(state["step"])}
         return saved
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        super().load_state_dict(state_dict)
+    def _load(self, state_dict: dict[str, Any]) -> None:
+        super()._load(state_dict)
         for saved, group in zip(state_dict["param_groups"], self.param_groups, strict=True):
             for key, parameter in zip(saved["params"], group["params"], strict=True):
                 state = self.state.get(parameter, {})

@@ -65,13 +65,14 @@ def reduce_classes(
     labels: Tensor,
     reduction: ClassReduction,
     product: Product,
+    first_class: int = 0,
 ) -> Tensor:
-    """The backward pass computes each chunk's logits again."""
+    """The rows are those of the classes from `first_class` on. The backward pass recomputes."""
 
     def reduce_chunk(first: int, rows: Tensor, biases: Tensor | None) -> Tensor:
         logits = product.dense(x, rows, biases)
         logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
-        return reduction.of_range(logits, first, labels)
+        return reduction.of_range(logits, first_class + first, labels)
 
     chunks = list(_chunks(x, weight, bias))
     if len(chunks) > 1 and torch.is_grad_enabled():

@@ -14,7 +14,7 @@ import weakref
 from collections import OrderedDict
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import torch
 import torch.nn.functional as F
@@ -33,6 +33,7 @@ from lit_shift.wta.index_cache import IndexCache
 from lit_shift.wta.labels import PADDING, Targets, TargetScope, class_indices
 from lit_shift.wta.loss import CrossEntropy
 from lit_shift.wta.multilabel import BinaryCrossEntropy
+from lit_shift.wta.partition import Partition
 from lit_shift.wta.product import DOT
 from lit_shift.wta.replay import Replay, is_recomputing
 from lit_shift.wta.restriction import Restriction
@@ -111,6 +112,7 @@ class WTAHashHead(nn.Linear):
         "has_margin",
     ]
     product = DOT
+    partition = cast("Partition | None", None)  # set in a head that `shard_head` gave
 
     def __init__(
         self,
@@ -507,7 +509,9 @@ class WTAHashHead(nn.Linear):
         """
         x, leading = self._as_rows(features), features.shape[:-1]
         self.dense_warning.note_call()
-        criterion = CrossEntropy(self.num_classes, leading, weight, reduction, label_smoothing, lam)
+        criterion = CrossEntropy(
+            self.num_classes, leading, weight, reduction, label_smoothing, lam, self._total
+        )
         hashed = self.training and self.hashes
         if criterion.is_soft(target):
             self._check_takes_soft_targets()
@@ -524,7 +528,8 @@ class WTAHashHead(nn.Linear):
                 nll = criterion.estimated_nll(active, labels, bool(self._settings.num_sampled))
             else:
                 sums = SoftmaxSums(self.num_classes, weight)
-                nll = sums.nll(self._reduce_classes(x, labels, self._softmax_reduction(sums)))
+                reduced = self._reduce_classes(x, labels, self._softmax_reduction(sums))
+                nll = sums.nll(reduced[:, : 2 + labels.size(1)])
             loss = criterion.hard_loss(*nll, labels)
         return _in_loss_dtype(loss, x)
 
@@ -559,13 +564,19 @@ class WTAHashHead(nn.Linear):
         """
         x = self._as_rows(features)
         self.dense_warning.note_call()
-        criterion = BinaryCrossEntropy(self.num_classes, features.shape[:-1], reduction, pos_weight)
+        criterion = BinaryCrossEntropy(
+            self.num_classes, features.shape[:-1], reduction, pos_weight, self._total
+        )
         lists = criterion.labels(labels, x.device)
         if self.training and self.hashes:
             losses = criterion.estimate(self._training_logits(x, lists, may_redraw=True), lists)
         else:
             losses = self._reduce_classes(x, lists, criterion)[:, 0]
         return _in_loss_dtype(criterion.reduce(losses), x)
+
+    def _total(self, value: Tensor) -> Tensor:
+        """A sharded head sums it over the processes."""
+        return value
 
     def _reduce_classes(self, x: Tensor, labels: Tensor, reduction: ClassReduction) -> Tensor:
         """An exact loss's sums over all classes."""
@@ -619,19 +630,23 @@ class WTAHashHead(nn.Linear):
                 have the wrong dtype.
         """
         x, k = self._as_rows(features), check_int("k", k, 1, self.num_classes)
-        search = Search(
-            self.weight.flatten(1), self.bias, self.product, partial(self._search_index, exact)
-        )
         if allow is None and exclude is None:
-            values, classes = search.topk(x, k)
+            values, classes = self._search(x, k, None, exact)
         else:
             restriction = Restriction(allow, exclude, features, self.num_classes)
-            values, classes = search.restricted_topk(x, k, restriction)
+            values, classes = self._search(x, k, restriction, exact)
             classes = classes.masked_fill(values.isneginf(), -1)
         if values.dtype != (dtype := self._logits_dtype()):
             values = values.to(dtype)
         shape = (*features.shape[:-1], k)
         return (values, classes) if x is features else (values.view(shape), classes.view(shape))
+
+    def _search(
+        self, x: Tensor, k: int, restriction: Restriction | None, exact: bool
+    ) -> tuple[Tensor, Tensor]:
+        find_index = partial(self._search_index, exact)
+        search = Search(self.weight.flatten(1), self.bias, self.product, find_index)
+        return search.restricted_topk(x, k, restriction) if restriction else search.topk(x, k)
 
     def channels_last(self, x: Tensor) -> Tensor:
         """`forward`'s input or output, with the features or classes as its last dimension."""
@@ -704,6 +719,12 @@ class WTAHashHead(nn.Linear):
         index.begin_step(x, *parameters)
         return index.draw(x, count, forced, self.samples_seen)
 
+    def _training_count(self, forced: int, classes: int) -> int:
+        """How many of so many classes are active. However many are forced, draws have room."""
+        settings = self._settings
+        unforced = max(min(settings.num_sampled or 0, settings.active_count(1, classes) // 2), 1)
+        return settings.active_count(unforced + forced, classes)
+
     def _training_logits(
         self, x: Tensor, forced: Tensor | None, may_redraw: bool = False
     ) -> ActiveLogits:
@@ -713,14 +734,12 @@ class WTAHashHead(nn.Linear):
         are lost, that is an error unless `may_redraw`: the caller's result then means the same
         whichever classes are active.
         """
-        # However many labels there are, they leave room for draws.
-        unforced = max(min(self._settings.num_sampled or 0, self._active_count(1) // 2), 1)
-        count = self._active_count(unforced + (0 if forced is None else forced.size(1)))
+        count = self._training_count(0 if forced is None else forced.size(1), len(self.weight))
         recomputing = is_recomputing()
         replayed = self._replay.find(x, count, required=not may_redraw) if recomputing else None
         classes, log_weights = replayed or self._draw(x, count, forced)
         optimizer = self._optimizer and self._optimizer()
-        read_error = optimizer.grad_read_error if optimizer else ""
+        read_error = optimizer.grad_read_error if optimizer and not self.partition else ""
         logits = self.product.sparse(
             x, self.weight, self.bias, classes, bool(optimizer), read_error
         )

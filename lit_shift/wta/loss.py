@@ -1,5 +1,6 @@
 """Cross-entropy with `F.cross_entropy`'s arguments and mixup, from either kind of logits."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -8,10 +9,20 @@ from torch import Tensor
 from lit_shift.wta.active import ActiveLogits, estimate_dot
 from lit_shift.wta.labels import class_indices
 
+# Sums a tensor over the processes that share a head.
+Total = Callable[[Tensor], Tensor]
+
 
 def check_reduction(reduction: str) -> None:
     if reduction not in ("none", "mean", "sum"):
         raise ValueError(f"reduction must be 'none', 'mean' or 'sum', got {reduction!r}")
+
+
+def reduced(losses: Tensor, counts: Tensor, reduction: str, total: Total) -> Tensor:
+    """The `sum` of [rows, n] losses, or the sum of their columns' means by `counts`, [n]."""
+    if reduction == "sum":
+        return total(losses.sum())
+    return (total(losses.sum(0)) / total(counts)).sum()
 
 
 def _weighted_log_softmax(active: ActiveLogits) -> Tensor:
@@ -29,6 +40,7 @@ class CrossEntropy:
     reduction: str
     smoothing: float
     lam: float | Tensor
+    total: Total
 
     def __post_init__(self) -> None:
         check_reduction(self.reduction)
@@ -105,7 +117,9 @@ class CrossEntropy:
         )
         if self.reduction == "none":
             return losses.view(self.leading)
-        return losses.mean() if self.reduction == "mean" else losses.sum()
+        return reduced(
+            losses[:, None], losses.new_full([1], len(losses)), self.reduction, self.total
+        )
 
     def hard_loss(self, nll: Tensor, mean_nll: Tensor | None, labels: Tensor) -> Tensor:
         """The reduced loss for class indices, from `SoftmaxSums.nll` or its estimate."""
@@ -120,8 +134,4 @@ class CrossEntropy:
             losses = torch.stack([losses[:, 0] * lam, losses[:, 1] * (1 - lam)], 1)
         if self.reduction == "none":
             return losses.sum(1).view(self.leading)
-        return (
-            (losses.sum(0) / coefficients.sum(0)).sum()
-            if self.reduction == "mean"
-            else losses.sum()
-        )
+        return reduced(losses, coefficients.sum(0), self.reduction, self.total)

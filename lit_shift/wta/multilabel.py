@@ -8,7 +8,7 @@ from torch import Tensor
 
 from lit_shift.wta.active import ActiveLogits
 from lit_shift.wta.labels import PADDING, class_indices, positions_among
-from lit_shift.wta.loss import check_reduction
+from lit_shift.wta.loss import Total, check_reduction, reduced
 from lit_shift.wta.restriction import ClassSet
 
 
@@ -23,6 +23,7 @@ class BinaryCrossEntropy:
     leading: torch.Size
     reduction: str
     pos_weight: Tensor | float | None
+    total: Total
 
     def __post_init__(self) -> None:
         check_reduction(self.reduction)
@@ -73,4 +74,5 @@ class BinaryCrossEntropy:
     def reduce(self, losses: Tensor) -> Tensor:
         if self.reduction == "none":
             return losses.view(self.leading)
-        return losses.mean() / self.classes if self.reduction == "mean" else losses.sum()
+        terms = losses.new_full([1], len(losses) * self.classes)
+        return reduced(losses[:, None], terms, self.reduction, self.total)

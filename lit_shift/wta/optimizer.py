@@ -3,7 +3,8 @@
 import importlib
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,8 +13,9 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from lit_shift.functional.row_grad import Factors, RowGrad
-from lit_shift.wta import distributed
+from lit_shift.wta import collectives, distributed
 from lit_shift.wta.head import WTAHashHead, heads_in
+from lit_shift.wta.partition import Partition, device_of
 
 
 def sparse_heads(model: nn.Module) -> dict[Tensor, WTAHashHead]:
@@ -35,6 +37,8 @@ class HashedOptimizer(torch.optim.Optimizer):
 
     A subclass gives `_update_rows` for a head's weight, and `_update_dense` for the rest.
     """
+
+    partitions: Mapping[Tensor, Partition] = {}  # of the sharded heads' parameters
 
     def __init__(
         self,
@@ -67,12 +71,18 @@ class HashedOptimizer(torch.optim.Optimizer):
 
     def adopt(self, model: nn.Module) -> None:
         """Takes over the model's heads; needed only for heads swapped in later."""
-        unclaimed = {p for group in self.param_groups for p in group["params"]} - set(self.heads)
-        new = {weight: head for weight, head in sparse_heads(model).items() if weight in unclaimed}
+        own = {p for group in self.param_groups for p in group["params"]}
+        new = {w: head for w, head in sparse_heads(model).items() if w in own - set(self.heads)}
         self.heads |= new
+        sharded: dict[Tensor, Partition] = {
+            p: h.partition for h in heads_in(model).values() if h.partition for p in h.parameters()
+        }
+        self.partitions = {
+            p: each for p, each in {**self.partitions, **sharded}.items() if p in own
+        }
         for weight, head in new.items():
             head.attach_optimizer(self)
-            if self.process_group:
+            if self.process_group and not head.partition:
                 dist.broadcast(weight.detach(), group=self.process_group, group_src=0)
                 head.rehash()
         if self.process_group:
@@ -87,6 +97,33 @@ class HashedOptimizer(torch.optim.Optimizer):
         kept = ("max_grad_norm", "process_group", "heads")
         return {**super().__getstate__(), **{name: getattr(self, name) for name in kept}}
 
+    def state_dict(self) -> dict[str, Any]:
+        """A sharded head's state is given as `DTensor`s."""
+        return self._with_sharded_state(super().state_dict(), Partition.distributed)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """A sharded head takes its own rows, also from a whole head's state."""
+        own_rows = partial(Partition.own_rows, name="the optimizer's state")
+        self._load(self._with_sharded_state(state_dict, own_rows))
+
+    def _load(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+
+    def _with_sharded_state(
+        self, saved: dict[str, Any], change: Callable[[Partition, Tensor], Tensor]
+    ) -> dict[str, Any]:
+        """A copy of a state dict, in which each tensor of a sharded head's rows is changed."""
+        keys = (key for group in saved["param_groups"] for key in group["params"])
+        parameters = (p for group in self.param_groups for p in group["params"])
+        states = dict(saved["state"])
+        for key, parameter in zip(keys, parameters, strict=False):
+            if (partition := self.partitions.get(parameter)) and key in states:
+                states[key] = {
+                    name: change(partition, v) if isinstance(v, Tensor) and v.dim() else v
+                    for name, v in states[key].items()
+                }
+        return {**saved, "state": states}
+
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
@@ -99,6 +136,7 @@ class HashedOptimizer(torch.optim.Optimizer):
             _clip_grad_norm(
                 {p: grad for group_grads in grads for p, grad in group_grads.items()},
                 self.max_grad_norm,
+                self.partitions,
             )
         for group, group_grads in zip(self.param_groups, grads, strict=True):
             for weight in [p for p in group_grads if p in self.heads]:
@@ -111,7 +149,7 @@ class HashedOptimizer(torch.optim.Optimizer):
         grad: Tensor | Factors | None = parameter.grad
         if isinstance(grad, RowGrad):
             grad = (parameter in self.heads and grad.factors()) or grad.densified()
-        if self.process_group and parameter in self.heads:
+        if self.process_group and parameter in self.heads and parameter not in self.partitions:
             return distributed.all_reduce_grad(grad, parameter, self.process_group)
         return grad
 
@@ -131,16 +169,26 @@ class HashedOptimizer(torch.optim.Optimizer):
         raise NotImplementedError
 
 
-def _clip_grad_norm(grads: dict[Tensor, Tensor | Factors], max_norm: float) -> None:
-    """`clip_grad_norm_`, which leaves factored gradients factored."""
+def _norms(grads: dict[Tensor, Tensor | Factors]) -> list[Tensor]:
+    """Tensors whose total norm is that of the gradients."""
+    return [g.norm(len(p)) if isinstance(g, Factors) else g for p, g in grads.items()]
+
+
+def _clip_grad_norm(
+    grads: dict[Tensor, Tensor | Factors], max_norm: float, partitions: Mapping[Tensor, Partition]
+) -> None:
+    """`clip_grad_norm_`, which leaves factors as they are, and counts all shares of a head."""
     if not grads:
         return
-    dense = [grad for grad in grads.values() if not isinstance(grad, Factors)]
-    factored = {p: grad for p, grad in grads.items() if isinstance(grad, Factors)}
-    norm = nn.utils.get_total_norm([*dense, *(f.norm(len(p)) for p, f in factored.items())])
-    scale = (max_norm / (norm + 1e-6)).clamp(max=1)
-    for grad in (*dense, *(factors.grad for factors in factored.values())):
-        grad.mul_(scale.to(grad.device))
+    norms = _norms({p: grad for p, grad in grads.items() if p not in partitions})
+    for group in dict.fromkeys(each.group for each in partitions.values()):
+        own = {p: g for p, g in grads.items() if p in partitions and partitions[p].group is group}
+        square = nn.utils.get_total_norm(_norms(own)).to(device_of(group), torch.float32).square()
+        norms.append(collectives.total(square, group).sqrt())
+    scale = (max_norm / (nn.utils.get_total_norm(norms) + 1e-6)).clamp(max=1)
+    for grad in grads.values():
+        values = grad.grad if isinstance(grad, Factors) else grad
+        values.mul_(scale.to(values.device))
 
 
 def __getattr__(name: str) -> Any:

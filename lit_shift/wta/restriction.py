@@ -1,6 +1,8 @@
 """The classes that `topk` may return, from its `allow` and `exclude`."""
 
+import copy
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -77,6 +79,14 @@ class ClassSet(NamedTuple):
         padded = positions.new_zeros(len(positions), count + 2, dtype=torch.bool)
         return padded.scatter_(1, positions, True)[:, 1:-1]
 
+    def within(self, classes: range) -> "ClassSet":
+        """The members in this range, counted from its start."""
+        if self.is_mask:
+            return ClassSet(self.members[:, classes.start : classes.stop])
+        members = self.members - classes.start
+        outside = (members < 0) | (members >= len(classes))
+        return ClassSet(members.masked_fill_(outside, -1).sort().values)
+
     def max_size(self) -> int:
         """The most members of any row. For a mask, this waits for the device."""
         return int(self.members.sum(1).max()) if self.is_mask else self.members.size(1)
@@ -102,6 +112,22 @@ class Restriction:
         self.exclude = (
             None if exclude is None else ClassSet.parse("exclude", exclude, features, classes)
         )
+
+    def _mapped(self, change: Callable[[ClassSet], ClassSet]) -> "Restriction":
+        made = copy.copy(self)
+        made.allow, made.exclude = (
+            change(each) if each else None for each in (self.allow, self.exclude)
+        )
+        return made
+
+    def to(self, device: torch.device | str) -> "Restriction":
+        return self._mapped(lambda each: ClassSet(each.members.to(device)))
+
+    def within(self, classes: range) -> "Restriction":
+        """For a layer that has only this range of the classes."""
+        made = self._mapped(lambda each: each.within(classes))
+        made.classes = len(classes)
+        return made
 
     def apply(self, logits: Tensor, classes: Tensor) -> Tensor:
         """The logits of these classes, with -inf for padding and for those not permitted."""
