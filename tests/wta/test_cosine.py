@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from lit_shift import CosineHashHead, HashedAdamW, HashedSGD, WTAHashHead, swap_head, targets
+from lit_shift.functional import cosine_linear
 from lit_shift.training import WTAHashCallback
 from lit_shift.wta import exact
 from tests.support import DEVICE, HALF, assert_near, using_backend
@@ -46,6 +47,7 @@ def assert_same_loss(loss, expected, *leaves):
 def test_the_loss_equals_the_dense_formula(mode, arc, cos, monkeypatch):
     monkeypatch.setattr(exact, "CHUNK_LOGITS", 1)
     monkeypatch.setattr(exact, "MIN_CHUNK_CLASSES", 128)
+    monkeypatch.setattr(cosine_linear, "CACHED_ELEMENTS", 128 * 32)
     active = {"eval": 8, "dense": None}.get(mode, CLASSES)
     head = make(arc_margin=arc, cos_margin=cos, num_active=active).train(mode != "eval")
     x, y = torch.randn(5, 32), torch.tensor([0, 299, -100, 128, 7])
