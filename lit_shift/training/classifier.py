@@ -114,7 +114,7 @@ class Classifier(LightningModule):
             swap_head(model, **stored.whole_head(settings["head"]))
             self._check_sharding(model)
         self.model, self._scheduled_lr = model, lr
-        self._first_sizes = {each.num_classes for each in heads_in(model).values()}
+        self._head_sizes = {each.num_classes for each in heads_in(model).values()}
         self.scores = nn.ModuleDict({f"{split}_": Scores() for split in ("train", "val", "test")})
         self.sample_grid = SampleGrid()
 
@@ -148,6 +148,7 @@ class Classifier(LightningModule):
         return self.model(images)
 
     def setup(self, stage: str) -> None:
+        self._follow_growth()
         if datamodule := getattr(self.trainer, "datamodule", None):
             self._binding.bind(self.model, datamodule, trains=stage == "fit")
         if self._shards():
@@ -175,17 +176,20 @@ class Classifier(LightningModule):
         )
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        self._record_growth(checkpoint)
+        self._follow_growth()
+        for key in {"num_classes", "model_kwargs"} & {*checkpoint.get("hyper_parameters", ())}:
+            checkpoint["hyper_parameters"][key] = self.hparams[key]
         sharding.make_whole(checkpoint, self)
         checkpoints.stamp(checkpoint, {**self._binding.state(), "architecture": self._architecture})
 
-    def _record_growth(self, checkpoint: dict[str, Any]) -> None:
-        """After `add_classes`, the checkpoint must build the larger model."""
+    def _follow_growth(self) -> None:
+        """After `add_classes`, the data may have more classes, and a checkpoint builds as many."""
         sizes = {head.num_classes for head in heads_in(self.model).values()}
-        if len(sizes) == len(self._first_sizes) == 1 and sizes != self._first_sizes:
-            classes, settings = sizes.pop(), checkpoint["hyper_parameters"]
+        if len(sizes) == len(self._head_sizes) == 1 and sizes != self._head_sizes:
+            self._head_sizes, (classes,), settings = sizes, sizes, self.hparams
+            self.model.num_classes = classes
             self._architecture["options"]["num_classes"] = settings["num_classes"] = classes
-            if "num_classes" in (settings.get("model_kwargs") or {}):
+            if "num_classes" in (settings["model_kwargs"] or {}):
                 settings["model_kwargs"] = {**settings["model_kwargs"], "num_classes": classes}
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:

@@ -7,11 +7,12 @@ import pytest
 import torch
 from lightning.pytorch import Trainer
 from torch import nn
-from torch.utils.data import DataLoader, TensorDataset
 
 from lit_shift import HashedAdamW, HashedSGD, WTAHashHead, swap_head
+from lit_shift.data import FeatureDataModule
 from lit_shift.inference import Predictor
 from lit_shift.training import Classifier
+from tests.samples import write_features
 
 OPTIMIZERS = {
     "HashedSGD": lambda head: HashedSGD(head, 0.1, 0.9),
@@ -130,12 +131,15 @@ def test_bad_arguments_change_nothing():
     assert head.weight is weight and head.out_features == 200
 
 
-def test_a_classifiers_checkpoint_has_the_new_size(tmp_path):
+@pytest.mark.cpu_kernels
+def test_a_classifier_takes_the_new_classes_and_saves_them(tmp_path):
     module = Classifier("softmax_layer", 20, {"in_features": 32}, head={"num_active": 8})
     module.model.fc.add_classes(4)
-    x = torch.randn(4, 32)
+    data = FeatureDataModule(write_features(tmp_path / "data", classes=24), loader="torch")
     trainer = Trainer(max_epochs=1, accelerator="cpu", logger=False, enable_checkpointing=False)
-    trainer.fit(module, DataLoader(TensorDataset(x, torch.arange(20, 24))))
+    trainer.fit(module, data)
+    module.model.fc.add_classes(1)
     trainer.save_checkpoint(path := tmp_path / "grown.ckpt")
+    x = torch.randn(4, 32)
     torch.testing.assert_close(Classifier.load_from_checkpoint(path)(x), module(x))
-    torch.testing.assert_close(Predictor(path).probabilities(x), module(x).softmax(1))
+    torch.testing.assert_close(Predictor(path).probabilities(x), module(x)[:, :24].softmax(1))
