@@ -15,7 +15,9 @@ from lit_shift import native
 from lit_shift.functional.row_grad import Factors, RowGrad
 from lit_shift.functional.sparse_linear import sparse_linear
 
-CACHED_ELEMENTS = 1 << 16
+CACHED_ELEMENTS = 1 << 18
+# Beyond this share of the rows, a CPU reads all in place faster than it picks some out.
+MOST_ROWS = 0.5
 
 
 def safe_norms(vectors: Tensor) -> Tensor:
@@ -32,18 +34,24 @@ def cosine_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tens
     return (logits / safe_norms(weight)).to(logits.dtype)
 
 
-def _distinct(active: Tensor, classes: int) -> tuple[Tensor, Tensor]:
-    """`active.unique(return_inverse=True)`, without its sort."""
+def _rows_to_read(active: Tensor, classes: int) -> tuple[Tensor, Tensor]:
+    """`active.unique(return_inverse=True)`, without its sort; or all classes, if most are active."""
     is_active = active.new_zeros(classes, dtype=torch.bool).index_fill_(0, active.flatten(), True)
     touched, places = is_active.nonzero()[:, 0], active.new_empty(classes)
+    if active.is_cpu and len(touched) > MOST_ROWS * classes:
+        return torch.arange(classes, device=active.device), active.contiguous()
     places[touched] = torch.arange(len(touched), device=active.device)
     return touched, places.take(active)
 
 
-def _pieces(weight: Tensor, *by_row: Tensor) -> Iterator[tuple[Tensor, ...]]:
-    """Cuts tensors with a row for each touched class, so that a piece stays in a CPU's cache."""
+def _pieces(weight: Tensor, touched: Tensor, *by_row: Tensor) -> Iterator[tuple[Tensor, ...]]:
+    """The touched rows, and those of `by_row`. A CPU copies only as many at a time as it caches."""
+    if len(touched) == len(weight):
+        yield weight, *by_row
+        return
     size = max(CACHED_ELEMENTS // weight.size(1), 1) if weight.is_cpu else len(weight)
-    return zip(*(tensor.split(size) for tensor in by_row), strict=True)
+    for classes, *rest in zip(*(t.split(size) for t in (touched, *by_row)), strict=True):
+        yield weight.index_select(0, classes), *rest
 
 
 def sparse_cosine_linear(
@@ -54,9 +62,9 @@ def sparse_cosine_linear(
     factored_grad: bool = False,
     read_error: str = "",
 ) -> Tensor:
-    """Of the active classes, and reading only their rows. It takes `sparse_linear`'s arguments."""
+    """Of the active classes alone. It takes `sparse_linear`'s arguments."""
     assert bias is None
-    touched, positions = _distinct(active, len(weight))
+    touched, positions = _rows_to_read(active, len(weight))
     on_kernels = native.has_kernels(x) and weight.dtype == native.compute_dtype(x, weight.dtype)
     if on_kernels and len(touched):
         operands = x.float().contiguous(), weight, active.contiguous(), touched, positions
@@ -85,8 +93,8 @@ class _SparseCosineLinear(torch.autograd.Function):
         read_error: str,
     ) -> Tensor:
         norms = x.new_empty(len(touched))
-        for classes, out in _pieces(weight, touched, norms):
-            torch.linalg.vector_norm(weight.index_select(0, classes).float(), dim=1, out=out)
+        for rows, out in _pieces(weight, touched, norms):
+            torch.linalg.vector_norm(rows.float(), dim=1, out=out)
         norms.masked_fill_(norms == 0, 1)
         logits = sparse_linear(x, weight, None, active).div_(norms.take(positions))
         ctx.save_for_backward(x, weight, active, touched, positions, norms, logits)
@@ -106,9 +114,12 @@ class _SparseCosineLinear(torch.autograd.Function):
             along = torch.zeros_like(norms)
             along.index_add_(0, positions.flatten(), (grad * logits).flatten()).div_(norms)
             drows = Factors(grad, x, positions).dense(x[:1].expand(len(touched), -1))
-            for classes, out, factor in _pieces(weight, touched, drows, along[:, None]):
-                out.addcmul_(weight.index_select(0, classes), factor, value=-1)
-            factors = Factors(drows.new_ones(len(drows), 1), drows, touched[:, None])
+            for rows, out, factor in _pieces(weight, touched, drows, along[:, None]):
+                out.addcmul_(rows, factor, value=-1)
+            has_grad = torch.zeros_like(norms).index_add_(
+                0, positions.flatten(), grad.abs().flatten()
+            )
+            factors = Factors((has_grad != 0).float()[:, None], drows, touched[:, None])
             factored = RowGrad.of(weight, factors, ctx.read_error)
             dw = factored if ctx.factored_grad else factors.dense(weight)
         return dx, dw, None, None, None, None, None

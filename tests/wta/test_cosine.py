@@ -47,7 +47,6 @@ def assert_same_loss(loss, expected, *leaves):
 def test_the_loss_equals_the_dense_formula(mode, arc, cos, monkeypatch):
     monkeypatch.setattr(exact, "CHUNK_LOGITS", 1)
     monkeypatch.setattr(exact, "MIN_CHUNK_CLASSES", 128)
-    monkeypatch.setattr(cosine_linear, "CACHED_ELEMENTS", 128 * 32)
     active = {"eval": 8, "dense": None}.get(mode, CLASSES)
     head = make(arc_margin=arc, cos_margin=cos, num_active=active).train(mode != "eval")
     x, y = torch.randn(5, 32), torch.tensor([0, 299, -100, 128, 7])
@@ -66,6 +65,20 @@ def test_the_loss_equals_the_dense_formula(mode, arc, cos, monkeypatch):
             own = F.cross_entropy(logits, y, label_smoothing=0.1)
             assert_same_loss(own, expected(), x, head.weight)
         assert_near(head.active_logits(x, y).logits, dense_logits(head, x))
+
+
+@pytest.mark.parametrize("num_active", [8, 100])
+def test_the_gradients_where_few_or_most_rows_are_touched(num_active, monkeypatch):
+    monkeypatch.setattr(cosine_linear, "CACHED_ELEMENTS", 5 * 32)
+    head, x = make(num_active=num_active), torch.randn(4, 32, requires_grad=True)
+    logits, classes, _ = head.active_logits(x)
+    expected = dense_logits(head, x).gather(1, classes)
+    assert_same_loss(logits.exp().sum(), expected.exp().sum(), x, head.weight)
+    optimizer, before = HashedSGD(head, lr=0.1, weight_decay=0.1), head.weight.detach().clone()
+    logits, classes, _ = head.active_logits(x)
+    logits.sum().backward()
+    optimizer.step()
+    assert torch.equal((head.weight != before).any(1).nonzero()[:, 0], classes.unique())
 
 
 def test_a_label_that_mixup_repeats_gets_the_margin_once():
