@@ -75,9 +75,10 @@ class ClassifierCLI(LightningCLI):
             self.architecture = checkpoints.architecture_of(checkpoint)
             self._parser(command).set_defaults(checkpoint_options.model_defaults(checkpoint))
             data = None
-            for _ in range(2):  # which of its data options apply depends on the module and the root
+            # Which of its data options apply depends on the module and the root.
+            for own in ([o for o in options if not o.startswith("--print_config")], options):
                 beneath = checkpoint_options.data_options(checkpoint, data)
-                self.config = parser.parse_args([command, *beneath, *options])
+                self.config = parser.parse_args([command, *beneath, *own])
                 data = self.config[command].data
             sys.argv.append(f"--ckpt_path={path}")  # so that the other processes take the same
         elif evaluates:

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from lightning.pytorch.utilities import rank_zero_info
 from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 
 from lit_shift._errors import InputError
@@ -230,6 +231,11 @@ class ImageFolderDataModule(RecipeDataModule):
     def _loader(self, split: str) -> Any:
         if split == "val" and self.trainer and self.trainer.ckpt_path:
             self._warn_of_another_split()
+            if (share := self.facts.get(HELD_OUT)) and self.trainer.state.fn != "fit":
+                rank_zero_info(
+                    f"lit_shift: evaluating on the {share:.0%} of {self.root} that is held out; "
+                    "`lit-shift evaluate` takes all photos"
+                )
         return super()._loader(split)
 
     def _warn_of_another_split(self) -> None:

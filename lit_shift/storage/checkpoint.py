@@ -1,6 +1,7 @@
 """What lit_shift adds to a Lightning checkpoint, in each format. docs/training.md describes it."""
 
 import pickle
+import warnings
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 from typing import IO, Any
@@ -121,6 +122,12 @@ def joined_state(checkpoint: Checkpoint, expected: Mapping[str, Tensor]) -> dict
 
 def model_of(checkpoint: Checkpoint) -> Any:
     """The timm model, in eval mode, with a dense classifier unless it was a cosine head."""
+    if own_part(checkpoint).get("overrides_forward"):
+        warnings.warn(
+            "a subclass of Classifier with its own forward wrote this checkpoint, and the timm "
+            "model alone may answer otherwise; that class's load_from_checkpoint keeps all of it",
+            stacklevel=1,
+        )
     stored = architecture_of(checkpoint)
     with torch.random.fork_rng([]):  # its first weights are thrown away
         model = architecture.build(stored)

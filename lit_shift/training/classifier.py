@@ -181,6 +181,7 @@ class Classifier(LightningModule):
             checkpoint["hyper_parameters"][key] = self.hparams[key]
         sharding.make_whole(checkpoint, self)
         checkpoints.stamp(checkpoint, {**self._binding.state(), "architecture": self._architecture})
+        checkpoint[stored.KEY]["overrides_forward"] = type(self).forward is not Classifier.forward
 
     def _follow_growth(self) -> None:
         """After `add_classes`, the data may have more classes, and a checkpoint builds as many."""

@@ -111,6 +111,16 @@ def test_a_subclass_keeps_its_own_state(compiles):
     timm.create_model("addressnet_20", num_classes=3, checkpoint_path="own.ckpt", **TINY)
 
 
+def test_a_subclass_with_its_own_forward_is_not_served_silently():
+    class Mirrored(Classifier):
+        def forward(self, images):
+            return self.model(images.flip(3))
+
+    train(Mirrored("addressnet_20", 3, TINY))
+    with pytest.warns(UserWarning, match="with its own forward"):
+        main(["export", "own.ckpt", "folder"])
+
+
 def test_nothing_is_invented_for_a_users_own_loader(capsys):
     train(Classifier("addressnet_20", 3, TINY))
     main(["export", "own.ckpt", "folder"])
