@@ -9,7 +9,14 @@ setup(
     package_dir={"lit_shift": "lit_shift", **BUNDLED},
     package_data={
         "lit_shift": ["py.typed", "models/weights/*.safetensors"],
-        "lit_shift.ops": ["**/*.h", "**/*.cpp", "**/*.cuh", "**/*.cu"],
+        "lit_shift.ops": [
+            "**/*.h",
+            "**/*.cpp",
+            "**/*.cuh",
+            "**/*.cu",
+            "deploy/*.txt",
+            "deploy/*.md",
+        ],
         "lit_shift.recipes": ["**/*.yaml"],
     },
     include_package_data=False,

@@ -25,10 +25,11 @@ venv)
 test)
     has g++ || need g++
     has git || need git
-    # These build the exported library, and run it for ARM.
+    # These build the exported library and its example, and run them for ARM.
     has cmake || need cmake
     has aarch64-linux-gnu-g++ || need g++-aarch64-linux-gnu
     has qemu-aarch64 || need qemu-user
+    pkg-config --exists libjpeg libpng 2>/dev/null || need libjpeg-dev libpng-dev
     # pip compiles FFCV against these.
     pkg-config --exists opencv4 libturbojpeg 2>/dev/null ||
         need pkg-config libopencv-dev libturbojpeg0-dev libgl1 libglib2.0-0

@@ -8,6 +8,7 @@ import zipfile
 
 import pytest
 
+from lit_shift.inference.export_cpp import copy_sources
 from tests.samples import TINY
 from tests.support import ROOT, python
 
@@ -60,7 +61,7 @@ def test_the_wheel_is_pure_and_has_one_top_level_package(wheel):
     assert "lit_shift/models/weights/addressnet_20.short_cifar100.safetensors" in names
 
 
-def test_the_installed_wheel_compiles_and_trains(wheel, tmp_path, cifar_folders):
+def test_the_installed_wheel_compiles_trains_and_exports(wheel, tmp_path, cifar_folders):
     site = tmp_path / "site"
     python("-m", "pip", "install", "--no-deps", "--no-index", "--target", site, wheel)
     env = {"PYTHONPATH": site, "LIT_SHIFT_CACHE": tmp_path / "cache"}
@@ -72,3 +73,11 @@ def test_the_installed_wheel_compiles_and_trains(wheel, tmp_path, cifar_folders)
     result = python(*command, env=env, cwd=tmp_path)
     assert "Held-out accuracy" in result.stdout, result.stderr
     assert len(list((tmp_path / "cache").glob("cpu-*.so"))) == 1
+
+    export = ["export", "runs/version_0/checkpoints/last.ckpt", "from_wheel", "--format=cpp"]
+    result = python(site / "bin/lit-shift", *export, env=env, cwd=tmp_path)
+    assert result.returncode == 0, result.stderr
+    copy_sources(tmp_path / "from_checkout")  # which tests/deploy builds
+    difference = ["diff", "-rq", "from_wheel", "from_checkout"]
+    found = subprocess.run(difference, cwd=tmp_path, capture_output=True, env={"LC_ALL": "C"})
+    assert found.stdout == b"Only in from_wheel: model.bin\n"

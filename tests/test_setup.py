@@ -15,7 +15,7 @@ STUBS = {
     "aarch64-linux-gnu-g++": "",
     "qemu-aarch64": "",
     "nvcc": "",
-    "pkg-config": '[ -z "$NO_OPENCV" ]',
+    "pkg-config": '[ "$2" != opencv4 ] || [ -z "$NO_OPENCV" ]',
     "sudo": 'echo sudo >>"$LOG"; exec "$@"',
     "apt-get": """echo "apt-get $*" >>"$LOG"; [ -z "$APT_FAILS" ] || exit 100
         case "$*" in *" make") ln -s "$MAKE_ITSELF" "$PATH/make";; esac""",
@@ -36,6 +36,7 @@ STUBS = {
 }
 REAL = ("sh", "bash", "make", "env", "cat", "dirname", "ln", "mkdir", "tee", "touch")
 CHECKS = ["ruff", "ruff", "mypy", "pytest"]
+DEPLOY = "cmake g++-aarch64-linux-gnu qemu-user libjpeg-dev libpng-dev"
 FFCV = "pkg-config libopencv-dev libturbojpeg0-dev libgl1 libglib2.0-0"
 
 
@@ -78,7 +79,7 @@ def test_ci_on_a_bare_machine_installs_everything_in_order(run, tmp_path):
         *apt("make"),
         *apt("python3.11-venv"),
         "venv",
-        *apt(f"g++ cmake g++-aarch64-linux-gnu qemu-user {FFCV} python3.11-dev"),
+        *apt(f"g++ {DEPLOY} {FFCV} python3.11-dev"),
         "pip .[dev]",
         "pip cuda-toolkit[nvcc,cccl]==13.0.*",
         *CHECKS[:-1],

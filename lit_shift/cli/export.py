@@ -1,19 +1,27 @@
-"""`lit-shift export`: writes a checkpoint as ONNX, or as a folder that timm loads."""
+"""`lit-shift export`: writes a checkpoint as ONNX, as a folder for timm, or as a C library."""
 
 import argparse
+import shlex
 import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors import SafetensorError
+from torch import Tensor, nn
 
 from lit_shift._errors import InputError
+from lit_shift.data import folders
 from lit_shift.inference.export import write_onnx, write_timm
+from lit_shift.inference.export_cpp import planned, write_cpp
 from lit_shift.preprocessing.record import Preprocessing
+from lit_shift.preprocessing.resize import stacked
 from lit_shift.storage import checkpoint as checkpoints
 from lit_shift.storage.integrity import weights_are_finite
+
+CALIBRATION_PHOTOS, BATCH = 512, 16
 
 
 def _caveats(record: Preprocessing, head: dict[str, Any], kind: str) -> Iterator[str]:
@@ -28,16 +36,83 @@ def _caveats(record: Preprocessing, head: dict[str, Any], kind: str) -> Iterator
             "The model was trained with format 1's resizing, from which timm's transform differs "
             "by up to a pixel. Predictor keeps to it."
         )
+    elif kind == "cpp" and record.crop_mode == "square":
+        yield (
+            "The model was trained with format 1's resizing, which decodes a large JPEG at a "
+            "reduced scale. The library scales the pixels that it is given."
+        )
     if not head.get("exact_eval", True):
         yield "Validation ranked classes by the hash, and the export ranks them exactly."
 
 
-def run(args: list[str]) -> None:
+def _calibration_batches(folder: Path, record: Preprocessing) -> list[Tensor]:
+    """Photos at even steps in the folder, so from all its classes, as validation sees them."""
+    if gaps := record.gaps():
+        raise InputError(
+            f"the checkpoint does not record its loader's {', '.join(gaps)}, so photos cannot be "
+            "prepared for calibration; export it in float32"
+        )
+    if not folder.is_dir():
+        raise InputError(f"--calibration must be a folder of photos, and {folder} is none")
+    if not (photos := list(folders.image_files(folder))):
+        raise InputError(f"there are no images in {folder}")
+    count, batches = min(len(photos), CALIBRATION_PHOTOS), []
+    for numbers in torch.arange(count).split(BATCH):
+        chosen = [photos[n * len(photos) // count] for n in numbers.tolist()]
+        squares, excess = stacked([record.resize()(photo) for photo in chosen])
+        batches.append(record.crop()(squares, excess=excess))
+    return batches
+
+
+def _write_cpp(model: nn.Module, record: Preprocessing, photos: Path | None, draft: Path) -> str:
+    """In int8 if there are photos. Returns what it has to say of that."""
+    exact = planned(model)
+    if photos is None:
+        write_cpp(exact, record, draft)
+        return ""
+    batches = _calibration_batches(photos, record)
+    rounded = planned(model, batches)
+    write_cpp(rounded, record, draft)
+    named = slice(len(record.classes) if record.classes else None)
+    same = torch.cat(
+        [rounded(x)[:, named].argmax(1) == exact(x)[:, named].argmax(1) for x in batches]
+    )
+    return f"It gives float32's class for {int(same.sum())} of the {len(same)} calibration photos. "
+
+
+def _options(args: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser("lit-shift export", description=__doc__)
     parser.add_argument("checkpoint")
     parser.add_argument("out", type=Path, help="a new file that ends in .onnx, or a new folder")
-    parser.add_argument("--format", choices=["onnx", "timm"], help="(default: by the name of OUT)")
-    options = parser.parse_args(args[1:])
+    parser.add_argument(
+        "--format",
+        choices=["onnx", "timm", "cpp"],
+        help="cpp is a folder that CMake builds (default: onnx or timm, by the name of OUT)",
+    )
+    parser.add_argument(
+        "--dtype",
+        choices=["float32", "int8"],
+        default="float32",
+        help="int8 needs --format cpp and --calibration (default: float32)",
+    )
+    parser.add_argument(
+        "--calibration",
+        type=Path,
+        metavar="PHOTOS",
+        help=f"a folder of training photos, of which up to {CALIBRATION_PHOTOS} set int8's ranges",
+    )
+    options = parser.parse_args(args)
+    if options.dtype == "int8" and options.format != "cpp":
+        raise InputError("--dtype int8 needs --format cpp")
+    if options.dtype == "int8" and not options.calibration:
+        raise InputError("--dtype int8 needs --calibration PHOTOS, a folder of training photos")
+    if options.dtype != "int8" and options.calibration:
+        raise InputError("--calibration is only for --dtype int8")
+    return options
+
+
+def run(args: list[str]) -> None:
+    options = _options(args[1:])
     out = options.out.absolute()
     kind = options.format or ("onnx" if out.suffix.lower() == ".onnx" else "timm")
     if out.exists() and (kind == "onnx" or not out.is_dir() or any(out.iterdir())):
@@ -54,6 +129,10 @@ def run(args: list[str]) -> None:
             if kind == "onnx":
                 error = write_onnx(model, record, draft)
                 note = f"In ONNX Runtime its logits differ by {error:.1e} of the largest."
+            elif kind == "cpp":
+                note = _write_cpp(model, record, options.calibration, draft)
+                there = shlex.quote(str(out))
+                note += f"Build it with: cd {there} && cmake -B build && cmake --build build"
             else:
                 write_timm(model, checkpoints.architecture_of(checkpoint), record, draft)
                 note = f"Load it with timm.create_model({f'local-dir:{out}'!r}, pretrained=True)"

@@ -15,7 +15,7 @@ COMMANDS = {
     "test": ("trainer", "evaluate a checkpoint on the test split"),
     "predict": ("predict", "name the classes of image files"),
     "evaluate": ("evaluate", "show where a model is wrong, on labelled photos"),
-    "export": ("export", "write a checkpoint as ONNX, or as a folder for timm"),
+    "export": ("export", "write a checkpoint as ONNX, a folder for timm, or a C library"),
     "recipes": ("recipes", "list the shipped recipes"),
     "prepare": ("prepare", "write a data set as .beton files for FFCV"),
     "extract": ("extract", "turn class folders into features"),

@@ -71,4 +71,18 @@ def test_nothing_is_overwritten_and_a_failure_leaves_nothing(fit, monkeypatch):
     monkeypatch.setattr(export, "with_sliced_shifts", lambda model: wrong)
     with pytest.raises(SystemExit, match="logits are off by"):
         main(["export", LAST, "out/model.onnx"])
+    Path("empty").mkdir()
+    Path("broken").mkdir()
+    Path("broken/0.jpg").write_text("no image")
+    int8 = ["--format=cpp", "--dtype=int8"]
+    for options, cause in [
+        (int8, "needs --calibration"),
+        (["--dtype=int8", "--calibration=."], "needs --format cpp"),
+        (["--format=cpp", "--calibration=."], "only for --dtype int8"),
+        ([*int8, "--calibration=absent"], "absent is none"),
+        ([*int8, "--calibration=empty"], "no images in empty"),
+        ([*int8, "--calibration=broken"], "cannot read the image broken/0.jpg"),
+    ]:
+        with pytest.raises(SystemExit, match=cause):
+            main(["export", LAST, "out/library", *options])
     assert not any(Path("out").iterdir())

@@ -1,0 +1,35 @@
+// Image files as a viewer shows them: upright 8-bit RGB, with white behind what is clear.
+#pragma once
+
+#include <cstdint>
+#include <stdexcept>
+#include <string>
+#include <string_view>
+#include <vector>
+
+struct Image {
+  int width = 0, height = 0;
+  std::vector<std::uint8_t> rgb;
+
+  std::size_t row_bytes() const { return 3 * std::size_t(width); }
+  std::uint8_t* row(int y) { return rgb.data() + y * row_bytes(); }
+
+  void allocate(std::uint64_t new_width, std::uint64_t new_height) {
+    constexpr std::uint64_t kMostPixels = 500'000'000;
+    if (!new_width || !new_height) throw std::runtime_error("it has no pixels");
+    if (new_width > kMostPixels / new_height)
+      throw std::runtime_error("it has more than " + std::to_string(kMostPixels) + " pixels");
+    width = new_width, height = new_height;
+    rgb.resize(height * row_bytes());
+  }
+};
+
+// Binary PPM or PGM; and JPEG and PNG, if the build found libjpeg and libpng. Throws if it cannot.
+Image read_image(const char* path);
+
+Image decode_pnm(std::string_view file);
+Image decode_jpeg(std::string_view file);
+Image decode_png(std::string_view file);
+
+// Turns the image as the orientation in these EXIF data says, if they have a sound one.
+Image upright(Image image, std::string_view exif);

@@ -1,0 +1,37 @@
+// A model.bin in memory, with the threads and workspaces on which the engine runs it.
+#pragma once
+
+#include "cpu/network/network.h"
+#include "model_file.h"
+#include "preprocess.h"
+#include "thread_pool.h"
+#include "workspaces.h"
+
+namespace lit_shift::deploy {
+
+class Classifier {
+ public:
+  // Throws if the file is not sound.
+  Classifier(const char* path, Index threads);
+
+  const std::vector<const char*>& classes() const { return classes_; }
+  Index channels() const { return program_.image_channels; }
+
+  // Threads may call these at once.
+  void classify(RgbView image, float* probabilities) const;
+  void forward(const float* input, Index height, Index width, float* logits) const;
+
+ private:
+  // In the order of the file's sections, into which they point.
+  ModelFile file_;
+  std::vector<const char*> classes_;
+  std::string_view gaps_;  // the keys that the record lacks
+  Record record_;
+  cpu::Program program_;
+  HeadArgs head_;
+
+  mutable ThreadPool pool_;
+  mutable Workspaces workspaces_;
+};
+
+}  // namespace lit_shift::deploy
