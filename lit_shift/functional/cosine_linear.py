@@ -35,7 +35,7 @@ def cosine_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tens
 
 
 def _rows_to_read(active: Tensor, classes: int) -> tuple[Tensor, Tensor]:
-    """`active.unique(return_inverse=True)`, without its sort; or all classes, if most are active."""
+    """`active.unique(return_inverse=True)` without a sort; or all classes, if most are active."""
     is_active = active.new_zeros(classes, dtype=torch.bool).index_fill_(0, active.flatten(), True)
     touched, places = is_active.nonzero()[:, 0], active.new_empty(classes)
     if active.is_cpu and len(touched) > MOST_ROWS * classes:
