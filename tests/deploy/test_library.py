@@ -115,6 +115,16 @@ def test_the_library_is_small_and_needs_only_the_c_and_cpp_runtimes(built):
     assert {"c"} <= needed <= {"c", "m", "stdc++", "gcc_s", "pthread", "linux"}
 
 
+def test_a_project_without_a_build_type_gets_optimised_kernels(folder, tmp_path):
+    lines = ["cmake_minimum_required(VERSION 3.16)", "project(parent NONE)"]
+    (tmp_path / "CMakeLists.txt").write_text(
+        "\n".join([*lines, f'add_subdirectory("{folder}" model)'])
+    )
+    run("cmake", "-S", tmp_path, "-B", tmp_path / "build", "-DCMAKE_EXPORT_COMPILE_COMMANDS=ON")
+    units = json.loads((tmp_path / "build/compile_commands.json").read_text())
+    assert units and all("-O3" in unit["command"].split() for unit in units)
+
+
 def test_the_header_is_c_and_the_docs_example_builds(folder, built, tmp_path):
     [example] = re.findall(r"```c\n(.*?)```", (ROOT / "docs/deploy.md").read_text("utf-8"), re.S)
     (tmp_path / "main.c").write_text(example.replace("model.bin", str(folder / "model.bin")))
