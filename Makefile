@@ -37,7 +37,7 @@ $(VENV)/.installed-%: pyproject.toml setup.py | $(BIN)/pip
 	@$(BIN)/python -m pip install --editable ".[$*]" --disable-pip-version-check $(PIP_FLAGS)
 	@touch $@
 
-$(VENV)/.installed-demo: PIP_FLAGS := --quiet
+$(VENV)/.installed-demo: PIP_FLAGS := -qq
 
 # pip compiles FFCV against these packages, so they come first.
 $(VENV)/.installed-dev: | test-packages
