@@ -71,12 +71,24 @@ LIT_SHIFT_INLINE void pair_tile(const PackedGemmArgs& args, const float* panel, 
   requantize(args, panel, sums, at);
 }
 
+#if LIT_SHIFT_LANES == 8
+// The last pixel of a 7x7 map. A widened row of weights is one vector, so the channels run along the lanes.
+LIT_SHIFT_INLINE void pair_pixel(const PackedGemmArgs& args, const float* panel, const float* w, const float* x,
+                                 Index depth, Index at) {
+  IntVec halves = {}, sums[4][1];
+  for (Index k = 0; k < depth; ++k, w += kLanes, x += 2 * kLanes) {
+    const __m256i even_and_odd = _mm256_blend_epi32(__m256i(splat_word(x)), __m256i(splat_word(x + kLanes)), 0xf0);
+    halves = add_pair_products(halves, IntVec(even_and_odd), load_words(w));
+  }
+  LIT_SHIFT_UNROLL for (int c = 0; c < 4; ++c) sums[c][0] = splat_word(panel + c) + halves[c] + halves[4 + c];
+  requantize(args, panel, sums, at);
+}
+#endif
+
 void int8_gemm(const PackedGemmArgs& given) {
   const PackedGemmArgs args = given;  // which no store can change
   constexpr Index kTile = 2 * kLanes;
-  Index depth = 0;
-  for (Index s = 0; s < args.source_count; ++s) depth += args.sources[s].count;
-  const Index pixels = round_up(args.pixels, kLanes);
+  const Index depth = args.depth(), pixels = round_up(args.pixels, kLanes);
   const Index blocks = ceil_div(pixels, std::max(kWidenedWords / (2 * depth), kMinBlockPixels));
   const Index block = round_up(ceil_div(pixels, blocks), kTile);
   float *const x = args.scratch, *const w = x + 2 * depth * block;
@@ -89,6 +101,12 @@ void int8_gemm(const PackedGemmArgs& given) {
       widen_weights(panel + 4 * kInt8HeaderWords, depth, w);
       const Index at = row * args.dst_pitch + first;
       for (Index p = 0; p < whole; p += kTile) pair_tile<2>(args, panel, w, x + 2 * depth * p, depth, at + p);
+#if LIT_SHIFT_LANES == 8
+      if (first + whole + 1 == args.pixels) {
+        pair_pixel(args, panel, w, x + 2 * depth * whole, depth, at + whole);
+        continue;
+      }
+#endif
       if (whole < count) pair_tile<1>(args, panel, w, x + 2 * depth * whole, depth, at + whole);
     }
   }

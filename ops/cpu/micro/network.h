@@ -32,6 +32,12 @@ struct PackedGemmArgs {
   Index dst_pitch;
   const float* residual = nullptr;  // with the pitch of dst
   float* scratch = nullptr;         // for int8: 2 * (a line more than the pixels' lines) for each row
+
+  Index depth() const {
+    Index rows = 0;
+    for (Index s = 0; s < source_count; ++s) rows += sources[s].count;
+    return rows;
+  }
 };
 
 // Words [to, to + count) take every stride-th word from `from` on. The rest of a line's length

@@ -6,7 +6,8 @@
 //
 // Tiling. Pixels run along the lanes, and a tile of 6 channels x 4 vectors (x 2 with 16 registers) keeps
 // its sums in registers. A 7x7 map is three vectors and one pixel. With `kOddPixel`, the last vector is
-// such a pixel, and its channels run along the lanes: one multiply-add in place of six.
+// such a pixel, and its channels run along the lanes: one multiply-add in place of six. AVX2 has no
+// register to spare for that, so the last pixel of a 7x7 map, or the last four of 14x14, get their own pass.
 
 constexpr Index kWeightsAhead = 512;
 
@@ -77,10 +78,50 @@ __attribute__((noinline)) void packed_channels(const PackedGemmArgs& args, Index
   }
 }
 
+#if LIT_SHIFT_LANES == 8
+// A few float32 pixels, with a panel's channels along the lanes. Several panels hide the sums' latency.
+template <int kPixels>
+__attribute__((noinline)) void packed_pixels(const PackedGemmArgs& args, Index p) {
+  constexpr int kPanels = kPixels == 1 ? 4 : 2;
+  const Index panel_words = (1 + args.depth()) * kPackedChannels, last = (args.channels - 1) / kPackedChannels;
+  for (Index first = 0; first <= last; first += kPanels) {
+    const float* panels[kPanels];
+    Vec acc[kPanels][kPixels];
+    LIT_SHIFT_UNROLL for (int n = 0; n < kPanels; ++n) {
+      panels[n] = args.weights + std::min(first + n, last) * panel_words;
+      LIT_SHIFT_UNROLL for (int i = 0; i < kPixels; ++i) acc[n][i] = Unmasked().load(panels[n]);
+    }
+    Index at = kPackedChannels;
+    for (const Rows* source = args.sources; source != args.sources + args.source_count; ++source) {
+      for (Index r = 0; r < source->count; ++r, at += kPackedChannels) {
+        const float* row = source->first + r * source->pitch + p;
+        LIT_SHIFT_UNROLL for (int n = 0; n < kPanels; ++n) {
+          LIT_SHIFT_UNROLL for (int i = 0; i < kPixels; ++i) acc[n][i] += Unmasked().load(panels[n] + at) * row[i];
+        }
+      }
+    }
+    LIT_SHIFT_UNROLL for (int n = 0; n < kPanels; ++n) {
+      LIT_SHIFT_UNROLL for (int c = 0; c < kPackedChannels; ++c) {
+        const Index m = (first + n) * kPackedChannels + c, to = m * args.dst_pitch + p;
+        if (m >= args.channels) return;
+        Vec4 sums = {};
+        LIT_SHIFT_UNROLL for (int i = 0; i < kPixels; ++i) sums[i] = acc[n][i][c];
+        if (args.residual) sums += _mm_loadu_ps(args.residual + to);
+        _mm_storeu_ps(args.dst + to, Vec4{} > sums ? Vec4{} : sums);
+      }
+    }
+  }
+}
+#endif
+
 template <class In, class Out>
 void packed_gemm(const PackedGemmArgs& args) {
   constexpr int kMax = kRegisters / 8;
   for (Index p = 0, left = ceil_div(args.pixels, kLineWords) * kLineWords / kLanes; left;) {
+#if LIT_SHIFT_LANES == 8
+    if (args.pixels - p == 1) return packed_pixels<1>(args, p);
+    if (args.pixels - p <= 4) return packed_pixels<4>(args, p);
+#endif
     if constexpr (kMax == 4)
       if (args.pixels - p == 3 * kLanes + 1) return packed_channels<In, Out, 4, true>(args, p);
     // Five and six vectors run faster as 3 + 2 and 3 + 3 than with a tile of four.
