@@ -1,11 +1,13 @@
 """A network in each runtime that a user might deploy it in, on torch's number of threads."""
 
+import importlib
 import os
 import statistics
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import timm
@@ -41,23 +43,36 @@ def realistic(model: nn.Module | str) -> tuple[nn.Module, Tensor]:
     return made.eval(), torch.randn(1, *size)
 
 
-def runtimes(model: nn.Module, x: Tensor, bfloat16: bool = False) -> dict[str, Side]:
-    # Importing OpenVINO sends a usage report, unless this module cannot be imported.
+def import_openvino(module: str = "openvino") -> Any:
+    # Importing OpenVINO or NNCF sends a usage report, unless this module cannot be imported.
     sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
-    import onnxruntime
-    import openvino
+    return importlib.import_module(module)
 
-    graph, array, threads = onnx_bytes(model, x), x.numpy(), torch.get_num_threads()
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = threads, 3
+
+def in_onnx_runtime(graph: bytes | Path, x: Tensor) -> Side:
+    import onnxruntime
+
+    options, array = onnxruntime.SessionOptions(), x.numpy()
+    options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 3
     session = onnxruntime.InferenceSession(graph, options, ["CPUExecutionProvider"])
-    sides = {"ONNX Runtime": lambda: session.run(None, {"input": array})[0]}
-    core = openvino.Core()
-    for name, precision in [("OpenVINO", "f32"), ("OpenVINO, bfloat16", "bf16")][: 1 + bfloat16]:
-        config = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_PRECISION_HINT": precision}
-        config |= {"INFERENCE_NUM_THREADS": threads, "ENABLE_HYPER_THREADING": True}
-        request = core.compile_model(core.read_model(graph), "CPU", config).create_infer_request()
-        sides[name] = lambda r=request: r.infer([array], share_inputs=True, share_outputs=True)[0]
+    return lambda: session.run(None, {"input": array})[0]
+
+
+def in_openvino(graph: bytes | Path, x: Tensor, precision: str | None = None) -> Side:
+    """`precision` is that of the layers that are not quantised; by default the fastest."""
+    core, array = import_openvino().Core(), x.numpy()
+    config = {"PERFORMANCE_HINT": "LATENCY", "ENABLE_HYPER_THREADING": True}
+    config |= {"INFERENCE_NUM_THREADS": torch.get_num_threads()}
+    config |= {"INFERENCE_PRECISION_HINT": precision} if precision else {}
+    request = core.compile_model(core.read_model(graph), "CPU", config).create_infer_request()
+    return lambda: request.infer([array], share_inputs=True, share_outputs=True)[0]
+
+
+def runtimes(model: nn.Module, x: Tensor, bfloat16: bool = False) -> dict[str, Side]:
+    graph = onnx_bytes(model, x)
+    sides = {"ONNX Runtime": in_onnx_runtime(graph, x), "OpenVINO": in_openvino(graph, x, "f32")}
+    if bfloat16:
+        sides["OpenVINO, bfloat16"] = in_openvino(graph, x, "bf16")
     return sides
 
 
@@ -76,7 +91,9 @@ def errors(sides: Mapping[str, Side], expected: Tensor) -> dict[str, float]:
     for name, run in sides.items():
         actual = torch.as_tensor(run())[: len(expected)].to(expected.device)
         found[name] = ((actual - expected).norm() / expected.norm()).item()
-        if not found[name] < (0.1 if "bfloat16" in name else 1e-2 if expected.is_cuda else 1e-4):
+        limit = 0.1 if "bfloat16" in name else 1e-2 if expected.is_cuda else 1e-4
+        # Some random networks amplify int8's rounding. Unrelated logits are off by 1.4.
+        if not found[name] < (1 if "int8" in name else limit):
             raise SystemExit(f"{name} is off by {found[name]:.2g}")
     return found
 
