@@ -135,10 +135,10 @@ void StepTasks::stem(const ConvGroup& group, Tile tile) const {
     micro.quantize(taps, tile.pixels(), packed[kInputScale], packed[kZeroPoint], gathered_);
     taps = {gathered_, mid_pitch_, conv.depth};
   }
-  const auto multiply = micro.is_int8() ? micro.gemm : micro.float32_gemm;
-  multiply({.weights = packed + conv.offset, .sources = &taps, .source_count = 1, .channels = conv.channels,
-            .pixels = tile.pixels(), .dst = target_ + conv.row * out_pitch_ + tile.begin,
-            .dst_pitch = out_pitch_, .scratch = widened_});
+  const auto stem_gemm = micro.is_int8() ? micro.gemm : micro.float32_gemm;
+  stem_gemm({.weights = packed + conv.offset, .sources = &taps, .source_count = 1, .channels = conv.channels,
+             .pixels = tile.pixels(), .dst = target_ + conv.row * out_pitch_ + tile.begin,
+             .dst_pitch = out_pitch_, .scratch = widened_});
 }
 
 // The group's share of the channels, in the rows that start in the tile.
