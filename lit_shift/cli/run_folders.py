@@ -26,8 +26,10 @@ def root_of(trainer: Namespace) -> str:
 
 
 @rank_zero_only
-def create(root: str, job_mark: str | None) -> str:
+def create(root: str, job_mark: str | None) -> str | None:
     """Creating the folder claims it, so runs that start together do not share one."""
+    if int(os.environ.get("NODE_RANK") or 0):  # until it joins, each node's first process is rank 0
+        return None
     for number in itertools.count():
         folder = os.path.join(root, f"version_{number}")
         try:

@@ -190,3 +190,10 @@ def test_help_is_one_screen_and_leads_to_the_rest(capsys):
         assert short.count("\n") <= 24 and f"  lit-shift {command} --config" in short
         named = {word for word in short.split() if word.startswith(("--model.", "--trainer."))}
         assert all(option in everything for option in named)
+
+
+def test_only_the_first_node_makes_a_run_folder(monkeypatch):
+    for node in ("1", "0"):
+        monkeypatch.setenv("NODE_RANK", node)
+        run_folders.create("runs", None)
+    assert [path.name for path in Path("runs").iterdir()] == ["version_0"]

@@ -161,7 +161,8 @@ def test_a_checkpoint_from_another_split_warns(tmp_path, recwarn, spec, saved, m
         data.load_state_dict(module(tmp_path, val_fraction=saved).state_dict())
     loop = SimpleNamespace(epoch_progress=SimpleNamespace(current=None))
     devices = {"world_size": 1, "global_rank": 0, "num_devices": 1}
-    data.trainer = SimpleNamespace(ckpt_path="last.ckpt", fit_loop=loop, **devices)
+    state = SimpleNamespace(fn="validate")
+    data.trainer = SimpleNamespace(ckpt_path="last.ckpt", fit_loop=loop, state=state, **devices)
     data.val_dataloader()
     found = [str(w.message) for w in recwarn if "split has changed" in str(w.message)]
     assert [message in text for text in found] == [True] * bool(message)
