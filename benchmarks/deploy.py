@@ -31,7 +31,6 @@ from lit_shift.inference.export import onnx_bytes
 from lit_shift.inference.export_cpp import copy_sources, planned, write_cpp
 from lit_shift.inference.sliced import with_sliced_shifts
 from lit_shift.preprocessing.record import Preprocessing
-from lit_shift.preprocessing.resize import stacked
 
 HERE, THREADS, ROUNDS = Path(__file__).parent, 2, 21
 TIE = 1e-5  # between the two highest probabilities
@@ -83,7 +82,7 @@ def onnx_sides(model: Any, x: torch.Tensor, work: Path, headers: Path | None) ->
 def start(args: argparse.Namespace, work: Path) -> dict[str, Any]:
     model, _ = realistic("enhanced_addressnet_a")
     record, photos = Preprocessing.of_timm_model(model), list(folders.image_files(args.photos))[:8]
-    squares, excess = stacked([record.resize()(photo) for photo in photos])
+    squares, excess = record.resize().batch(photos)
     x, build = record.crop()(squares, excess=excess), built(work, "release")
     run("g++", "-O2", HERE / "spawn.cpp", "-o", work / "spawn")
 

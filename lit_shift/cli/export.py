@@ -17,9 +17,8 @@ from lit_shift.data import folders
 from lit_shift.inference.export import write_onnx, write_timm
 from lit_shift.inference.export_cpp import planned, write_cpp
 from lit_shift.preprocessing.record import Preprocessing
-from lit_shift.preprocessing.resize import stacked
 from lit_shift.storage import checkpoint as checkpoints
-from lit_shift.storage.integrity import weights_are_finite
+from lit_shift.storage.integrity import check_finite
 
 CALIBRATION_PHOTOS, BATCH = 512, 16
 
@@ -59,8 +58,7 @@ def _calibration_batches(folder: Path, record: Preprocessing) -> list[Tensor]:
     count, batches = min(len(photos), CALIBRATION_PHOTOS), []
     for numbers in torch.arange(count).split(BATCH):
         chosen = [photos[n * len(photos) // count] for n in numbers.tolist()]
-        squares, excess = stacked([record.resize()(photo) for photo in chosen])
-        batches.append(record.crop()(squares, excess=excess))
+        batches.append(record.inputs(chosen))
     return batches
 
 
@@ -119,8 +117,7 @@ def run(args: list[str]) -> None:
         raise InputError(f"{out} exists already")
     checkpoint = checkpoints.read(options.checkpoint)
     model = checkpoints.model_of(checkpoint)
-    if not weights_are_finite(model.state_dict()):
-        raise InputError(f"{options.checkpoint} has NaN or infinite weights: its run diverged")
+    check_finite(model, options.checkpoint)
     record = checkpoints.preprocessing_of(checkpoint)
     try:
         out.parent.mkdir(parents=True, exist_ok=True)

@@ -89,7 +89,6 @@ class FeatureDataModule(RecipeDataModule):
     """
 
     kind, stored_options = "features", ("root", "batch_size", "val_fraction")
-    has_features = True
 
     def __init__(
         self,

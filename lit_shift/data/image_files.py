@@ -11,7 +11,7 @@ from torch import Tensor
 
 from lit_shift._errors import InputError
 from lit_shift.data.reading import chunks
-from lit_shift.preprocessing.resize import Resize, stacked
+from lit_shift.preprocessing.resize import Resize
 
 
 class ImageFiles:
@@ -32,7 +32,7 @@ class ImageFiles:
         return self.read_with_excess(indices)[0]
 
     def read_with_excess(self, indices: Tensor) -> tuple[Tensor, Tensor]:
-        return stacked([self.resize(self.path(i), self.exact) for i in indices.tolist()])
+        return self.resize.batch(map(self.path, indices.tolist()), self.exact)
 
     def keep(self, mask: Tensor) -> "ImageFiles":
         self.paths, self.labels = self.paths[mask.numpy()], self.labels[mask]

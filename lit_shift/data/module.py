@@ -42,7 +42,6 @@ class RecipeDataModule(LightningDataModule):
 
     kind: ClassVar[str]
     stored_options: ClassVar[tuple[str, ...]]  # which a checkpoint keeps for the command line
-    has_features: ClassVar[bool] = False
     jpeg_quality: int | None = None
 
     def __init__(
@@ -110,9 +109,11 @@ class RecipeDataModule(LightningDataModule):
 
         If the model `is_trained` with that record, each departure from it is warned of.
         """
-        if is_trained and record.shape() and (len(record.shape() or []) == 1) != self.has_features:
-            kinds = ("images", "features")[:: 1 if self.has_features else -1]
-            raise InputError("the model was trained on {}, and the data are {}".format(*kinds))
+        if is_trained and (shape := record.shape()):
+            trained = "features" if len(shape) == 1 else "images"
+            given = "features" if self.kind == "features" else "images"
+            if trained != given:
+                raise InputError(f"the model was trained on {trained}, and the data are {given}")
         self.followed = record
         own = self.preprocessing()
         if record.classes:

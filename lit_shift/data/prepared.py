@@ -10,7 +10,7 @@ from typing import Any
 
 from filelock import FileLock
 
-from lit_shift._errors import InputError
+from lit_shift._errors import InputError, check_format
 
 RECORD, FORMAT = "lit_shift.json", 2
 
@@ -21,8 +21,7 @@ def read_record(path: Path) -> dict[str, Any]:
         version = int(record["format"])
     except (OSError, ValueError, LookupError, TypeError) as error:
         raise InputError(f"cannot read the record {path}: {error}") from error
-    if version > FORMAT:
-        raise InputError(f"{path} has format {version}; upgrade lit_shift to read it")
+    check_format(path, version, FORMAT)
     return record
 
 

@@ -12,7 +12,7 @@ from safetensors import SafetensorError
 from timm.models import get_model_input_config, save_for_hf
 from torch import Tensor, nn
 
-from lit_shift._errors import InputError
+from lit_shift._errors import InputError, check_format
 from lit_shift.inference.sliced import with_sliced_shifts
 from lit_shift.models.linear import SoftmaxLayer
 from lit_shift.preprocessing.record import Preprocessing
@@ -110,8 +110,7 @@ def read_timm(folder: Path) -> tuple[Any, Preprocessing]:
         raise InputError(
             f"{folder} has no config.json that `lit-shift export` wrote ({error!r})"
         ) from error
-    if version > FORMAT:
-        raise InputError(f"{folder} has format {version}; upgrade lit_shift to read it")
+    check_format(folder, version, FORMAT)
     try:
         with torch.random.fork_rng([]):  # its first weights are thrown away
             model = timm.create_model(f"local-dir:{folder.absolute()}", pretrained=True)

@@ -22,9 +22,8 @@ from lit_shift.preprocessing.extractor import Extractor
 from lit_shift.preprocessing.images import ImageSource
 from lit_shift.preprocessing.inputs import samples
 from lit_shift.preprocessing.record import Preprocessing
-from lit_shift.preprocessing.resize import stacked
 from lit_shift.storage import checkpoint as checkpoints
-from lit_shift.storage.integrity import weights_are_finite
+from lit_shift.storage.integrity import check_finite
 from lit_shift.wta import swap_head
 
 
@@ -91,8 +90,7 @@ class Predictor:
             stored = checkpoints.read(path)
             model, record = checkpoints.model_of(stored), checkpoints.preprocessing_of(stored)
             head = checkpoints.head_of(stored)
-        if not weights_are_finite(model.state_dict()):
-            raise InputError(f"{path} has NaN or infinite weights: its run diverged")
+        check_finite(model, path)
         self.classes = [str(name) for name in record.classes or range(model.num_classes)]
         self._record = record = _completed(record, model)
         self._width = (record.shape() or [model.num_features])[0] if record.takes_features else None
@@ -160,8 +158,7 @@ class Predictor:
         if record.takes_features:
             x = record.standardise()(torch.stack(batch) if are_rows else self._extract(batch))
         else:
-            squares, excess = stacked([record.resize()(image) for image in batch])
-            x = record.crop()(squares, excess=excess)
+            x = record.inputs(batch)
         autocast = torch.autocast(self._device.type, self._autocast, self._autocast is not None)
         with self._model_lock, autocast:
             logits = self._model(x.to(self._device))
@@ -185,5 +182,5 @@ class Predictor:
     def _extract(self, images: list[ImageSource]) -> Tensor:
         with self._extractor_lock:
             extractor = self._extractor
-        squares = [extractor.preprocessing.resize()(image) for image in images]
-        return extractor(*stacked(squares)).half()  # as extracted features are stored
+        squares, excess = extractor.preprocessing.resize().batch(images)
+        return extractor(squares, excess).half()  # as extracted features are stored

@@ -1,14 +1,16 @@
 """The record of what a model's input and output mean. It is decided once, and stored with it."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import timm.data
 from timm.models import get_model_input_config
-from torch import nn
+from torch import Tensor, nn
 
 from lit_shift._errors import InputError
+from lit_shift.preprocessing.images import ImageSource
 from lit_shift.preprocessing.resize import CROP_MODES, INTERPOLATIONS, Resize
 from lit_shift.preprocessing.transforms import Crop, Standardise
 
@@ -119,6 +121,11 @@ class Preprocessing:
         assert self.crop_size and self.mean and self.std
         rounds = self.crop_mode != "square"
         return Crop(self.crop_size, padding, flip, self.mean, self.std, rounds)
+
+    def inputs(self, images: Iterable[ImageSource]) -> Tensor:
+        """The batch that validation makes of these images."""
+        squares, excess = self.resize().batch(images)
+        return self.crop()(squares, excess=excess)
 
     def standardise(self) -> Standardise:
         return Standardise(self.mean or [0.0], self.std or [1.0])

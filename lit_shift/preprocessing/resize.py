@@ -1,5 +1,6 @@
 """From an image of any shape to the square of bytes that is stored or cropped."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
@@ -50,8 +51,7 @@ class Resize(NamedTuple):
         scaled = to_tensor(image.resize((width, height), method))
         return scaled[:, top : top + size, left : left + size].clone(), width - height
 
-
-def stacked(squares: list[tuple[Tensor, int]]) -> tuple[Tensor, Tensor]:
-    """Several results of `Resize` as one batch."""
-    images, excess = zip(*squares, strict=True)
-    return torch.stack(images), torch.tensor(excess)
+    def batch(self, sources: Iterable[ImageSource], exact: bool = True) -> tuple[Tensor, Tensor]:
+        """Each one's square and difference, stacked."""
+        squares, excess = zip(*(self(source, exact) for source in sources), strict=True)
+        return torch.stack(squares), torch.tensor(excess)

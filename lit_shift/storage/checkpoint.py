@@ -10,7 +10,7 @@ import fsspec
 import torch
 from torch import Tensor
 
-from lit_shift._errors import InputError
+from lit_shift._errors import InputError, check_format
 from lit_shift.preprocessing.record import Preprocessing
 from lit_shift.storage import architecture
 from lit_shift.storage.integrity import check_crc
@@ -25,15 +25,10 @@ class UnreadableError(InputError):
     """`torch.load` refuses it with `weights_only=True`."""
 
 
-def check_format(version: int) -> None:
-    if version > FORMAT:
-        raise InputError(f"the checkpoint has format {version}; upgrade lit_shift to read it")
-
-
 def own_part(checkpoint: object) -> dict[str, Any]:
     if not isinstance(checkpoint, dict) or KEY not in checkpoint:
         raise InputError("the checkpoint was not written by lit_shift's Classifier")
-    check_format(checkpoint[KEY]["format"])
+    check_format("the checkpoint", checkpoint[KEY]["format"], FORMAT)
     return checkpoint[KEY]
 
 
@@ -109,14 +104,15 @@ def split_state(state: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], dict[st
 def joined_state(checkpoint: Checkpoint, expected: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Undoes `split_state`, for a Classifier with the `expected` keys, be it compiled or not."""
     own, keys = own_part(checkpoint), {_uncompiled(key): key for key in expected}
-    compiled = "model._orig_mod." if any(k.startswith("model._orig_mod.") for k in expected) else ""
+    is_compiled = any(key.startswith("model._orig_mod.") for key in expected)
+    prefix = "model._orig_mod." if is_compiled else "model."
     state = {keys.get(key, key): value for key, value in own.get("module_state", {}).items()}
     for stored, value in checkpoint["state_dict"].items():
         key = _uncompiled(stored)
         if own["format"] == 1 and key in keys and f"model.{key}" not in keys:
             state[keys[key]] = value  # format 1 mixed a subclass's state with the model's
         else:
-            state[keys.get(f"model.{key}", (compiled or "model.") + key)] = value
+            state[keys.get(f"model.{key}", prefix + key)] = value
     return state
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import IO, Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from lit_shift._errors import InputError
 
@@ -45,3 +45,8 @@ def weights_are_finite(tensors: Mapping[str, Any]) -> bool:
         if "mask" not in name.rpartition(".")[2]
     ]
     return not ends or bool(torch.stack([end.to(ends[0].device) for end in ends]).all())
+
+
+def check_finite(model: nn.Module, name: object) -> None:
+    if not weights_are_finite(model.state_dict()):
+        raise InputError(f"{name} has NaN or infinite weights: its run diverged")

@@ -9,7 +9,7 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 
-from lit_shift._errors import InputError
+from lit_shift._errors import InputError, check_format
 from lit_shift.storage import checkpoint as checkpoints
 from lit_shift.wta import WTAHashHead, swap_head, targets
 from lit_shift.wta.active import ActiveLogits
@@ -46,7 +46,7 @@ class HeadMonitor(Callback):
         return {"format": checkpoints.FORMAT, "heads": heads or self.saved}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        checkpoints.check_format(state_dict["format"])
+        check_format("the checkpoint", state_dict["format"], checkpoints.FORMAT)
         self.saved = state_dict["heads"]
 
     def _attach(self, trainer: Trainer, pl_module: LightningModule) -> None:

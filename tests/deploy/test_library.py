@@ -25,7 +25,6 @@ from lit_shift.inference import Predictor, export_cpp
 from lit_shift.native import backend
 from lit_shift.native.build import CPU
 from lit_shift.preprocessing.record import Preprocessing
-from lit_shift.preprocessing.resize import stacked
 from lit_shift.storage import checkpoint as checkpoints
 from tests.deploy.library import Library, Model, build, run
 from tests.samples import CLASSES, TINY, photo
@@ -62,7 +61,7 @@ def write(path, *arguments, **options):
 
 
 def prepared(image, record=RECORD):
-    square, excess = stacked([record.resize()(image)])
+    square, excess = record.resize().batch([image])
     return record.crop()(square, excess=excess)
 
 

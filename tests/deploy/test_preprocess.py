@@ -10,7 +10,7 @@ import torch
 from PIL import Image
 
 from lit_shift.preprocessing.record import Preprocessing
-from lit_shift.preprocessing.resize import CROP_MODES, INTERPOLATIONS, stacked
+from lit_shift.preprocessing.resize import CROP_MODES, INTERPOLATIONS
 from tests.support import ROOT
 
 RGB = {"mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]}
@@ -47,7 +47,7 @@ def levels_off(prepare, record, width, height):
     """Noise, half of it black or white so that sharp filters overshoot, in rows with a gap."""
     noise = np.random.default_rng([width, height]).integers(-128, 384, (height, width + 1, 3))
     pixels = noise.clip(0, 255).astype(np.uint8)[:, 1:]
-    square, excess = stacked([record.resize()(Image.fromarray(pixels))])
+    square, excess = record.resize().batch([Image.fromarray(pixels)])
     difference = prepare(record, pixels) - record.crop()(square, excess=excess)[0]
     return (difference.abs() * torch.tensor(record.std).view(-1, 1, 1) * 255).max().item()
 

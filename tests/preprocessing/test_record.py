@@ -10,7 +10,7 @@ from PIL import Image
 
 from lit_shift._errors import InputError
 from lit_shift.preprocessing.record import Preprocessing
-from lit_shift.preprocessing.resize import INTERPOLATIONS, Resize, stacked
+from lit_shift.preprocessing.resize import INTERPOLATIONS, Resize
 
 MEAN, STD = [0.4, 0.5, 0.6], [0.2, 0.3, 0.25]
 
@@ -27,8 +27,7 @@ def test_the_pixels_are_those_of_timms_transform(shape, crop_size, margin, metho
     record = Preprocessing(None, MEAN, STD, crop_size + margin, crop_size, method, mode)
     options = {"interpolation": method, "crop_pct": record.crop_pct(), "crop_mode": mode}
     expected = timm.data.create_transform(crop_size, mean=MEAN, std=STD, **options)(image)
-    squares, excess = stacked([record.resize()(image)])
-    torch.testing.assert_close(record.crop()(squares, excess=excess)[0], expected)
+    torch.testing.assert_close(record.inputs([image])[0], expected)
 
 
 def test_timm_gets_every_image_size_back_from_crop_pct():
