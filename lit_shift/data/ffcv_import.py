@@ -8,6 +8,7 @@ from functools import cache
 import torch
 
 from lit_shift._errors import InputError
+from lit_shift.data.reading import cores
 
 INSTALL = (
     "apt-get install g++ pkg-config libopencv-dev libturbojpeg0-dev libgl1 libglib2.0-0, "
@@ -25,9 +26,18 @@ def keeping_torch_threads() -> Iterator[None]:
         torch.set_num_threads(before)
 
 
+def _avoid_tbb_on_one_core() -> None:
+    """There TBB has no worker for numba's first task. A fork loses it, and the exit waits for it."""
+    import numba
+
+    if cores() == 1 and numba.config.THREADING_LAYER == "default":  # type: ignore[attr-defined]
+        numba.config.THREADING_LAYER = "workqueue"  # type: ignore[attr-defined]
+
+
 @cache
 def obstacle() -> str | None:
     try:
+        _avoid_tbb_on_one_core()
         with keeping_torch_threads():
             importlib.import_module("ffcv")
     except (ImportError, OSError) as error:

@@ -24,7 +24,7 @@ from lit_shift.data.sampling import EpochSampler
 from lit_shift.preprocessing.transforms import Crop
 from lit_shift.training import Classifier
 from tests.samples import TINY, pixels_and_labels, write_features, write_folders, write_photos
-from tests.support import using_threads
+from tests.support import python, using_threads
 
 both = pytest.mark.parametrize("loader", ["torch", "ffcv"])
 
@@ -85,6 +85,17 @@ def test_an_error_in_the_loaders_thread_is_raised(shared, monkeypatch):
     monkeypatch.setattr(train, "_read", lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         next(iter(train))
+
+
+def test_a_process_on_one_core_exits_after_it_has_forked():
+    program = """
+import os
+os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+from lit_shift.data import ffcv_import
+ffcv_import.require("this")
+os.wait() if os.fork() else os._exit(0)
+"""
+    assert python("-c", program, timeout=90).returncode == 0
 
 
 def test_abandoned_epochs_leave_no_threads(shared):
