@@ -1,6 +1,6 @@
 """CIFAR-100 (Krizhevsky, 2009)."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -10,6 +10,7 @@ import torch
 from lit_shift._errors import InputError
 from lit_shift._statistics import CIFAR100_MEAN, CIFAR100_STD
 from lit_shift.data import folders
+from lit_shift.data.augmentation import Policy, checked_policy, checked_scale, training_crop
 from lit_shift.data.cifar100_archive import read_archive
 from lit_shift.data.module import LoaderName, RecipeDataModule
 from lit_shift.data.samples import Split
@@ -36,13 +37,18 @@ class CIFAR100DataModule(RecipeDataModule):
         flip: Whether half the training images are mirrored.
         num_workers: For each device. One core prepares batches far faster than a CPU trains.
         loader: `ffcv`, `torch`, or `auto`, which takes FFCV where it is installed.
+        crop_scale: The least and the greatest share of the area that a random-resized crop takes,
+            such as `[0.08, 1]`. It replaces the plain random crop.
+        augment_policy: torchvision's `rand_augment`, `trivial_augment`, `auto_augment_imagenet` or
+            `auto_augment_cifar10`, for the training images.
 
     Raises:
         ValueError: An option is out of its range. When the data are first read: `root` has none of
             these forms, or a file is damaged.
     """
 
-    kind, stored_options = "cifar100", ("root", "batch_size", "padding", "flip")
+    kind = "cifar100"
+    stored_options = ("root", "batch_size", "padding", "flip", "crop_scale", "augment_policy")
     mean, std = CIFAR100_MEAN, CIFAR100_STD
 
     def __init__(
@@ -53,8 +59,12 @@ class CIFAR100DataModule(RecipeDataModule):
         flip: bool = True,
         num_workers: int = 0,
         loader: LoaderName = "auto",
+        crop_scale: Sequence[float] | None = None,
+        augment_policy: Policy | None = None,
     ) -> None:
         super().__init__(root, batch_size, num_workers, loader)
+        self.crop_scale = checked_scale(crop_scale)
+        self.augment_policy = checked_policy(augment_policy)
         if not 0 <= padding <= 32:
             raise InputError(f"padding must be from 0 to 32, got {padding}")
         self.padding, self.flip = padding, flip
@@ -98,7 +108,9 @@ class CIFAR100DataModule(RecipeDataModule):
         return small_preprocessing(self.followed, self.mean, self.std)
 
     def transform(self) -> Crop:
-        return self.preprocessing().crop(self.padding, self.flip)
+        return training_crop(
+            self.preprocessing(), self.padding, self.flip, self.crop_scale, self.augment_policy
+        )
 
     def sources(self) -> Iterable[Any]:
         if self.archive:

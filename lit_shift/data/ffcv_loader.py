@@ -25,6 +25,7 @@ from lit_shift.data.sampling import EpochSampler, Resumable
 from lit_shift.preprocessing.transforms import Crop, Transform
 
 AHEAD = 3
+THREADED_SIDE = 128
 
 
 def _crop(images: np.ndarray, places: np.ndarray, levels: np.ndarray, out: np.ndarray) -> None:
@@ -119,6 +120,9 @@ class FfcvLoader(Resumable):
             values = stored.view(np.float16) if stored.dtype == np.int16 else stored
             return torch.from_numpy(values.copy()), indices
         own_draws, excess = draws if self.sampler.shuffle else None, self.excess[indices]
+        if crop.augment and own_draws is not None:
+            stored = self._augment(crop.augment, stored, draws.numpy())
+            crop = crop._replace(augment=None)
         if len(crop.mean) == 1:
             return crop(torch.from_numpy(stored).permute(0, 3, 1, 2), own_draws, excess), indices
         places = crop.places(stored.shape[1], own_draws, excess)
@@ -128,6 +132,15 @@ class FfcvLoader(Resumable):
         run = _crop_together if self.workers > 1 else _crop_alone
         run(stored, places.numpy(), crop.levels().numpy(), out.numpy())
         return out, indices
+
+    def _augment(self, augment: Any, images: np.ndarray, draws: np.ndarray) -> np.ndarray:
+        """Pillow lets go of the interpreter's lock, which pays on images that are not small."""
+        parts = min(self.workers, len(images))
+        if parts == 1 or images.shape[1] < THREADED_SIDE:
+            return augment(images, draws)
+        with ThreadPoolExecutor(parts, "lit_shift-augment") as pool:
+            shares = (np.array_split(values, parts) for values in (images, draws))
+            return np.concatenate(list(pool.map(augment, *shares)))
 
     def _finish(self, batch: Tensor, indices: Tensor) -> tuple[Tensor, Tensor]:
         done = isinstance(self.transform, Crop)

@@ -14,6 +14,7 @@ from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 
 from lit_shift._errors import InputError
 from lit_shift.data import folders, layout
+from lit_shift.data.augmentation import Policy, checked_policy, checked_scale, training_crop
 from lit_shift.data.flat_labels import labelled_flat_files
 from lit_shift.data.held_out import held_out
 from lit_shift.data.image_files import ImageFiles
@@ -79,6 +80,10 @@ class ImageFolderDataModule(RecipeDataModule):
             `root` holds the classes. By default the folders' contents and names decide.
         interpolation: `bilinear` (the default), `bicubic`, `lanczos`, `hamming`, `box` or
             `nearest`.
+        crop_scale: The least and the greatest share of the area that a random-resized crop takes,
+            such as `[0.08, 1]`. It replaces the plain random crop.
+        augment_policy: torchvision's `rand_augment`, `trivial_augment`, `auto_augment_imagenet` or
+            `auto_augment_cifar10`, for the training images.
 
     Raises:
         ValueError: An option is out of its range. When the data are first read: the folders or the
@@ -89,7 +94,7 @@ class ImageFolderDataModule(RecipeDataModule):
     kind = "images"
     stored_options = (
         *("root", "batch_size", "flip", "val_labels", "val_fraction"),
-        *("skip_corrupt", "jpeg_quality", "splits"),
+        *("skip_corrupt", "jpeg_quality", "splits", "crop_scale", "augment_policy"),
     )
 
     def __init__(
@@ -109,8 +114,12 @@ class ImageFolderDataModule(RecipeDataModule):
         loader: LoaderName = "auto",
         splits: Sequence[str] | None = None,
         interpolation: str | None = None,
+        crop_scale: Sequence[float] | None = None,
+        augment_policy: Policy | None = None,
     ) -> None:
         super().__init__(root, batch_size, num_workers, loader)
+        self.crop_scale = checked_scale(crop_scale)
+        self.augment_policy = checked_policy(augment_policy)
         if image_size is not None and not 1 <= image_size <= LARGEST_SIZE:
             raise InputError(f"image_size must be from 1 to {LARGEST_SIZE}, got {image_size}")
         if jpeg_quality is not None and not 1 <= jpeg_quality <= 100:
@@ -209,7 +218,9 @@ class ImageFolderDataModule(RecipeDataModule):
         return self.preprocessing().resize()._asdict()
 
     def transform(self) -> Crop:
-        return self.preprocessing().crop(flip=self.flip)
+        return training_crop(
+            self.preprocessing(), 0, self.flip, self.crop_scale, self.augment_policy
+        )
 
     def sources(self) -> Iterable[Any]:
         yield self.facts, self.storage(), self.skip_corrupt

@@ -1,8 +1,9 @@
 """From stored samples to a model's input, a batch at a time."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -19,6 +20,7 @@ class Crop(NamedTuple):
 
     With one `mean`, the result is grey. With `rounds`, a central crop that falls between two pixels
     is placed as torchvision places it in the whole scaled photo; otherwise it is rounded down.
+    In training, `augment` comes first. It takes channels-last bytes, and the samples' draws.
     """
 
     size: int
@@ -27,6 +29,7 @@ class Crop(NamedTuple):
     mean: Sequence[float]
     std: Sequence[float]
     rounds: bool = False
+    augment: Callable[[np.ndarray, np.ndarray], np.ndarray] | None = None
 
     def places(self, stored: int, draws: Tensor | None, excess: Tensor) -> Tensor:
         """Each sample's (top, left, mirrored), from its draw; without draws, the centre.
@@ -51,6 +54,9 @@ class Crop(NamedTuple):
     def __call__(
         self, images: Tensor, draws: Tensor | None = None, excess: Tensor | None = None
     ) -> Tensor:
+        if self.augment and draws is not None:
+            pixels = self.augment(images.permute(0, 2, 3, 1).numpy(), draws.numpy())
+            images = torch.from_numpy(pixels).permute(0, 3, 1, 2)
         excess = torch.zeros(len(images), dtype=torch.int64) if excess is None else excess
         top, left, mirrored = self.places(images.size(2), draws, excess).unbind(1)
         crops = F.pad(images, [self.padding] * 4).unfold(2, self.size, 1).unfold(3, self.size, 1)
