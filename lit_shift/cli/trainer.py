@@ -70,7 +70,7 @@ class ClassifierCLI(LightningCLI):
             if command == "fit" and "optimizer_states" not in checkpoint:
                 raise InputError(
                     f"{path} holds weights alone, so it cannot be resumed; to start from them, "
-                    "pass it as checkpoint_path in --model.model_kwargs"
+                    "pass it as --model.initial_checkpoint"
                 )
             self.architecture = checkpoints.architecture_of(checkpoint)
             self._parser(command).set_defaults(checkpoint_options.model_defaults(checkpoint))

@@ -76,11 +76,21 @@ def restoring(architecture: Architecture | None) -> Iterator[None]:
         _restoring.reset(token)
 
 
+def restored() -> Architecture | None:
+    """That of the checkpoint which is about to be loaded, if one is."""
+    return _restoring.get()
+
+
+def varied(base: Architecture, options: dict[str, Any]) -> Architecture:
+    """The same network with these further options, such as another number of classes."""
+    return {**base, "options": {**base["options"], **_without_sources(options)}}
+
+
 def create(name: str, options: dict[str, Any]) -> tuple[Any, Architecture, bool]:
     """`timm.create_model(name, **options)`, its architecture, and whether it loaded weights."""
     if not isinstance(name, str):
         raise InputError(f"name must be that of a timm model, got {name!r}")
-    if (stored := _restoring.get()) and stored["name"] == name:
+    if (stored := restored()) and stored["name"] == name:
         own = Architecture(name=name, options=_without_sources(options), implied=stored["implied"])
         return build(own), own, False
     if ":" not in name and not timm.is_model(name):  # a colon starts a hub or folder source

@@ -90,25 +90,25 @@ def head_of(checkpoint: Checkpoint) -> dict[str, Any]:
     return whole_head(checkpoint.get("hyper_parameters", {}).get("head") or {})
 
 
-def _uncompiled(key: str) -> str:
+def uncompiled(key: str) -> str:
     return key.replace("_orig_mod.", "")
 
 
 def split_state(state: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
     """A Classifier's state: the timm model's under its own keys, and what a subclass has added."""
-    plain = {_uncompiled(key): value for key, value in state.items()}
+    plain = {uncompiled(key): value for key, value in state.items()}
     model = {k.removeprefix("model."): v for k, v in plain.items() if k.startswith("model.")}
     return model, {k: v for k, v in plain.items() if not k.startswith("model.")}
 
 
 def joined_state(checkpoint: Checkpoint, expected: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Undoes `split_state`, for a Classifier with the `expected` keys, be it compiled or not."""
-    own, keys = own_part(checkpoint), {_uncompiled(key): key for key in expected}
+    own, keys = own_part(checkpoint), {uncompiled(key): key for key in expected}
     is_compiled = any(key.startswith("model._orig_mod.") for key in expected)
     prefix = "model._orig_mod." if is_compiled else "model."
     state = {keys.get(key, key): value for key, value in own.get("module_state", {}).items()}
     for stored, value in checkpoint["state_dict"].items():
-        key = _uncompiled(stored)
+        key = uncompiled(stored)
         if own["format"] == 1 and key in keys and f"model.{key}" not in keys:
             state[keys[key]] = value  # format 1 mixed a subclass's state with the model's
         else:
@@ -130,7 +130,7 @@ def model_of(checkpoint: Checkpoint) -> Any:
     head = head_of(checkpoint)
     if head.get("cosine") or any(isinstance(h, CosineHashHead) for h in heads_in(model).values()):
         swap_head(model, **{**head, "exact_eval": True})
-    state = {_uncompiled(key): value for key, value in checkpoint["state_dict"].items()}
+    state = {uncompiled(key): value for key, value in checkpoint["state_dict"].items()}
     try:
         missing, unknown = model.load_state_dict(state, strict=False)
         if odd := missing + (unknown if own_part(checkpoint)["format"] > 1 else []):

@@ -20,7 +20,9 @@ from torch import Tensor, nn
 from lit_shift._errors import InputError
 from lit_shift.storage import architecture
 from lit_shift.storage import checkpoint as stored
-from lit_shift.training import checkpoints, data_binding, sharding
+from lit_shift.training import checkpoints, data_binding, sharding, transfer
+from lit_shift.training.averaging import MovingAverage
+from lit_shift.training.mixing import Mixing
 from lit_shift.training.safeguards import safeguards
 from lit_shift.training.sample_grid import SampleGrid
 from lit_shift.training.schedules import Schedule, ScheduledRate
@@ -33,7 +35,9 @@ from lit_shift.wta.head import heads_in
 from lit_shift.wta.model_loss import hashed_cross_entropy
 from lit_shift.wta.optimizer import HashedOptimizer, sparse_heads
 from lit_shift.wta.settings import check_bool
-from lit_shift.wta.sharding import NEEDS_EXACT_EVAL
+
+DEFAULT_NAME = "addressnet_20"
+NOT_NEGATIVE = ("lr", "momentum", "weight_decay", "label_smoothing", "mixup_alpha", "cutmix_alpha")
 
 
 def _cross_entropy(logits: Tensor, labels: Tensor, smoothing: float = 0.0) -> Tensor:
@@ -62,6 +66,14 @@ class Classifier(LightningModule):
             `cosine: true` makes it a `CosineHashHead`. `shard: true` shares its classes out among
             the processes. The optimizers `sgd` and `adamw` are then `HashedSGD` and `HashedAdamW`.
         optimizer: `sgd`, or the name of any other of timm's, such as `adamw` or `muon`.
+        mixup_alpha: Above 0, training batches get mixup, with a share from Beta(alpha, alpha).
+        cutmix_alpha: The same for CutMix. With both, each batch gets one of them.
+        ema_decay: Above 0, such as 0.999, a moving average of the weights is kept. Validation and
+            checkpoints take it, and the model holds it after training.
+        freeze_backbone: Whether only the classifier is trained. Batch-norm keeps its statistics.
+        initial_checkpoint: An earlier run's checkpoint, whose architecture, weights and
+            preprocessing start this one, in place of `name`. The classes may differ: one of the
+            same name keeps its row of the classifier.
 
     Raises:
         ValueError: An option is out of its range, timm has no such model or optimizer, or the
@@ -84,17 +96,24 @@ class Classifier(LightningModule):
         warmup_steps: int = 0,
         head: dict[str, Any] | None = None,
         optimizer: str = "sgd",
+        mixup_alpha: float = 0.0,
+        cutmix_alpha: float = 0.0,
+        ema_decay: float = 0.0,
+        freeze_backbone: bool = False,
+        initial_checkpoint: str | os.PathLike | None = None,
     ) -> None:
         super().__init__()
         self.save_hyperparameters()
         checkpoints.keep_plain(self.hparams, required=inspect.signature(Classifier).parameters)
         self._hparams_initial = dict(self.hparams)
         settings = self.hparams
-        for key in ("lr", "momentum", "weight_decay", "label_smoothing"):
+        for key in NOT_NEGATIVE:
             if not 0 <= settings[key] < math.inf:
                 raise InputError(
                     f"{key} must be a number that is not negative, got {settings[key]}"
                 )
+        if not 0 <= ema_decay < 1:
+            raise InputError(f"ema_decay must be at least 0 and below 1, got {ema_decay}")
         if num_classes is not None and num_classes < 2:
             raise InputError(f"num_classes must be at least 2, got {num_classes}")
         self.schedule = Schedule(
@@ -107,33 +126,54 @@ class Classifier(LightningModule):
             raise InputError(
                 f"timm has no optimizer {optimizer!r}; see timm.optim.list_optimizers()"
             )
-        options = {"num_classes": settings["num_classes"], **(settings["model_kwargs"] or {})}
-        model, self._architecture, has_weights = architecture.create(name, options)
-        self._binding = data_binding.DataBinding(model, has_weights, options.get("checkpoint_path"))
-        if head is not None:
-            swap_head(model, **stored.whole_head(settings["head"]))
-            self._check_sharding(model)
+        # These go by the arguments: `hparams` would have a subclass's own of the same names.
+        self._is_frozen = check_bool("freeze_backbone", freeze_backbone)
+        self._mixing, self._average = Mixing(mixup_alpha, cutmix_alpha), MovingAverage(ema_decay)
+        model = self._create_model(initial_checkpoint)
+        if self._shards():
+            sharding.check(
+                model,
+                settings,
+                ema_decay=ema_decay,
+                mixup_alpha=mixup_alpha,
+                cutmix_alpha=cutmix_alpha,
+            )
+        self._mixing.check(model)
         self.model, self._scheduled_lr = model, lr
         self._head_sizes = {each.num_classes for each in heads_in(model).values()}
         self.scores = nn.ModuleDict({f"{split}_": Scores() for split in ("train", "val", "test")})
         self.sample_grid = SampleGrid()
 
+    def _create_model(self, path: str | os.PathLike | None) -> Any:
+        settings, name = self.hparams, self.hparams["name"]
+        options = {"num_classes": settings["num_classes"], **(settings["model_kwargs"] or {})}
+        base, self._initial = architecture.restored(), None
+        if path and not base:
+            self._initial = transfer.InitialCheckpoint(
+                os.fspath(path), None if name == DEFAULT_NAME else name
+            )
+            base = self._initial.architecture
+        if path and base:
+            self._architecture = architecture.varied(base, options)
+            model, has_weights = architecture.build(self._architecture), False
+            settings["name"] = self._hparams_initial["name"] = base["name"]
+        else:
+            model, self._architecture, has_weights = architecture.create(name, options)
+        self._binding = data_binding.DataBinding(
+            self._initial.preprocessing
+            if self._initial
+            else data_binding.model_defaults(model, has_weights, options.get("checkpoint_path"))
+        )
+        if settings["head"] is not None:
+            swap_head(model, **stored.whole_head(settings["head"]))
+        if self._initial:
+            self._initial.load_into(model)
+        if self._is_frozen:
+            transfer.freeze_backbone(model)
+        return model
+
     def _shards(self) -> bool:
         return check_bool("shard", (self.hparams["head"] or {}).get("shard", False))
-
-    def _check_sharding(self, model: nn.Module) -> None:
-        if not self._shards():
-            return
-        if not self._uses_hashed_optimizer():
-            raise InputError(
-                f"a sharded head needs the optimizer sgd or adamw, got {self.hparams['optimizer']}"
-            )
-        if self.hparams["head"].get("exact_eval") is False:
-            raise InputError(NEEDS_EXACT_EVAL)
-        if len(heads := heads_in(model)) > 1:
-            raise InputError(
-                f"only one classifier can be sharded; the model has {', '.join(heads)}"
-            )
 
     @classmethod
     def load_from_checkpoint(cls, checkpoint_path: Any, *args: Any, **kwargs: Any) -> Any:
@@ -151,6 +191,9 @@ class Classifier(LightningModule):
         self._follow_growth()
         if datamodule := getattr(self.trainer, "datamodule", None):
             self._binding.bind(self.model, datamodule, trains=stage == "fit")
+        if self._initial:
+            self._initial.match_classes(self.model, self._binding.record.classes)
+            self._initial = None
         if self._shards():
             sharding.shard(self)
         if stage == "fit" and self._exchanges_factors():
@@ -182,6 +225,8 @@ class Classifier(LightningModule):
         sharding.make_whole(checkpoint, self)
         checkpoints.stamp(checkpoint, {**self._binding.state(), "architecture": self._architecture})
         checkpoint[stored.KEY]["overrides_forward"] = type(self).forward is not Classifier.forward
+        checkpoint[stored.KEY][transfer.FROZEN] = self._is_frozen
+        self._average.save(checkpoint, self)
 
     def _follow_growth(self) -> None:
         """After `add_classes`, the data may have more classes, and a checkpoint builds as many."""
@@ -195,6 +240,9 @@ class Classifier(LightningModule):
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self._binding.restore(self.model, checkpoint, self._trainer)
+        if self._trainer is not None and self._trainer.state.fn == "fit":
+            transfer.check_resumable(checkpoint, self._is_frozen)
+            self._average.resume(checkpoint)
         checkpoint["state_dict"] = stored.joined_state(checkpoint, self.state_dict())
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
@@ -205,6 +253,7 @@ class Classifier(LightningModule):
 
     def _load_from_state_dict(self, state: Any, prefix: str, metadata: Any, *rest: Any) -> None:
         super()._load_from_state_dict(state, prefix, metadata, *rest)
+        self._initial = None  # these weights replace its own
         is_running = self._trainer is not None and not self._trainer.state.stopped
         if stored.KEY in metadata and not is_running:
             self._binding.adopt(metadata[stored.KEY])
@@ -225,7 +274,8 @@ class Classifier(LightningModule):
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
         self.log("lr", self.trainer.optimizers[0].param_groups[0]["lr"])
-        loss = self.compute_loss(self._binding.received(self.model, batch, self.trainer))
+        batch = self._binding.received(self.model, batch, self.trainer)
+        loss = self.compute_loss(self._mixing(batch, self.model))
         self._log_loss("train", loss, extract_batch_size(batch))
         self.log("train/batch_loss", loss, prog_bar=True)
         return loss
@@ -289,6 +339,10 @@ class Classifier(LightningModule):
         present = self.trainer.callbacks  # type: ignore[attr-defined]
         if not any(isinstance(c, Throughput) for c in present):
             callbacks.append(Throughput())
+        if self._average.decay:
+            callbacks.append(self._average)
+        if self._is_frozen:
+            callbacks.append(transfer.FrozenStatistics())
         if self._shards() and not any(isinstance(c, sharding.InStep) for c in present):
             callbacks.append(sharding.InStep())
         if self.hparams["head"] is not None and not any(

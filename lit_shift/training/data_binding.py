@@ -24,12 +24,11 @@ def describe(datamodule: object) -> Preprocessing:
     return Preprocessing.from_dict(primitives(values))
 
 
-def _model_defaults(model: Any, has_weights: bool, checkpoint_path: str | None) -> Preprocessing:
-    """What the model brings: all of its preprocessing if it was trained, and no classes."""
+def model_defaults(model: Any, has_weights: bool, checkpoint_path: str | None) -> Preprocessing:
+    """What the model brings: all of its preprocessing if it was trained."""
     if has_weights and checkpoint_path:
         with suppress(InputError):  # it may be a plain state dict
-            stored = checkpoints.preprocessing_of(checkpoints.read(checkpoint_path, "meta"))
-            return replace(stored, classes=None)
+            return checkpoints.preprocessing_of(checkpoints.read(checkpoint_path, "meta"))
     return (Preprocessing.of_timm_model if has_weights else Preprocessing.needed_by)(model)
 
 
@@ -92,8 +91,8 @@ def _followed(
 class DataBinding:
     """Owns the record of the data that a model's weights belong to."""
 
-    def __init__(self, model: Any, has_weights: bool, checkpoint_path: str | None) -> None:
-        self.defaults = _model_defaults(model, has_weights, checkpoint_path)
+    def __init__(self, defaults: Preprocessing) -> None:
+        self.defaults = replace(defaults, classes=None)
         self.record = Preprocessing()
         self.origin: dict[str, Any] | None = None
 

@@ -2,6 +2,7 @@
 
 import math
 import multiprocessing
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -9,10 +10,11 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
+from lit_shift._errors import InputError
 from lit_shift.wta import shard_head
 from lit_shift.wta.head import heads_in
 from lit_shift.wta.partition import Partition
-from lit_shift.wta.sharding import ShardedHead
+from lit_shift.wta.sharding import NEEDS_EXACT_EVAL, ShardedHead
 
 
 class DDPAnchor(nn.Module):
@@ -27,6 +29,21 @@ class DDPAnchor(nn.Module):
 
     def _load_from_state_dict(self, *_: Any) -> None:
         pass
+
+
+def check(model: nn.Module, settings: Mapping[str, Any], **must_be_zero: float) -> None:
+    """Refuses those of `Classifier`'s settings with which the model's head cannot be sharded."""
+    if settings["optimizer"] not in ("sgd", "adamw"):
+        raise InputError(
+            f"a sharded head needs the optimizer sgd or adamw, got {settings['optimizer']}"
+        )
+    if settings["head"].get("exact_eval") is False:
+        raise InputError(NEEDS_EXACT_EVAL)
+    for key, value in must_be_zero.items():
+        if value:
+            raise InputError(f"with a sharded head, {key} must be 0; got {value}")
+    if len(heads := heads_in(model)) > 1:
+        raise InputError(f"only one classifier can be sharded; the model has {', '.join(heads)}")
 
 
 def trained_parameters(module: nn.Module) -> list[nn.Parameter]:

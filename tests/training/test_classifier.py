@@ -1,10 +1,7 @@
-from pathlib import Path
-
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import LearningRateFinder, ModelCheckpoint
 from lightning.pytorch.cli import LightningCLI
 from lightning.pytorch.plugins import MixedPrecision
@@ -17,26 +14,7 @@ from lit_shift.data import CIFAR100DataModule
 from lit_shift.training import Classifier
 from lit_shift.training.sample_grid import SampleGrid
 from tests.samples import CLASSES, TINY
-
-
-def tiny(**settings):
-    torch.manual_seed(0)
-    return Classifier(**{"num_classes": 3, "model_kwargs": TINY, **settings})
-
-
-@pytest.fixture
-def trainer(tmp_path):
-    quiet = {"enable_progress_bar": False, "enable_model_summary": False, "log_every_n_steps": 1}
-    return lambda **kwargs: Trainer(accelerator="cpu", default_root_dir=tmp_path, **quiet, **kwargs)
-
-
-@pytest.fixture
-def data(cifar_folders):
-    return CIFAR100DataModule(cifar_folders, batch_size=6, loader="torch")
-
-
-def last(trainer):
-    return Path(trainer.log_dir, "checkpoints", "last.ckpt")
+from tests.training.support import last, tiny
 
 
 def test_it_learns_logs_and_keeps_best_and_last(trainer, data):

@@ -21,6 +21,10 @@ pytestmark = pytest.mark.filterwarnings("error:.*resuming from a checkpoint")
 
 LAST = "checkpoints/last.ckpt"
 HEAD = {"num_active": 8, "rehash_every": 2}
+MODERN = {
+    "model": {"mixup_alpha": 0.4, "cutmix_alpha": 1.0, "ema_decay": 0.9},
+    "data": {"crop_scale": (0.5, 1), "augment_policy": "rand_augment"},
+}
 
 
 @pytest.fixture(autouse=True)
@@ -63,7 +67,9 @@ class SaveAlways(Callback):
 
 @pytest.fixture
 def run(cifar_folders):
-    def fit(*callbacks, model=None, loader="torch", ckpt_path=None, bare=False, **options):
+    def fit(
+        *callbacks, model=None, loader="torch", ckpt_path=None, bare=False, data=None, **options
+    ):
         for seed in (random.seed, np.random.seed, torch.manual_seed):
             seed(ckpt_path is None)
         kwargs = {**TINY, "drop_rate": 0.2, "drop_path_rate": 0.2}
@@ -71,7 +77,7 @@ def run(cifar_folders):
         quiet = {"enable_progress_bar": False, "enable_model_summary": False, "logger": False}
         options = {"max_epochs": 2, "num_sanity_val_steps": 0, **quiet, **options}
         trainer = Trainer(accelerator="cpu", callbacks=[seen := Witness(), *callbacks], **options)
-        data = CIFAR100DataModule(cifar_folders, 4, loader=loader, num_workers=0)
+        data = CIFAR100DataModule(cifar_folders, 4, loader=loader, num_workers=0, **data or {})
         trainer.fit(module, data.train_dataloader() if bare else data, ckpt_path=ckpt_path)
         seen.weights = module.state_dict()
         return seen
@@ -95,6 +101,8 @@ def assert_continues(resumed, unbroken, batches):
         ({"model": {"head": HEAD, "optimizer": "adamw"}}, "batch3 batch8"),
         ({"model": {"head": {**HEAD, "cosine": True}}, "accumulate_grad_batches": 2}, "batch3"),
         ({"model": {"head": {**HEAD, "scoring": "votes"}}}, "batch3"),
+        ({**MODERN, "val_check_interval": 3}, "batch3 validation3 epoch6 batch8"),
+        ({"model": {"freeze_backbone": True}}, "batch3"),
     ],
 )
 def test_from_any_checkpoint(run, options, saves):
@@ -114,7 +122,8 @@ def test_under_scheduled_accumulation(run):
     assert_continues(resumed, unbroken, 8)
 
 
-def test_after_each_way_to_stop(run):
+@pytest.mark.parametrize("decay", [0, 0.9])
+def test_after_each_way_to_stop(run, decay):
     def after(batches, action, hook="on_train_batch_end"):
         def check(trainer, *_):
             if trainer.fit_loop.total_batch_idx + 1 == batches:
@@ -132,7 +141,7 @@ def test_after_each_way_to_stop(run):
         Path(LAST).rename("previous.ckpt")
         return run(*callbacks, ckpt_path="previous.ckpt", **limits, **options)
 
-    options = {"accumulate_grad_batches": 2, "max_epochs": 3}
+    options = {"accumulate_grad_batches": 2, "max_epochs": 3, "model": {"ema_decay": decay}}
     run(max_steps=1, **options)
     assert len(resume(after(3, out_of_time)).batches) == 1
     with pytest.raises(SystemExit, match="143"):
@@ -150,11 +159,12 @@ def test_two_processes(run, monkeypatch):
 
     monkeypatch.setenv("OMP_NUM_THREADS", "2")  # so that Lightning leaves the number alone
     options = {"devices": 2, "strategy": "ddp_fork", "accumulate_grad_batches": 2}
+    model = {"head": HEAD, "ema_decay": 0.9}
     with using_threads(2):
         check = LambdaCallback(on_fit_start=would_not_hang)
-        unbroken = run(SaveAlways(), check, model={"head": HEAD}, **options)
+        unbroken = run(SaveAlways(), check, model=model, **options)
     assert Predictor(LAST).classes == CLASSES
-    resumed = run(ckpt_path="batch9.ckpt", model={"head": HEAD}, **options)
+    resumed = run(ckpt_path="batch9.ckpt", model=model, **options)
     torch.testing.assert_close(resumed.weights, unbroken.weights, rtol=0, atol=0)
 
 
