@@ -3,6 +3,7 @@
 python -m benchmarks.train_step
 """
 
+import argparse
 import copy
 import os
 from collections.abc import Callable
@@ -36,7 +37,9 @@ def stepper(
     return step
 
 
-def compare(name: str, batch: int, rounds: int, with_compile: bool) -> dict[str, Any]:
+def compare(
+    name: str, batch: int, rounds: int, with_compile: bool, bfloat16: bool
+) -> dict[str, Any]:
     torch.manual_seed(0)
     model = timm.create_model(name)
     images = torch.randn(batch, *model.pretrained_cfg["input_size"])
@@ -62,6 +65,14 @@ def compare(name: str, batch: int, rounds: int, with_compile: bool) -> dict[str,
             print(f"Left out, because it disagrees with its eager form too. {verdict}")
             del steps[peer]
 
+    if bfloat16:  # its gradients are too rough to compare through so many ReLUs
+        for variant, own in plain.items():
+            steps[peer := f"{variant}, bfloat16"] = stepper(
+                own, "reference", images, labels, torch.bfloat16
+            )
+            if not torch.isclose(peer_loss := steps[peer]()[0], loss, rtol=0.02):
+                raise SystemExit(f"{name}, {peer}: loss {peer_loss}, not {loss}")
+
     times = harness.race(steps, rounds)
     rows = {
         peer: {
@@ -84,11 +95,20 @@ def main() -> None:
     parser.add_argument("--batch", type=int, default=128)
     parser.add_argument("--rounds", type=int, default=20)
     parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile")
+    parser.add_argument(
+        "--bfloat16",
+        action=argparse.BooleanOptionalAction,
+        default=torch.cpu._is_avx512_bf16_supported(),
+        help="race plain PyTorch under autocast too; by default, where the processor has it",
+    )
     parser.add_argument("--default-allocator", action="store_true")
     args = parser.parse_args()
     if not args.default_allocator:
         harness.restart_with_tuned_allocator()
-    models = {m: compare(m, args.batch, args.rounds, not args.no_compile) for m in args.models}
+    models = {
+        m: compare(m, args.batch, args.rounds, not args.no_compile, args.bfloat16)
+        for m in args.models
+    }
     harness.save({"batch": args.batch, "rounds": args.rounds, "models": models}, args.out)
 
 

@@ -166,16 +166,21 @@ struct ConvBnShape {
   }
 };
 
-// Points a layer that reads `x` at what it saves for its backward pass; see `ConvBnOf`.
+// Points a layer that reads `x` at what it saves for its backward pass; see `ConvBnOf`. On the CPU, `saved`
+// may go on with room for `spare` floats, which is then returned.
 template <class T>
-void attach_saved(ConvBnOf<T>& layer, const Tensor& saved, const FeatureMap<T>& x, Index stride) {
+T* attach_saved(ConvBnOf<T>& layer, const Tensor& saved, const FeatureMap<T>& x, Index stride, Index spare = 0) {
   const Index out = layer.norm.channels;
   if constexpr (kOnHost) {
     const Index depth = layer.norm.use_batch_stats ? layer.depth : 0;
-    layer.input_mean = checked<float>(saved, "saved", {layer.groups + out, depth});
+    check_rank(saved, "saved", 2);
+    const Index rows = layer.groups + out, more = depth && saved.size(0) != rows ? ceil_div(spare, depth) : 0;
+    layer.input_mean = checked<float>(saved, "saved", {rows + more, depth});
     layer.weighted_covariance = layer.input_mean + layer.groups * depth;
+    return more ? layer.input_mean + rows * depth : nullptr;
   } else {
     layer.conv_out = x.map(saved, "saved", out, stride);
+    return nullptr;
   }
 }
 
@@ -221,7 +226,6 @@ struct Chain {
       const ConvBnShape& conv2 = shapes2.emplace_back(a.weight2[i], conv1.out, a.groups, 1, "2");
       auto layer1 = conv1.layer<T>(a.weight1[i], a.gamma1[i], a.beta1[i], a.stats1[i], a.use_batch_stats1, a.eps1);
       auto layer2 = conv2.layer<T>(a.weight2[i], a.gamma2[i], a.beta2[i], a.stats2[i], a.use_batch_stats2, a.eps2);
-      attach_saved(layer1, a.saved[i], x, 1);
 
       check_rank(a.out[i], "out", 4);
       const Index shortcut = a.out[i].size(1) != conv2.out ? x.channels : 0;
@@ -237,6 +241,8 @@ struct Chain {
                         .layer2 = layer2,
                         .z = x.result(a.z[i], "z", conv2.out),
                         .out = x.result(a.out[i], "out", shortcut + conv2.out)});
+      BlockOf<T>& block = blocks.back();
+      block.saved_mid = attach_saved(block.layer1, a.saved[i], x, 1, block.shape.saved_mid_size());
     }
     maps.emplace_back(a.out.back(), "out");
   }

@@ -54,6 +54,7 @@ struct BlockOf {
   const float* branch_scale;
   ConvBnOf<T> layer1, layer2;
   T *z, *out;
+  T* saved_mid = nullptr;  // the rest of `saved`, where the CPU may keep the shifted map of a wide block
 };
 
 // What the backward pass writes. dy is the gradient before the block's last ReLU, shaped as `out`. It may

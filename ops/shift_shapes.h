@@ -67,6 +67,10 @@ struct BlockShape {
   constexpr Index out_at(Index n, Index channel) const {
     return (n * (shortcut + branch) + channel) * grid.out_pixels();
   }
+
+  // A saved shifted map has a row for each group and output pixel. The row ends with room for a vector.
+  constexpr Index saved_mid_pitch() const { return mid / groups + 16; }
+  constexpr Index saved_mid_size() const { return groups * batch * grid.out_pixels() * saved_mid_pitch(); }
 };
 
 // A 3x3 convolution with padding 1.

@@ -31,16 +31,25 @@ def allocate_stats(weight: Tensor, running_stats: Tensor | None) -> Tensor:
 
 
 def allocate_saved(
-    x: Tensor, weight: Tensor, groups: int, size: Sequence[int], running_stats: Tensor | None
+    x: Tensor,
+    weight: Tensor,
+    groups: int,
+    size: Sequence[int],
+    running_stats: Tensor | None,
+    spare: int = 0,
 ) -> Tensor:
     """What a first layer, whose output has this size, saves for its backward pass.
 
-    Its content depends on the device; see `ConvBnOf` in ops/shift_operands.h.
+    Its content depends on the device; see `ConvBnOf` in ops/shift_operands.h. Under batch
+    statistics, the CPU's ends with room for `spare` more values.
     """
     if native.uses_cuda_kernels(x):
         return x.new_empty(x.size(0), weight.size(0), *size)
     depth = weight.shape[1:].numel()
-    return weight.new_empty(groups + weight.size(0), depth if running_stats is None else 0)
+    rows = groups + weight.size(0)
+    if running_stats is not None:
+        return weight.new_empty(rows, 0)
+    return weight.new_empty(rows + -(-spare // depth), depth)
 
 
 def allocate_grads(*tensors: Tensor, dtype: torch.dtype | None = None) -> list[Tensor]:

@@ -4,8 +4,8 @@
     z = conv2(shift(mid))
     out = relu(x + batch_norm2(z)),  or  relu(cat([pool(x), batch_norm2(z)]))
 
-The backward pass reads each block's `z` and `out`. On the CPU `mid` exists only in cache, and the
-backward pass computes it again; a GPU saves `conv1(x)`. The kernels start in
+The backward pass reads each block's `z` and `out`. On the CPU it computes `mid` again, unless the
+block is wide and has saved it; a GPU saves `conv1(x)`. The kernels start in
 ops/cpu/shift/block_forward.cpp and block_backward.cpp, and in ops/cuda/shift/blocks.cu.
 """
 
@@ -24,6 +24,8 @@ from lit_shift.functional.shift_conv import shift_conv_reference, strided_size
 from lit_shift.functional.shift_plan import kernel_offsets
 
 PARAMETERS = ("weight1", "gamma1", "beta1", "weight2", "gamma2", "beta2")
+# Input channels in a group, from which reading `mid` back is faster than computing it again.
+SAVES_MID_FROM = 48
 _SETTINGS = ("rolls", "strides", "concats", "moves", "groups", "eps1", "eps2")
 
 
@@ -58,7 +60,10 @@ class Operands(NamedTuple):
 
 
 class Results(NamedTuple):
-    """Each list has an entry for each block. Only the last `out` is differentiable."""
+    """Each list has an entry for each block. Only the last `out` is differentiable.
+
+    The layout of the other maps is the kernels' own.
+    """
 
     stats1: list[Tensor]
     saved: list[Tensor]  # by the first layer, for its backward pass
@@ -107,14 +112,22 @@ def _running_stats(a: Operands, block: int) -> list[Tensor | None]:
     return [stats[block] if stats else None for stats in (a.running_stats1, a.running_stats2)]
 
 
+def _saved_mid_size(a: Operands, weight1: Tensor, z: Tensor) -> int:
+    """`BlockShape::saved_mid_size`, if the block is wide and each group shifts as one."""
+    if weight1.size(1) < SAVES_MID_FROM or a.groups % (len(a.moves) // 2):
+        return 0
+    return z.size(0) * z.size(2) * z.size(3) * (weight1.size(0) + 16 * a.groups)
+
+
 def _allocate_results(a: Operands) -> Results:
     x, results = a.x, Results([], [], [], [], [])
     for i, (weight1, weight2) in enumerate(zip(a.weight1, a.weight2, strict=True)):
         stats1, stats2 = _running_stats(a, i)
         results.stats1.append(bn.allocate_stats(weight1, stats1))
-        results.saved.append(bn.allocate_saved(x, weight1, a.groups, x.shape[2:], stats1))
         results.stats2.append(bn.allocate_stats(weight2, stats2))
         z = x.new_empty(x.size(0), weight2.size(0), *strided_size(x, a.strides[i]))
+        spare = _saved_mid_size(a, weight1, z)
+        results.saved.append(bn.allocate_saved(x, weight1, a.groups, x.shape[2:], stats1, spare))
         x = x.new_empty(z.size(0), z.size(1) + (x.size(1) if a.concats[i] else 0), *z.shape[2:])
         results.z.append(z)
         results.out.append(x)

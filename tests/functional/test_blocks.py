@@ -2,7 +2,7 @@ from unittest import mock
 
 import pytest
 import torch
-from hypothesis import assume, given
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from lit_shift.functional.blocks import (
@@ -49,14 +49,17 @@ def clear_of_zero(reference, inputs):
     return min(nearest) > 3e-6
 
 
-def chain(channels, groups, moves, shapes, use_batch_stats1=True, use_batch_stats2=True):
+def chain(
+    channels, groups, moves, shapes, use_batch_stats1=True, use_batch_stats2=True, slices=None
+):
     """Operands without an input.
 
-    A shape is (middle width per group and slice, added width per group, stride).
+    A shape is (middle width per group and slice, added width per group, stride). By default each
+    group has a slice for each move.
     """
     parameters, stats1, stats2, rolls = [], [], [], []
     for per_slice, added, _ in shapes:
-        depth = per_slice * len(moves) // 2
+        depth = per_slice * (slices or len(moves) // 2)
         branch = added * groups or channels
         parameters += layer(depth * groups, channels // groups) + layer(branch, depth)
         stats1 += [random_stats(depth * groups)] * (not use_batch_stats1)
@@ -115,6 +118,80 @@ def test_blocks_match_reference(data, groups, height, width, moves, threads):
         assert_matches_reference(op, reference, inputs, 1e-4)
 
 
+def with_gapped_relus(operands, x):
+    """Moves each beta a little, until no ReLU input of its channel is within rounding of zero.
+
+    Among as many values as wide blocks have, chance would leave one there.
+    """
+    betas, relu = [b for pair in zip(operands.beta1, operands.beta2, strict=True) for b in pair], []
+
+    def moving(y):
+        beta = betas[len(relu)]
+        own = y[:, -len(beta) :]
+        relu.append(None)
+        while (close := ((own.abs() < 1e-5) & (own != 0)).any(3).any(2).any(0)).any():
+            beta += close * 1e-3
+            own += close.view(-1, 1, 1) * 1e-3
+        return y.clamp(min=0)
+
+    with mock.patch.object(torch.Tensor, "relu", moving):
+        pair(operands)[1](x.double(), *(p.double() for p in operands.parameters()))
+    return operands
+
+
+def runs_channels_last(operands):
+    """The first block's output, which no caller sees, is then stored so."""
+    first = operands._replace(strides=operands.strides[:1], branch_scale=None)
+    expected, stored = blocks_reference(first), fused_blocks(operands).out[0]
+    as_last = stored.view(expected.permute(0, 2, 3, 1).shape).permute(0, 3, 1, 2)
+    return torch.allclose(as_last, expected, atol=1e-3) and not torch.equal(as_last, stored)
+
+
+# Channels in a group that fill vectors of any length, some of them but for the last lanes.
+wide = st.sampled_from([14, 16, 31, 32, 45, 48, 64])
+
+
+@pytest.mark.cpu_kernels
+@pytest.mark.usefixtures("_each_instruction_set")
+@settings(max_examples=40)
+@given(st.data(), st.integers(1, 3), sides, sides, thread_counts)
+def test_wide_blocks_match_reference(data, groups, height, width, threads):
+    """Each group shifts as one, so the CPU runs all but a narrow first block channels-last."""
+    torch.manual_seed(data.draw(st.integers(0, 99)))
+    steps = st.lists(st.integers(-1, 1), min_size=2 * groups, max_size=2 * groups)
+    moves, inputs = data.draw(steps), data.draw(st.sampled_from([3, 16, 29, 47, 48]))
+    shapes, own = [], inputs
+    while own < 48 or len(shapes) < 2:
+        added = data.draw(st.sampled_from([0, 16, 32] if own % 16 == 0 else [48 - own, 64 - own]))
+        added = added or (16 if len(shapes) > 1 else 0)
+        shapes.append((data.draw(wide), added, data.draw(st.integers(1, 2)) if added else 1))
+        own += added
+    shapes += [(data.draw(wide), 0, 1)] * data.draw(st.integers(0, 1))
+    use_batch_stats = data.draw(
+        st.sampled_from([(True, True)] * 3 + [(True, False), (False, True), (False,) * 2])
+    )
+    batch = data.draw(st.integers(2, 3 if height * width > 100 else 9))
+    operands = chain(inputs * groups, groups, moves, shapes, *use_batch_stats, slices=1)
+    operands = operands._replace(rolls=[data.draw(st.integers(0, 2)) * r for r in operands.rolls])
+    x = torch.randn(batch, inputs * groups, height, width)
+    with using_threads(threads):
+        assert_matches_reference(
+            *pair(with_gapped_relus(operands, x)), [x, *operands.parameters()], 1e-4
+        )
+
+
+@pytest.mark.cpu_kernels
+@pytest.mark.usefixtures("_each_instruction_set")
+@pytest.mark.parametrize(("inputs", "depth", "side"), [(48, 96, 84), (240, 464, 5), (31, 45, 12)])
+def test_long_sums_deep_products_and_stochastic_depth_channels_last(inputs, depth, side):
+    operands = chain(inputs, 1, [1, -1], [(depth, 0, 1), (depth, 0, 1)])
+    x = torch.randn(3, inputs, side, side) + 3
+    assert runs_channels_last(operands._replace(x=x))
+    operands = operands._replace(branch_scale=torch.tensor([[1.25, 1.25, 1.25], [1.0, 0.0, 1.0]]))
+    operands = with_gapped_relus(operands, x)
+    assert_matches_reference(*pair(operands), [x, *operands.parameters()], 1e-4)
+
+
 @pytest.mark.usefixtures("_each_instruction_set")
 @given(st.data(), st.integers(1, 4), st.integers(1, 14), sides, sides, st.integers(1, 3))
 def test_stem_matches_reference(data, channels, outputs, height, width, stride):
@@ -141,9 +218,10 @@ def test_stem_gives_the_images_gradient_too():
     )
 
 
-def test_a_large_mean_does_not_cancel_the_variance():
-    x = torch.randn(4, 8, 16, 16) + 1000
-    operands = chain(8, 2, [0, 1], [(6, 0, 1)])._replace(x=x)
+@pytest.mark.parametrize(("channels", "depth"), [(8, 6), (96, 48)])
+def test_a_large_mean_does_not_cancel_the_variance(channels, depth):
+    x = torch.randn(4, channels, 16, 16) + 1000
+    operands = chain(channels, 2, [0, 1], [(depth, 0, 1)])._replace(x=x)
     stats = fused_blocks(operands).stats1[0]
     middle = torch.conv2d(x.double(), operands.weight1[0].double(), groups=2)
     torch.testing.assert_close(
@@ -152,10 +230,11 @@ def test_a_large_mean_does_not_cancel_the_variance():
 
 
 @pytest.mark.usefixtures("_each_instruction_set")
-def test_nan_reaches_the_outputs_that_it_reaches_in_the_reference():
-    x = torch.randn(2, 8, 5, 7)
-    x[0, 3, 2, 2] = torch.nan
-    operands = chain(8, 2, [0, 1, -1, 0], [(3, 0, 1), (3, 2, 2)], False, False)
+@pytest.mark.parametrize(("channels", "depth", "added"), [(8, 3, 2), (96, 15, 16)])
+def test_nan_reaches_the_outputs_that_it_reaches_in_the_reference(channels, depth, added):
+    x = torch.randn(2, channels, 5, 7)
+    x[0, 3, 2, 2] = x[0, -1, 0, 0] = torch.nan
+    operands = chain(channels, 2, [0, 1, -1, 0], [(depth, 0, 1), (depth, added, 2)], False, False)
     out, expected = (f(x, *operands.parameters()) for f in pair(operands))
     assert out[0].isnan().any()
     assert torch.equal(out.isnan(), expected.isnan())

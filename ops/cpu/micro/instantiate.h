@@ -34,7 +34,7 @@ namespace lit_shift::cpu::LIT_SHIFT_ISA {
 namespace {
 #include "simd.h"
 #include "words.h"
-// The rest builds on those two, and word_rows.h and scan.h on what precedes them.
+// The rest builds on those two, and word_rows.h, scan.h and the nhwc files on what precedes them.
 #include "dots.h"
 #include "packed_gemm.h"
 #if defined(LIT_SHIFT_INT8)
@@ -51,6 +51,8 @@ namespace {
 #include "weight_grad.h"
 #include "gemm.h"
 #include "row_passes.h"
+#include "nhwc_passes.h"
+#include "nhwc_gemm.h"
 #include "shortlist.h"
 #if LIT_SHIFT_LANES == 16
 #include "scan_vnni.h"
@@ -93,6 +95,23 @@ const MicroKernels kMicro = {
     .subsample_grad = subsample_grad,
     .pool = pool,
     .pool_grad = pool_grad,
+    .nhwc = {.lanes = kLanes,
+             .step_macs = kPanelRows<3> * 3 * kLanes,
+             .conv = conv,
+             .outer_products = outer_products,
+             .pack = pack,
+             .transpose = transpose,
+             .gather = gather_rows,
+             .column_sums = column_sums,
+             .column_moments = column_moments,
+             .centre = centre,
+             .bn_add_relu = bn_add_relu_columns,
+             .relu = relu_columns,
+             .relu_grad = relu_grad_columns,
+             .bn_grad_sums = bn_grad_column_sums,
+             .bn_grad = bn_grad_columns,
+             .pool_relu = pool_relu,
+             .pool_grad = pool_grad_line},
     .wta = {.window_argmax = window_argmax,
             .quantize = quantize,
             .scan = scan,

@@ -2,15 +2,18 @@
 // one table. They see rows of floats, so a shift is nothing but a row pointer.
 #pragma once
 
+#include <algorithm>
 #include <vector>
 
 #include "../../shift_operands.h"
+#include "../lines.h"
 #include "network.h"
+#include "nhwc.h"
 #include "wta.h"
 
 namespace lit_shift::cpu {
 
-// Memory that will be needed next. gemm and weight_grad ask for one cache line of it in each step
+// Memory that will be needed next. The GEMMs ask for up to a cache line of it for each step
 // of their inner loops, so that the loads overlap with arithmetic instead of following it.
 class Prefetch {
  public:
@@ -23,17 +26,37 @@ class Prefetch {
     }
   };
 
-  void clear() { ranges_.clear(), next_ = 0; }
+  void clear() { ranges_.clear(), next_ = 0, step_ = kLineWords; }
   void add(const float* begin, Index size) { ranges_.push_back({begin, size}); }
+  void add_first(const float* begin, Index size) { ranges_.insert(ranges_.begin() + next_, {begin, size}); }
 
-  // A cursor over the next `lines` cache lines, which may run past a range's end. With nothing to
+  // Slows down, to last for about so many steps: a burst would hold up the loop's own loads.
+  // `size` floats are yet to be added.
+  void spread_over(Index steps, Index size = 0) {
+    for (const Range& range : ranges_) size += range.size;
+    step_ = std::clamp<Index>(ceil_div(size, steps + 1), 1, kLineWords);
+  }
+
+  Index lines_for(Index steps) const { return ceil_div(steps * step_, kLineWords); }
+
+  // Asks for so many lines at once, which may run past a range's end.
+  void fetch(Index lines) {
+    if (next_ == ranges_.size()) return;
+    Range& range = ranges_[next_];
+    Cursor cursor{reinterpret_cast<std::uintptr_t>(range.begin), kLineWords * sizeof(float)};
+    _Pragma("GCC unroll 1") for (Index line = 0; line < lines; ++line) cursor.advance();
+    if ((range.size -= lines * kLineWords) > 0) range.begin += lines * kLineWords;
+    else ++next_;
+  }
+
+  // A cursor for the next `steps` steps, which may run past a range's end. With nothing to
   // fetch it rests on `idle`, which spares the loop a branch.
-  static Cursor take(Prefetch* from, Index lines, const void* idle) {
+  static Cursor take(Prefetch* from, Index steps, const void* idle) {
     if (!from || from->next_ == from->ranges_.size())
       return {reinterpret_cast<std::uintptr_t>(idle), 0};
     Range& range = from->ranges_[from->next_];
-    const Cursor cursor{reinterpret_cast<std::uintptr_t>(range.begin), 64};
-    if ((range.size -= lines * 16) > 0) range.begin += lines * 16;
+    const Cursor cursor{reinterpret_cast<std::uintptr_t>(range.begin), from->step_ * sizeof(float)};
+    if ((range.size -= steps * from->step_) > 0) range.begin += steps * from->step_;
     else ++from->next_;
     return cursor;
   }
@@ -45,6 +68,7 @@ class Prefetch {
   };
   std::vector<Range> ranges_;
   std::size_t next_ = 0;
+  Index step_ = kLineWords;  // floats
 };
 
 // v = bias[m] + sum_k weight[m*row_stride + k*depth_stride] * src[k][p], for m < rows and p < pixels.
@@ -103,6 +127,7 @@ struct MicroKernels {
   void (*pool)(const float* x, Grid, float* out);
   void (*pool_grad)(const float* dy, Grid, float* dx);
 
+  NhwcKernels nhwc;
   WtaKernels wta;
 };
 

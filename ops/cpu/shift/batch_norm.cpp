@@ -32,6 +32,23 @@ void for_groups(const ConvBn& layer, Body body) {
 
 }  // namespace
 
+std::vector<BnGradCoefficients> bn_grads(const BatchNorm& norm, const std::vector<double>& sums, Index count,
+                                         ConvBnGrads grads) {
+  std::vector<BnGradCoefficients> coefficients;
+  for (Index c = 0; c < norm.channels; ++c) {
+    const ChannelAffine channel(norm, c);
+    const double dbeta = sums[c], dgamma = sums[norm.channels + c] * channel.inverse_std;
+    const double stats_scale = norm.use_batch_stats ? -channel.scale / count : 0;
+    grads.gamma[c] = dgamma;
+    grads.beta[c] = dbeta;
+    coefficients.push_back({.dy_scale = float(channel.scale),
+                            .z_scale = float(stats_scale * dgamma * channel.inverse_std),
+                            .mean = norm.stats[c],
+                            .offset = float(stats_scale * dbeta)});
+  }
+  return coefficients;
+}
+
 void compute_batch_stats(const ConvBn& layer, const MomentSums& moments) {
   const Index depth = layer.depth;
   const double inverse_count = 1.0 / moments.count;

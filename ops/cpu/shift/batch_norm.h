@@ -28,6 +28,10 @@ inline void set_stats(const BatchNorm& norm, Index c, double mean, double varian
   norm.stats[norm.channels + c] = variance < 0 ? 0 : variance;
 }
 
+// Writes gamma's and beta's gradients, and returns each channel's map from dy to dz. `sums` has each channel's
+// sum of dy, and then each one's sum of dy * (z - mean), over `count` values.
+std::vector<BnGradCoefficients> bn_grads(const BatchNorm&, const std::vector<double>& sums, Index count, ConvBnGrads);
+
 // Writes the layer's statistics, mean and weighted covariance from the moments of its input.
 void compute_batch_stats(const ConvBn&, const MomentSums&);
 

@@ -1,4 +1,5 @@
-// The backward pass of a chain of blocks; `BlockOf` has the forward formula. Maps are NCHW.
+// The backward pass of a chain of blocks; `BlockOf` has the forward formula. Maps are NCHW here, and
+// a chain's last, wide blocks go to nhwc/.
 //
 // From the last block to the first, with `grad` the gradient of the block's output:
 //   1. `output_grad`:  dy = grad where out > 0;  dbeta2 = sum dy;  dgamma2 = sum dy * (z - mean) / std.
@@ -13,6 +14,7 @@
 #include <optional>
 
 #include "branch_grad.h"
+#include "nhwc/nhwc.h"
 
 namespace lit_shift::cpu {
 namespace {
@@ -80,29 +82,14 @@ std::vector<BnGradCoefficients> output_grad(const Block& block, const float* gra
       double plane[2];
       kernels.bn_grad_sums(grad + at, block.out + at, block.z + shape.branch_at(n, b), pixels,
                            norm.stats[b], grads.dy + at, plane);
-      for (int i = 0; i < 2; ++i) sums[2 * b + i] += plane[i] * (block.branch_scale ? block.branch_scale[n] : 1);
+      for (int i = 0; i < 2; ++i)
+        sums[i * shape.branch + b] += plane[i] * (block.branch_scale ? block.branch_scale[n] : 1);
     }
   });
-  const std::vector<double> sums = totals.take();
-  std::vector<BnGradCoefficients> coefficients;
-  for (Index c = 0; c < shape.branch; ++c) {
-    const ChannelAffine channel(norm, c);
-    const double dbeta = sums[2 * c], dgamma = sums[2 * c + 1] * channel.inverse_std;
-    const double stats_scale = norm.use_batch_stats ? -channel.scale / (shape.batch * pixels) : 0;
-    grads.layer2.gamma[c] = dgamma;
-    grads.layer2.beta[c] = dbeta;
-    coefficients.push_back({.dy_scale = float(channel.scale),
-                            .z_scale = float(stats_scale * dgamma * channel.inverse_std),
-                            .mean = norm.stats[c],
-                            .offset = float(stats_scale * dbeta)});
-  }
-  return coefficients;
+  return bn_grads(norm, totals.take(), shape.batch * pixels, grads.layer2);
 }
 
-}  // namespace
-
-void blocks_grad(const std::vector<Block>& chain, const float* grad,
-                 const std::vector<BlockGrads>& all_grads) {
+void nchw_blocks_grad(const std::vector<Block>& chain, const float* grad, const std::vector<BlockGrads>& all_grads) {
   std::optional<BatchStatsInputGrad> pending;
   for (std::size_t i = chain.size(); i-- > 0;) {
     const Block& block = chain[i];
@@ -114,6 +101,17 @@ void blocks_grad(const std::vector<Block>& chain, const float* grad,
     grad = grads.dx;
   }
   if (pending) for_each_group(chain.front().shape, pending, [](Index, Index, Index) {});
+}
+
+}  // namespace
+
+void blocks_grad(const std::vector<Block>& chain, const float* grad, const std::vector<BlockGrads>& grads) {
+  const std::size_t split = chain.size() - nhwc::suitable_blocks(chain);
+  if (split < chain.size()) {
+    nhwc::blocks_grad({chain.begin() + split, chain.end()}, grad, {grads.begin() + split, grads.end()});
+    grad = grads[split].dx;
+  }
+  if (split > 0) nchw_blocks_grad({chain.begin(), chain.begin() + split}, grad, grads);
 }
 
 }  // namespace lit_shift::cpu

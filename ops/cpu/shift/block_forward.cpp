@@ -1,4 +1,5 @@
-// The forward pass of a chain of blocks; `BlockOf` has the formula. Maps are NCHW.
+// The forward pass of a chain of blocks; `BlockOf` has the formula. Maps are NCHW here, and a chain's
+// last, wide blocks go to nhwc/.
 //
 // Each batch-norm needs the whole batch before it can be applied, which makes two passes over memory for
 // each block. A task in either is one group of one sample.
@@ -8,6 +9,7 @@
 //   2. `lazy_output`:  out = relu(norm(z) + x), or relu([pool(x), norm(z)]) with each part written in
 //      place. It runs inside the next block's `map_moments`, which reads each piece while it is in cache.
 #include "first_conv.h"
+#include "nhwc/nhwc.h"
 
 namespace lit_shift::cpu {
 namespace {
@@ -111,9 +113,7 @@ void materialize(const LazyMap& map) {
   });
 }
 
-}  // namespace
-
-void blocks(const std::vector<Block>& chain) {
+void nchw_blocks(const std::vector<Block>& chain) {
   LazyMap x = existing_input(chain.front());
   for (const Block& block : chain) {
     prefer_huge_pages(block.z, block.shape.branch_at(block.shape.batch, 0));
@@ -123,6 +123,14 @@ void blocks(const std::vector<Block>& chain) {
     x = lazy_output(block);
   }
   materialize(x);
+}
+
+}  // namespace
+
+void blocks(const std::vector<Block>& chain) {
+  const auto split = chain.end() - nhwc::suitable_blocks(chain);
+  if (split != chain.begin()) nchw_blocks({chain.begin(), split});
+  if (split != chain.end()) nhwc::blocks({split, chain.end()});
 }
 
 }  // namespace lit_shift::cpu
