@@ -25,6 +25,9 @@ def run(args: list[str]) -> None:
     images = parsers["images"]
     add_folder_options(images, 0.1)
     images.add_argument("--image-size", type=int, default=256, help="(default: %(default)s)")
+    images.add_argument(
+        "--train-image-size", type=int, help="keep training photos larger, for crop_scale"
+    )
     images.add_argument("--jpeg-quality", type=int, help="store the training images as JPEG")
     images.add_argument("--interpolation", choices=INTERPOLATIONS, help="(default: bilinear)")
     images.add_argument(

@@ -27,7 +27,7 @@ def keeping_torch_threads() -> Iterator[None]:
 
 
 def _avoid_tbb_on_one_core() -> None:
-    """There TBB has no worker for numba's first task. A fork loses it, and the exit waits for it."""
+    """TBB has no worker there for numba's first task. A fork loses it, and the exit then hangs."""
     import numba
 
     if cores() == 1 and numba.config.THREADING_LAYER == "default":  # type: ignore[attr-defined]

@@ -27,6 +27,7 @@ from lit_shift.preprocessing.transforms import Crop
 LARGEST_SIZE, IMAGE_SIZE, CROP_SIZE = 1024, 256, 224
 LEAST_SHARE = 0.7  # of a chosen `image_size`, below which a model's own crop would see too little
 HELD_OUT = "held_out_by_name"  # a key of prepared records and of checkpoints
+TRAIN_SIZE = "train_image_size"  # likewise
 
 
 def _sizes(image_size: int | None, crop_size: int | None, model: Preprocessing) -> tuple[int, int]:
@@ -84,6 +85,8 @@ class ImageFolderDataModule(RecipeDataModule):
             such as `[0.08, 1]`. It replaces the plain random crop.
         augment_policy: torchvision's `rand_augment`, `trivial_augment`, `auto_augment_imagenet` or
             `auto_augment_cifar10`, for the training images.
+        train_image_size: The side at which training photos are kept for `crop_scale`, so that
+            small crops stay sharp. By default `image_size`, or that of a prepared folder.
 
     Raises:
         ValueError: An option is out of its range. When the data are first read: the folders or the
@@ -94,7 +97,7 @@ class ImageFolderDataModule(RecipeDataModule):
     kind = "images"
     stored_options = (
         *("root", "batch_size", "flip", "val_labels", "val_fraction"),
-        *("skip_corrupt", "jpeg_quality", "splits", "crop_scale", "augment_policy"),
+        *("skip_corrupt", "jpeg_quality", "splits", "crop_scale", "augment_policy", TRAIN_SIZE),
     )
 
     def __init__(
@@ -116,12 +119,15 @@ class ImageFolderDataModule(RecipeDataModule):
         interpolation: str | None = None,
         crop_scale: Sequence[float] | None = None,
         augment_policy: Policy | None = None,
+        train_image_size: int | None = None,
     ) -> None:
         super().__init__(root, batch_size, num_workers, loader)
         self.crop_scale = checked_scale(crop_scale)
         self.augment_policy = checked_policy(augment_policy)
-        if image_size is not None and not 1 <= image_size <= LARGEST_SIZE:
-            raise InputError(f"image_size must be from 1 to {LARGEST_SIZE}, got {image_size}")
+        for key, size in (("image_size", image_size), (TRAIN_SIZE, train_image_size)):
+            if size is not None and not 1 <= size <= LARGEST_SIZE:
+                raise InputError(f"{key} must be from 1 to {LARGEST_SIZE}, got {size}")
+        self.train_image_size = train_image_size
         if jpeg_quality is not None and not 1 <= jpeg_quality <= 100:
             raise InputError(f"jpeg_quality must be from 1 to 100, got {jpeg_quality}")
         for name, values in (("mean", mean), ("std", std)):
@@ -170,7 +176,10 @@ class ImageFolderDataModule(RecipeDataModule):
             raise InputError(f"{folder} has no class folders; give its label file as val_labels")
         else:
             files = folders.labelled_files(folder, self.classes, [*self.split_folders.values()])
-        images = ImageFiles(files, self.preprocessing().resize(), exact=split != "train")
+        resize = self.preprocessing().resize()
+        if split == "train" and self.train_image_size:
+            resize = resize._replace(image_size=self.train_image_size)
+        images = ImageFiles(files, resize, exact=split != "train")
         if "val" in self.split_folders:
             return images
         mask = torch.from_numpy(held_out(files, folder, self.val_fraction))
@@ -215,7 +224,21 @@ class ImageFolderDataModule(RecipeDataModule):
             self._forget_samples()
 
     def storage(self) -> dict[str, Any]:
-        return self.preprocessing().resize()._asdict()
+        larger = {TRAIN_SIZE: self.train_image_size} if self.train_image_size else {}
+        return self.preprocessing().resize()._asdict() | larger
+
+    def train_dataloader(self) -> Any:
+        size = self.train_image_size or self.image_size
+        if self.is_prepared:
+            chosen, size = self.train_image_size, self.facts.get(TRAIN_SIZE, self.image_size)
+            if chosen not in (None, size):
+                raise InputError(f"{self.root} was prepared at {TRAIN_SIZE} {size}, not {chosen}")
+        if size != self.image_size and not self.crop_scale:
+            raise InputError(
+                f"training photos of {TRAIN_SIZE} {size} need crop_scale, since a plain crop "
+                "would show them at another scale than validation does"
+            )
+        return super().train_dataloader()
 
     def transform(self) -> Crop:
         return training_crop(

@@ -7,6 +7,7 @@ from PIL import Image
 from torchvision.transforms import InterpolationMode, v2
 
 from lit_shift._errors import InputError
+from lit_shift.cli.main import main
 from lit_shift.data import CIFAR100DataModule, ImageFolderDataModule, ffcv_loader
 from lit_shift.data.augmentation import POLICIES, training_crop
 from lit_shift.preprocessing.record import Preprocessing
@@ -60,6 +61,27 @@ def test_both_loaders_give_the_same_batches_and_leave_validation_alone(tmp_path,
     ffcv.transform = module("torch", mean=[0.5], std=[0.2], **options).transform()
     train.dataset.transform = ffcv.transform
     assert torch.equal(whole(ffcv), whole(train))
+
+
+def test_training_photos_may_be_kept_larger(tmp_path):
+    def module(root, loader="torch", **options):
+        return ImageFolderDataModule(root, 12, 8, 8, False, loader=loader, num_workers=0, **options)
+
+    root, whole_photo = write_photos(tmp_path / "photos"), {"crop_scale": [1, 1]}
+    data = module(root, train_image_size=24, **whole_photo)
+    assert data.split("train").read(torch.arange(1)).shape == (1, 3, 24, 24)
+    assert torch.equal(whole(data.val_dataloader()), whole(module(root).val_dataloader()))
+    assert data.fingerprint() != module(root).fingerprint()
+
+    options = ["--image-size=8", "--train-image-size=24"]
+    main(["prepare", "images", str(root), str(folder := tmp_path / "prepared"), *options])
+    prepared = module(folder, "ffcv", **whole_photo)
+    torch.testing.assert_close(whole(prepared.train_dataloader()), whole(data.train_dataloader()))
+    for wrong in (module(root, train_image_size=24), module(folder, "ffcv")):
+        with pytest.raises(InputError, match="train_image_size 24 need crop_scale"):
+            wrong.train_dataloader()
+    with pytest.raises(InputError, match="prepared at train_image_size 24, not 16"):
+        module(folder, "ffcv", train_image_size=16, **whole_photo).train_dataloader()
 
 
 def test_on_cifar_a_policy_keeps_the_padded_crop_and_a_resized_crop_replaces_it(cifar_folders):
