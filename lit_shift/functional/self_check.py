@@ -1,6 +1,6 @@
 """Runs every native op and its gradients on small inputs against the reference."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import NamedTuple
@@ -41,6 +41,7 @@ PRECISIONS = {
 }
 # The kernels have paths of their own for maps whose rows are whole 16-byte words.
 SHAPES = {"ragged": (3, 8, 9, 11), "aligned": (3, 16, 8, 16)}
+WIDE = (2, 96, 3, 4)  # the CPU runs its blocks channels-last, if each group has one direction
 
 
 def _distance(actual: Tensor, expected: Tensor) -> Tensor:
@@ -98,6 +99,8 @@ def kernel_errors(device: torch.device) -> dict[tuple[str, str], float]:
             errors |= {(op, name): error for op, error in family(random, dtype).items()}
     if not native.uses_cuda_kernels(probe):
         errors["screened_topk", "float32"] = _screened_topk_error(random)
+        found = _shift_errors(random, torch.float32, WIDE, FOUR_WAYS[:2])
+        errors |= {(op, "float32, wide"): error for op, error in found.items()}
     return errors
 
 
@@ -121,12 +124,17 @@ def faults(device: torch.device) -> list[str]:
     return wrong
 
 
-def _shift_errors(random: Random, dtype: torch.dtype, shape: tuple[int, ...]) -> dict[str, float]:
+def _shift_errors(
+    random: Random,
+    dtype: torch.dtype,
+    shape: tuple[int, ...],
+    directions: Sequence[str] = FOUR_WAYS,
+) -> dict[str, float]:
     def layer(out: int, depth: int, size: int = 1) -> list[Tensor]:
         return [random(out, depth, size, size), 1 + random(out) / 4, random(out) / 4]
 
     batch, channels = shape[:2]
-    x, moves, depth = random(*shape).to(dtype), moves_for(FOUR_WAYS, channels), channels // 2
+    x, moves, depth = random(*shape).to(dtype), moves_for(directions, channels), channels // 2
     errors = {
         "shift": _error(lambda x: shift_op(x, moves, 2), lambda x: shift_reference(x, moves, 2), x)
     }
