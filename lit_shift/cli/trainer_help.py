@@ -7,7 +7,7 @@ Train a model. Each run writes its settings, checkpoints and log to a new runs/v
 
 examples:
   lit-shift fit --config demo/glyphs
-  lit-shift fit --config finetune/folders --data.root photos/ --trainer.max_epochs 3
+  lit-shift fit --config finetune/addressnet --data.root photos/ --trainer.max_epochs 3
   lit-shift fit --config runs/version_0/config.yaml --ckpt_path last
 
 common options, of which a later one overrides an earlier one:

@@ -1,5 +1,8 @@
 """The shipped recipes: their rates at every boundary, and that each family runs."""
 
+import shutil
+from pathlib import Path
+
 import pytest
 import timm
 import torch
@@ -58,6 +61,7 @@ def test_the_papers_imagenet_schedule(name):
     [
         ("imagenet/address_mobilenet_160", []),
         ("finetune/folders", ["--model.model_kwargs.pretrained=false", "--data.crop_size=32"]),
+        ("finetune/addressnet", []),
     ],
 )
 def test_photo_recipes_run(name, options, tmp_path):
@@ -65,6 +69,25 @@ def test_photo_recipes_run(name, options, tmp_path):
     main(["fit", "--config", name, *data, *options, "--trainer.max_epochs=1"])
     checkpoint = torch.load(LAST)
     assert checkpoint["hyper_parameters"]["num_classes"] == 3 and checkpoint["global_step"] == 1
+
+
+def test_a_run_starts_from_another_and_then_resumes_without_it(fit, tmp_path):
+    main([*fit, "--model.name=addressnet_32"])
+    first = Path(LAST).rename("first.ckpt")
+    photos = write_photos(tmp_path / "photos")
+    for split in ("train", "val"):
+        shutil.copytree(photos / split / "bear", photos / split / "dog")
+    data = [f"--data.root={photos}", "--data.loader=torch", "--data.augment_policy=rand_augment"]
+    start = [f"--model.initial_checkpoint={first}", "--trainer.max_epochs=1"]
+    with pytest.warns(UserWarning, match="holds addressnet_32"):
+        main(["fit", "--config", "finetune/addressnet", *data, *start])
+    first.unlink()
+    again = ["--ckpt_path=last", "--trainer.max_epochs=2"]
+    main(["fit", "--config", "runs/version_1/config.yaml", *again])
+    checkpoint = torch.load(LAST.replace("_0", "_2"))
+    assert checkpoint["state_dict"]["head.fc.weight"].shape == (4, 24)
+    assert checkpoint["lit_shift"]["data_module"]["options"]["augment_policy"] == "rand_augment"
+    main(["validate", f"--ckpt_path={LAST.replace('_0', '_2')}", "--data.loader=torch"])
 
 
 @pytest.mark.parametrize("name", ["dense", "hashed", "hashed_votes"])
