@@ -16,8 +16,6 @@ common options, of which a later one overrides an earlier one:
   --data.root DIR         the data
   --data.batch_size N     the total over all devices
   --model.name NAME       any timm model
-  --model.initial_checkpoint FILE
-                          start from an earlier run's weights, even with other classes
   --model.lr RATE         the base learning rate
   --trainer.max_epochs N  how long to train
   --trainer.devices N     how many GPUs or processes"""

@@ -123,20 +123,24 @@ def with_gapped_relus(operands, x):
 
     Among as many values as wide blocks have, chance would leave one there.
     """
-    betas, relu = [b for pair in zip(operands.beta1, operands.beta2, strict=True) for b in pair], []
+    betas = [beta for both in zip(operands.beta1, operands.beta2, strict=True) for beta in both]
 
     def moving(y):
-        beta = betas[len(relu)]
+        beta = next(remaining)
         own = y[:, -len(beta) :]
-        relu.append(None)
-        while (close := ((own.abs() < 1e-5) & (own != 0)).any(3).any(2).any(0)).any():
+        while (close := ((own.abs() < 2e-5) & (own != 0)).any(3).any(2).any(0)).any():
             beta += close * 1e-3
-            own += close.view(-1, 1, 1) * 1e-3
+            own += close.view(-1, 1, 1) * 1e-3  # not quite right under a branch's scale
+            moved.append(beta)
         return y.clamp(min=0)
 
-    with mock.patch.object(torch.Tensor, "relu", moving):
-        pair(operands)[1](x.double(), *(p.double() for p in operands.parameters()))
-    return operands
+    for _ in range(50):
+        moved, remaining = [], iter(betas)
+        with mock.patch.object(torch.Tensor, "relu", moving):
+            pair(operands)[1](x.double(), *(p.double() for p in operands.parameters()))
+        if not moved:
+            return operands
+    raise AssertionError("no betas were found that keep every ReLU input clear of zero")
 
 
 def runs_channels_last(operands):
