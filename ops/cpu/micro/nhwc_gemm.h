@@ -94,7 +94,8 @@ struct PanelTile {
 // The arguments start at the panel. They are a copy, which no store can alias.
 template <int kVectors, class Last>
 __attribute__((noinline)) void conv_panel(const ConvArgs args, Last last) {
-  for_panel_tiles<kPanelRows<kVectors>>(0, args.rows, args.prefetch, args.depth, [&](Index i, auto height) LIT_SHIFT_LAMBDA {
+  constexpr int kHeight = kPanelRows<kVectors>;
+  for_panel_tiles<kHeight>(0, args.rows, args.prefetch, args.depth, [&](Index i, auto height) LIT_SHIFT_LAMBDA {
     constexpr int kRows = height;
     const float* x[kRows];
     LIT_SHIFT_UNROLL for (int r = 0; r < kRows; ++r) x[r] = args.x[args.x_picks ? args.x_picks[i + r] : i + r];
@@ -136,7 +137,8 @@ void conv(const ConvArgs& args) {
 template <int kVectors, class Last>
 __attribute__((noinline)) void outer_products_panel(const OuterProductArgs args, Index j, Last last) {
   const Index first = args.lower ? j : 0;
-  for_panel_tiles<kPanelRows<kVectors>>(first, args.rows, args.prefetch, args.depth, [&](Index i, auto height) LIT_SHIFT_LAMBDA {
+  constexpr int kHeight = kPanelRows<kVectors>;
+  for_panel_tiles<kHeight>(first, args.rows, args.prefetch, args.depth, [&](Index i, auto height) LIT_SHIFT_LAMBDA {
     const auto row = [&](int r) LIT_SHIFT_LAMBDA { return args.c[i + r] + j; };
     const float* a = args.a.data + i;
     PanelTile<height, kVectors> tile(nullptr);

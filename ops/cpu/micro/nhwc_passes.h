@@ -102,7 +102,8 @@ void bn_grad_column_sums(MutableRows dy, ConstRows out, ConstRows z, Index rows,
   });
 }
 
-void bn_grad_columns(ConstRows dy, ConstRows z, Index rows, Index columns, BnGradColumns g, float factor, MutableRows dz) {
+void bn_grad_columns(ConstRows dy, ConstRows z, Index rows, Index columns, BnGradColumns g, float factor,
+                     MutableRows dz) {
   for_matrix(rows, columns, [&](Index i, Index j, auto lanes) LIT_SHIFT_LAMBDA {
     const Vec centred = lanes.load(z[i] + j) - lanes.load(g.mean + j);
     const Vec rest = lanes.load(g.z_scale + j) * centred + lanes.load(g.offset + j);

@@ -54,7 +54,8 @@ class Worker {
     first_sample_ = first_sample;
     for (Index line = tail; line < lines; ++line) start_line(line);
     Index line = 0;
-    for_chunks(0, count, std::min(round_up(ceil_div(count, ceil_div(count, kChunkRows)), 4), kChunkRows), [&](Index first, Index rows) {
+    const Index chunk = std::min(round_up(ceil_div(count, ceil_div(count, kChunkRows)), 4), kChunkRows);
+    for_chunks(0, count, chunk, [&](Index first, Index rows) {
       // Only a span of one sample has a further chunk.
       const Index next = first + rows, due = next < count ? (shared_.plan.pixels[next] + reach) / grid_.width : lines;
       for (; line <= due && line < tail; ++line) start_line(line);
@@ -83,7 +84,8 @@ class Worker {
 
   // Fetches a chunk's worth of each map, from this line on, during the present chunk's GEMMs.
   void look_ahead(Index line, Index rows, Index end_sample) {
-    const Index input = (first_sample_ * grid_.height + line) * grid_.width, inputs = rows * grid_.stride * grid_.stride;
+    const Index input = (first_sample_ * grid_.height + line) * grid_.width;
+    const Index inputs = rows * grid_.stride * grid_.stride;
     const Index output = (first_sample_ + line / grid_.height) * pixels_ +
                          ceil_div(line % grid_.height, grid_.stride) * grid_.out_width();
     prefetch_.clear();
