@@ -37,7 +37,7 @@ from lit_shift.wta.optimizer import HashedOptimizer, sparse_heads
 from lit_shift.wta.settings import check_bool
 
 DEFAULT_NAME = "addressnet_20"
-NOT_NEGATIVE = ("lr", "momentum", "weight_decay", "label_smoothing", "mixup_alpha", "cutmix_alpha")
+NOT_NEGATIVE = ("lr", "momentum", "weight_decay", "label_smoothing")
 
 
 def _cross_entropy(logits: Tensor, labels: Tensor, smoothing: float = 0.0) -> Tensor:
@@ -107,11 +107,10 @@ class Classifier(LightningModule):
         checkpoints.keep_plain(self.hparams, required=inspect.signature(Classifier).parameters)
         self._hparams_initial = dict(self.hparams)
         settings = self.hparams
-        for key in NOT_NEGATIVE:
-            if not 0 <= settings[key] < math.inf:
-                raise InputError(
-                    f"{key} must be a number that is not negative, got {settings[key]}"
-                )
+        alphas = {"mixup_alpha": mixup_alpha, "cutmix_alpha": cutmix_alpha}
+        for key, value in ({key: settings[key] for key in NOT_NEGATIVE} | alphas).items():
+            if not 0 <= value < math.inf:
+                raise InputError(f"{key} must be a number that is not negative, got {value}")
         if not 0 <= ema_decay < 1:
             raise InputError(f"ema_decay must be at least 0 and below 1, got {ema_decay}")
         if num_classes is not None and num_classes < 2:
@@ -131,13 +130,7 @@ class Classifier(LightningModule):
         self._mixing, self._average = Mixing(mixup_alpha, cutmix_alpha), MovingAverage(ema_decay)
         model = self._create_model(initial_checkpoint)
         if self._shards():
-            sharding.check(
-                model,
-                settings,
-                ema_decay=ema_decay,
-                mixup_alpha=mixup_alpha,
-                cutmix_alpha=cutmix_alpha,
-            )
+            sharding.check(model, settings, ema_decay=ema_decay, **alphas)
         self._mixing.check(model)
         self.model, self._scheduled_lr = model, lr
         self._head_sizes = {each.num_classes for each in heads_in(model).values()}

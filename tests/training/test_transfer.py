@@ -110,7 +110,14 @@ def test_thawing_takes_a_new_run(trainer, data):
 
 def test_a_subclass_keeps_its_own_arguments_of_these_names(trainer, data):
     class Own(Classifier):
-        def __init__(self, freeze_backbone=3, initial_checkpoint="mine", ema_decay=2, **settings):
+        def __init__(
+            self,
+            freeze_backbone=3,
+            initial_checkpoint="mine",
+            ema_decay=2,
+            mixup_alpha=None,
+            **settings,
+        ):
             super().__init__(**settings)
 
     module = Own(num_classes=3, name="test_resnet")
