@@ -15,15 +15,16 @@ from lit_shift.storage import checkpoint as checkpoints
 FROZEN = "frozen_backbone"  # the key in the checkpoint's own part
 
 
-def _classifiers(model: Any) -> list[nn.Module]:
-    """Distilled models have two."""
+def _classifier_modules(model: Any) -> set[nn.Module]:
+    """The classifier and all inside it. Distilled models have two."""
     found = model.get_classifier()
-    return list(found) if isinstance(found, tuple | list) else [found]
+    classifiers = found if isinstance(found, tuple | list) else [found]
+    return {module for classifier in classifiers for module in classifier.modules()}
 
 
 def _class_rows(model: Any) -> dict[str, Tensor]:
     """The tensors that have a row for each class, by their keys in the state dict."""
-    inside = {module for classifier in _classifiers(model) for module in classifier.modules()}
+    inside = _classifier_modules(model)
     return {
         checkpoints.uncompiled(f"{path}.{name}"): value.detach()
         for path, module in model.named_modules()
@@ -97,7 +98,7 @@ class InitialCheckpoint:
 
 def freeze_backbone(model: Any) -> None:
     """Leaves only the classifier's parameters to train."""
-    trained = {p for classifier in _classifiers(model) for p in classifier.parameters()}
+    trained = {p for module in _classifier_modules(model) for p in module.parameters()}
     if not trained:
         raise InputError("freeze_backbone leaves nothing to train: the model has no classifier")
     for parameter in model.parameters():
@@ -119,7 +120,7 @@ class FrozenStatistics(Callback):
     """Batch-norms outside the classifier use their running statistics, and keep them."""
 
     def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
-        inside = {m for classifier in _classifiers(pl_module.model) for m in classifier.modules()}
+        inside = _classifier_modules(pl_module.model)
         norms = [m for m in pl_module.model.modules() if isinstance(m, _NormBase)]
         self.frozen = [norm for norm in norms if norm.training and norm not in inside]
         for norm in self.frozen:

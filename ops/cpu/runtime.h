@@ -19,6 +19,14 @@ inline Index worker_count(Index tasks) { return std::min(tasks, thread_count());
 // The shares depend on the thread count alone, so results repeat bit for bit.
 void parallel(Index tasks, const std::function<void(Index, Index, Index)>& body);
 
+// Calls body(task) for each task, on all threads.
+template <class Body>
+void parallel_each(Index tasks, Body body) {
+  parallel(tasks, [&](Index, Index begin, Index end) {
+    for (Index task = begin; task < end; ++task) body(task);
+  });
+}
+
 // Asks Linux to back a result that is about to be written with huge pages. The allocator returns
 // large blocks to the system between steps, and faulting them in by 4 kB is slow.
 void prefer_huge_pages(float* data, Index size);

@@ -30,7 +30,7 @@ class Prefetch {
   void add(const float* begin, Index size) { ranges_.push_back({begin, size}); }
   void add_first(const float* begin, Index size) { ranges_.insert(ranges_.begin() + next_, {begin, size}); }
 
-  // Slows down, to last for about so many steps: a burst would hold up the loop's own loads.
+  // Slows `lines_for` down, to last for about so many steps: a burst would hold up the loop's own loads.
   // `size` floats are yet to be added.
   void spread_over(Index steps, Index size = 0) {
     for (const Range& range : ranges_) size += range.size;
@@ -49,14 +49,14 @@ class Prefetch {
     else ++next_;
   }
 
-  // A cursor for the next `steps` steps, which may run past a range's end. With nothing to
+  // A cursor over the next `lines` cache lines, which may run past a range's end. With nothing to
   // fetch it rests on `idle`, which spares the loop a branch.
-  static Cursor take(Prefetch* from, Index steps, const void* idle) {
+  static Cursor take(Prefetch* from, Index lines, const void* idle) {
     if (!from || from->next_ == from->ranges_.size())
       return {reinterpret_cast<std::uintptr_t>(idle), 0};
     Range& range = from->ranges_[from->next_];
-    const Cursor cursor{reinterpret_cast<std::uintptr_t>(range.begin), from->step_ * sizeof(float)};
-    if ((range.size -= steps * from->step_) > 0) range.begin += steps * from->step_;
+    const Cursor cursor{reinterpret_cast<std::uintptr_t>(range.begin), 64};
+    if ((range.size -= lines * 16) > 0) range.begin += lines * 16;
     else ++from->next_;
     return cursor;
   }

@@ -25,9 +25,7 @@ double dot(const A* a, const B* b, Index n) {
 template <class Body>
 void for_groups(const ConvBn& layer, Body body) {
   const Index rows = layer.norm.channels / layer.groups;
-  parallel(layer.groups, [&](Index, Index begin, Index end) {
-    for (Index group = begin; group < end; ++group) body(group, group * rows, rows);
-  });
+  parallel_each(layer.groups, [&](Index group) { body(group, group * rows, rows); });
 }
 
 }  // namespace

@@ -82,8 +82,7 @@ std::vector<BnGradCoefficients> output_grad(const Block& block, const float* gra
       double plane[2];
       kernels.bn_grad_sums(grad + at, block.out + at, block.z + shape.branch_at(n, b), pixels,
                            norm.stats[b], grads.dy + at, plane);
-      for (int i = 0; i < 2; ++i)
-        sums[i * shape.branch + b] += plane[i] * (block.branch_scale ? block.branch_scale[n] : 1);
+      for (int i = 0; i < 2; ++i) sums[i * shape.branch + b] += plane[i] * branch_scale_of(block, n);
     }
   });
   return bn_grads(norm, totals.take(), shape.batch * pixels, grads.layer2);

@@ -74,7 +74,7 @@ LazyMap lazy_output(const Block& block) {
 
   const auto compute = [&block, &shape, rows, pixels, norms](Index n, Index group) {
     const MicroKernels& kernels = micro();
-    const double branch_scale = block.branch_scale ? block.branch_scale[n] : 1;
+    const double branch_scale = branch_scale_of(block, n);
     for (Index c = group * rows; c < (group + 1) * rows; ++c) {
       float* out = block.out + shape.out_at(n, c);
       if (const Index b = c - shape.shortcut; b >= 0) {
@@ -108,9 +108,7 @@ LazyMap existing_input(const Block& block) {
 }
 
 void materialize(const LazyMap& map) {
-  parallel(map.batch * map.groups, [&](Index, Index begin, Index end) {
-    for (Index task = begin; task < end; ++task) map.compute(task / map.groups, task % map.groups);
-  });
+  parallel_each(map.batch * map.groups, [&](Index task) { map.compute(task / map.groups, task % map.groups); });
 }
 
 void nchw_blocks(const std::vector<Block>& chain) {

@@ -11,6 +11,8 @@ using ConvBn = ConvBnOf<float>;
 using Block = BlockOf<float>;
 using BlockGrads = BlockGradsOf<float>;
 
+inline float branch_scale_of(const Block& block, Index n) { return block.branch_scale ? block.branch_scale[n] : 1; }
+
 // shift.cpp
 void shift(Index batch, Index channels, Index pixels, const ShiftOffsets&, const float* x,
            float* out);

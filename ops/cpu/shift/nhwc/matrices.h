@@ -82,14 +82,6 @@ class PartialSums {
   Index rows_ = 0;
 };
 
-// Calls body(task) for each task, on all threads.
-template <class Body>
-void parallel_each(Index tasks, Body body) {
-  parallel(tasks, [&](Index, Index begin, Index end) {
-    for (Index task = begin; task < end; ++task) body(task);
-  });
-}
-
 // Calls body(sample, first row, count) for each sample's part of rows [first, first + rows).
 template <class Body>
 void for_samples(Index first, Index rows, Index pixels, Body body) {
@@ -109,7 +101,6 @@ inline void prefetch_rows(Prefetch& prefetch, ConstRows map, Index first, Index 
 inline ConstRows input_of(const Block& block) { return {block.x, block.shape.in}; }
 inline MutableRows branch_of(const Block& block) { return {block.z, block.shape.branch}; }
 inline MutableRows output_of(const Block& block) { return {block.out, block.shape.shortcut + block.shape.branch}; }
-inline float branch_scale_of(const Block& block, Index n) { return block.branch_scale ? block.branch_scale[n] : 1; }
 
 // A channels-last copy of a chain's input, which from now on is the first block's x.
 class TransposedInput {
