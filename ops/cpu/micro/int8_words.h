@@ -6,11 +6,12 @@ typedef short ShortVec __attribute__((vector_size(kLanes * 4)));
 typedef unsigned short UshortVec __attribute__((vector_size(kLanes * 4)));
 
 LIT_SHIFT_INLINE IntVec load_words(const float* p) { return IntVec(Unmasked().load(p)); }
-LIT_SHIFT_INLINE IntVec splat_word(const float* p) {
+LIT_SHIFT_INLINE int word_at(const float* p) {
   int word;
   std::memcpy(&word, p, sizeof word);
-  return word + IntVec{};
+  return word;
 }
+LIT_SHIFT_INLINE IntVec splat_word(const float* p) { return word_at(p) + IntVec{}; }
 LIT_SHIFT_INLINE Vec to_float(IntVec v) { return __builtin_convertvector(v, Vec); }
 
 // NaN becomes `low`.
@@ -83,6 +84,12 @@ void quantize_rows(Rows rows, Index pixels, float scale, float zero_point, float
       Unmasked().store(dst + p, Int8Words::join(levels));
     }
   }
+}
+
+bool has_nan(const float* values, Index count) {
+  int found = 0;
+  for (Index i = 0; i < count; ++i) found |= values[i] != values[i];
+  return found;
 }
 
 // The GEMM's epilogue, on the sums of one word's channels at `at` in the result.

@@ -62,6 +62,7 @@ struct NetworkKernels {
   void (*float32_gemm)(const PackedGemmArgs&);  // float32 sources and weights; not for int8
   // For int8: words of clamp(round(x * scale + zero_point), 0, 255), at the pitch of these float32 rows.
   void (*quantize)(Rows, Index pixels, float scale, float zero_point, float* dst);
+  bool (*has_nan)(const float* values, Index count);  // for int8
   // Copies these segments of each row.
   void (*gather)(Rows, const GatherSegment* segments, Index count, Index stride, float* dst, Index pitch);
   void (*move_spill)(const SpillArgs&);

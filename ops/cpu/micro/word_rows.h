@@ -83,6 +83,7 @@ constexpr NetworkKernels kNetworkOf = {
     .gemm = packed_gemm<Word, Word>,
     .float32_gemm = packed_gemm<Float32Words, Word>,
     .quantize = nullptr,
+    .has_nan = nullptr,
     .gather = gather,
     .move_spill = move_spill<Word>,
     .pool = pool_planes<Word>,

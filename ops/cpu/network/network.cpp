@@ -39,11 +39,9 @@ struct NetworkCall {
 
   // A byte cannot hold NaN, and the result would look sound.
   void pass_on_nan(Index n, const float* image) const {
-    const Index values = program.image_channels * layout.image.pixels();
-    int found = 0;
-    for (Index i = 0; i < values; ++i) found |= image[i] != image[i];
+    if (!program.micro.has_nan(image, program.image_channels * layout.image.pixels())) return;
     const Index size = head.classes * (head.averages ? 1 : layout.result.pixels());
-    if (found) std::fill_n(out + n * size, size, std::numeric_limits<float>::quiet_NaN());
+    std::fill_n(out + n * size, size, std::numeric_limits<float>::quiet_NaN());
   }
 
   void apply_head(Index n, float* sample, Team& team) const {
