@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from lit_shift._errors import InputError
 from lit_shift.storage import architecture
 from lit_shift.storage import checkpoint as stored
-from lit_shift.training import checkpoints, data_binding, sharding, transfer
+from lit_shift.training import checkpoints, data_binding, muon, sharding, transfer
 from lit_shift.training.averaging import MovingAverage
 from lit_shift.training.mixing import Mixing
 from lit_shift.training.safeguards import safeguards
@@ -65,7 +65,7 @@ class Classifier(LightningModule):
         head: Settings for a `WTAHashHead` in place of the classifier; `{}` takes its defaults, and
             `cosine: true` makes it a `CosineHashHead`. `shard: true` shares its classes out among
             the processes. The optimizers `sgd` and `adamw` are then `HashedSGD` and `HashedAdamW`.
-        optimizer: `sgd`, or the name of any other of timm's, such as `adamw` or `muon`.
+        optimizer: `sgd`, `grouped_muon`, or any of timm's by name, such as `adamw` or `muon`.
         mixup_alpha: Above 0, training batches get mixup, with a share from Beta(alpha, alpha).
         cutmix_alpha: The same for CutMix. With both, each batch gets one of them.
         ema_decay: Above 0, such as 0.999, a moving average of the weights is kept. Validation and
@@ -121,7 +121,7 @@ class Classifier(LightningModule):
             settings["factors"] or [],
             settings["warmup_steps"],
         )
-        if optimizer not in timm.optim.list_optimizers():
+        if optimizer not in (muon.NAME, *timm.optim.list_optimizers()):
             raise InputError(
                 f"timm has no optimizer {optimizer!r}; see timm.optim.list_optimizers()"
             )
@@ -400,6 +400,8 @@ class Classifier(LightningModule):
             return HashedAdamW(self, params=dense.param_groups, process_group=group)
         if self.hparams["optimizer"] == "sgd":
             return torch.optim.SGD(self.parameters(), **settings, fused=self._can_fuse() or None)
+        if self.hparams["optimizer"] == muon.NAME:
+            return muon.GroupedMuon(self.model, **settings)
         return timm.optim.create_optimizer_v2(self.model, self.hparams["optimizer"], **settings)
 
     def configure_optimizers(self) -> OptimizerLRScheduler:

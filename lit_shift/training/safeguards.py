@@ -9,6 +9,7 @@ from lightning.pytorch.plugins import TorchCheckpointIO
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from lit_shift._errors import InputError
+from lit_shift.training import muon
 from lit_shift.training.checkpoint_io import AtomicCheckpointIO
 from lit_shift.training.divergence import DivergenceCheck
 from lit_shift.training.resuming import ExactResume
@@ -25,6 +26,8 @@ def check_strategy(name: str) -> None:
 
 
 def check_optimizer(name: str, module: LightningModule, device_type: str) -> None:
+    if name == muon.NAME:
+        return
     info = timm.optim.get_optimizer_info(name)
     if info.second_order and not is_overridden("backward", module):
         raise InputError(

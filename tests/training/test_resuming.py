@@ -103,6 +103,7 @@ def assert_continues(resumed, unbroken, batches):
         ({"model": {"head": {**HEAD, "scoring": "votes"}}}, "batch3"),
         ({**MODERN, "val_check_interval": 3}, "batch3 validation3 epoch6 batch8"),
         ({"model": {"freeze_backbone": True}}, "batch3"),
+        ({"model": {"head": HEAD, "optimizer": "grouped_muon"}}, "batch3"),
     ],
 )
 def test_from_any_checkpoint(run, options, saves):
