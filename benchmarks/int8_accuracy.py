@@ -19,10 +19,11 @@ def main() -> None:
     parser.add_argument("root", type=Path)
     parser.add_argument("--images", type=int, nargs="+", default=[32, 512], help="for calibration")
     parser.add_argument("--seeds", type=int, default=3, help="draws of those images")
+    parser.add_argument("--model", default="addressnet_20")
     args = parser.parse_args()
     data = CIFAR100DataModule(args.root, loader="torch")
     train, test, normalise = data.load("train"), data.load("val"), data.preprocessing().crop()
-    model, images = timm.create_model("addressnet_20", pretrained=True), normalise(test.images)
+    model, images = timm.create_model(args.model, pretrained=True), normalise(test.images)
 
     def scores(classes: torch.Tensor) -> dict[str, float]:
         same = {"top1": classes == test.labels, "same_class": classes == in_float32}
@@ -42,7 +43,7 @@ def main() -> None:
                 {"images": count, "seed": seed, **scores(fast(images).argmax(1))}
             )
             print("int8", results["int8"][-1])
-    harness.save(results, args.out)
+    harness.save({"model": args.model, **results}, args.out)
 
 
 if __name__ == "__main__":

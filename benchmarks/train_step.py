@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from benchmarks import harness
+from benchmarks import harness, runtimes
 from benchmarks.plain import plain_variants
 
 LOSS_SCALE = 256  # keeps float16 gradients from underflowing
@@ -66,23 +66,25 @@ def compare(
             del steps[peer]
 
     if bfloat16:  # its gradients are too rough to compare through so many ReLUs
-        for variant, own in plain.items():
+        for variant, own in (plain | {"native": model}).items():
+            backend = "native" if own is model else "reference"
             steps[peer := f"{variant}, bfloat16"] = stepper(
-                own, "reference", images, labels, torch.bfloat16
+                own, backend, images, labels, torch.bfloat16
             )
             if not torch.isclose(peer_loss := steps[peer]()[0], loss, rtol=0.02):
                 raise SystemExit(f"{name}, {peer}: loss {peer_loss}, not {loss}")
 
     times = harness.race(steps, rounds)
+    ours = runtimes.fastest(times, lambda side: side.startswith("native"))
     rows = {
         peer: {
             "ms": harness.quartiles(times[peer]),
-            "native_speed_up": harness.speed_up(times[peer], times["native"]),
+            "native_speed_up": harness.speed_up(times[peer], times[ours]),
             "peak_mb": harness.peak_megabytes(step),
         }
         for peer, step in steps.items()
     }
-    print(f"\n{name}, batch {batch}: median (quartiles) of {rounds} rounds")
+    print(f"\n{name}, batch {batch}: median (quartiles) of {rounds} rounds; ratios to {ours}")
     for peer, row in rows.items():
         ms, ratio = harness.spread(row["ms"]), harness.spread(row["native_speed_up"])
         print(f"  {peer:32} {ms:>26} ms  {ratio:>22}×  {row['peak_mb']:>7} MB")
@@ -99,7 +101,7 @@ def main() -> None:
         "--bfloat16",
         action=argparse.BooleanOptionalAction,
         default=torch.cpu._is_avx512_bf16_supported(),
-        help="race plain PyTorch under autocast too; by default, where the processor has it",
+        help="race both sides under autocast too; by default, where the processor has it",
     )
     parser.add_argument("--default-allocator", action="store_true")
     args = parser.parse_args()

@@ -204,7 +204,7 @@ struct ChainOperands {
   bool use_batch_stats1, use_batch_stats2;
   double eps1, eps2;
   const PerBlock &stats1, &saved, &stats2, &z, &out;
-  bool tf32;
+  bool tf32, bfloat16;
 };
 
 // The same, checked, and as the kernels take them.
@@ -234,7 +234,7 @@ struct Chain {
                       "a branch that is added must keep its input's shape");
       const float* scales = checked<float>(a.branch_scale, "branch_scale", {count, x.batch});
       blocks.push_back({.shape = {x.batch, x.channels, conv1.out, conv2.out, a.groups, shortcut, x.grid,
-                                  x.shift(a.offsets[i], conv1.out), a.tf32},
+                                  x.shift(a.offsets[i], conv1.out), a.tf32, a.bfloat16},
                         .x = x.data,
                         .branch_scale = scales ? scales + i * x.batch : nullptr,
                         .layer1 = layer1,
@@ -251,10 +251,11 @@ struct Chain {
 void blocks(Tensor x, PerBlock weight1, PerBlock gamma1, PerBlock beta1, PerBlock weight2, PerBlock gamma2,
             PerBlock beta2, PerBlock offsets, OptionalTensor branch_scale, std::vector<Index> strides,
             Index groups, bool use_batch_stats1, bool use_batch_stats2, double eps1, double eps2,
-            PerBlock stats1, PerBlock saved, PerBlock stats2, PerBlock z, PerBlock out, bool tf32) {
+            PerBlock stats1, PerBlock saved, PerBlock stats2, PerBlock z, PerBlock out, bool tf32, bool bfloat16) {
   with_map(x, "x", 1, [&]<class T>(const FeatureMap<T>&) {
     const Chain<T> chain({x, weight1, gamma1, beta1, weight2, gamma2, beta2, offsets, branch_scale, strides, groups,
-                          use_batch_stats1, use_batch_stats2, eps1, eps2, stats1, saved, stats2, z, out, tf32});
+                          use_batch_stats1, use_batch_stats2, eps1, eps2, stats1, saved, stats2, z, out, tf32,
+                          bfloat16});
     device::blocks(chain.blocks);
   });
 }
@@ -264,10 +265,11 @@ void blocks_grad(Tensor grad, Tensor x, PerBlock weight1, PerBlock gamma1, PerBl
                  std::vector<Index> strides, Index groups, bool use_batch_stats1, bool use_batch_stats2,
                  double eps1, double eps2, PerBlock stats1, PerBlock saved, PerBlock stats2, PerBlock z,
                  PerBlock out, PerBlock dy, PerBlock dx, PerBlock dweight1, PerBlock dgamma1, PerBlock dbeta1,
-                 PerBlock dweight2, PerBlock dgamma2, PerBlock dbeta2, bool tf32) {
+                 PerBlock dweight2, PerBlock dgamma2, PerBlock dbeta2, bool tf32, bool bfloat16) {
   with_map(x, "x", 1, [&]<class T>(const FeatureMap<T>&) {
     const Chain<T> chain({x, weight1, gamma1, beta1, weight2, gamma2, beta2, offsets, branch_scale, strides, groups,
-                          use_batch_stats1, use_batch_stats2, eps1, eps2, stats1, saved, stats2, z, out, tf32});
+                          use_batch_stats1, use_batch_stats2, eps1, eps2, stats1, saved, stats2, z, out, tf32,
+                          bfloat16});
     check_lengths(strides.size(), {dy.size(), dx.size(), dweight1.size(), dgamma1.size(), dbeta1.size(),
                                    dweight2.size(), dgamma2.size(), dbeta2.size()});
     std::vector<BlockGradsOf<T>> grads;

@@ -59,6 +59,7 @@ struct BlockShape {
   Grid grid;
   ShiftOffsets shift;  // of the `mid` channels
   bool tf32 = false;
+  bool bfloat16 = false;  // whether the CPU may round factors to that type
 
   constexpr Index in_at(Index n, Index channel) const { return (n * in + channel) * grid.pixels(); }
   constexpr Index branch_at(Index n, Index channel) const {

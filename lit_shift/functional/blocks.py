@@ -26,7 +26,7 @@ from lit_shift.functional.shift_plan import kernel_offsets
 PARAMETERS = ("weight1", "gamma1", "beta1", "weight2", "gamma2", "beta2")
 # Input channels in a group, from which reading `mid` back is faster than computing it again.
 SAVES_MID_FROM = 48
-_SETTINGS = ("rolls", "strides", "concats", "moves", "groups", "eps1", "eps2")
+_SETTINGS = ("rolls", "strides", "concats", "moves", "groups", "eps1", "eps2", "bfloat16")
 
 
 class Operands(NamedTuple):
@@ -49,6 +49,7 @@ class Operands(NamedTuple):
     groups: int
     eps1: float
     eps2: float
+    bfloat16: bool = False  # whether the CPU may round the products' factors to that type
 
     def parameters(self) -> list[Tensor]:
         """Block by block, in the order of `PARAMETERS`."""
@@ -75,7 +76,7 @@ class Results(NamedTuple):
 _OPERANDS = """Tensor x, Tensor[] weight1, Tensor[] gamma1, Tensor[] beta1, Tensor[] weight2,
     Tensor[] gamma2, Tensor[] beta2, Tensor[] running_stats1, Tensor[] running_stats2,
     Tensor? branch_scale, int[] rolls, int[] strides, bool[] concats, int[] moves, int groups,
-    float eps1, float eps2"""
+    float eps1, float eps2, bool bfloat16"""
 _RESULTS = "Tensor[] stats1, Tensor[] saved, Tensor[] stats2, Tensor[] z, Tensor[] out"
 _GRADS = """Tensor dx, Tensor[] dweight1, Tensor[] dgamma1, Tensor[] dbeta1, Tensor[] dweight2,
     Tensor[] dgamma2, Tensor[] dbeta2"""
@@ -150,6 +151,7 @@ def _kernel_arguments(a: Operands, results: Results) -> dict[str, Any]:
         "eps2": a.eps2,
         **results._asdict(),
         "tf32": native.allows_tf32(),
+        "bfloat16": a.bfloat16,
     }
 
 

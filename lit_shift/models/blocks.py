@@ -189,6 +189,7 @@ def _run_fused(blocks: Sequence[AddressBlock], x: Tensor) -> Tensor:
         groups=first.groups,
         eps1=first.bn1.eps,
         eps2=first.bn2.eps,
+        bfloat16=fusion.wanted_dtype(x) == torch.bfloat16,
     )
     results, batch_stats = fused_blocks(operands), []
     for block, stats1, stats2, out in zip(

@@ -30,11 +30,15 @@ def is_fusable_input(x: Tensor) -> bool:
     )
 
 
+def wanted_dtype(x: Tensor) -> torch.dtype:
+    """The type in which a plain convolution would take `x`."""
+    kind = x.device.type
+    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else x.dtype
+
+
 def to_kernel_dtype(x: Tensor) -> Tensor:
     """The input in the type that the kernels work in: on a GPU, that of autocast."""
-    kind = x.device.type
-    wanted = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else x.dtype
-    return x.to(native.compute_dtype(x, wanted))
+    return x.to(native.compute_dtype(x, wanted_dtype(x)))
 
 
 def is_unmodified(layer: nn.Module, kind: type[Layer]) -> TypeGuard[Layer]:

@@ -1,6 +1,8 @@
 // Ties the kernels to torch's thread pool and to the processor's instruction set.
 #include "runtime.h"
 
+#include <optional>
+
 #include <torch/csrc/stable/library.h>
 #include <torch/csrc/stable/ops.h>
 
@@ -25,6 +27,27 @@ bool has_bfloat16() { return network_kernels(2); }
 }  // namespace
 
 const MicroKernels& micro() { return *kMicroByIsa[current_isa()]; }
+
+const MicroKernels& micro([[maybe_unused]] const BlockShape& shape) {
+#if defined(__x86_64__)
+  // Zen's dot product doubles the rate of multiply-adds. It has not been shown to pay on other makers' cores.
+  if (shape.bfloat16 && has_bfloat16() && __builtin_cpu_is("amd")) {
+    static const MicroKernels rounding = avx512_bf16::rounding_micro();
+    return rounding;
+  }
+#endif
+  return micro();
+}
+
+float* thread_scratch(Index slot, Index size) {
+  thread_local struct {
+    std::optional<Workspace<float>> memory;
+    Index size = -1;
+  } slots[3];
+  auto& own = slots[slot];
+  if (own.size < size) own.size = -1, own.memory.emplace(size), own.size = size;
+  return own.memory->at();
+}
 
 Index thread_count() { return torch::stable::get_num_threads(); }
 

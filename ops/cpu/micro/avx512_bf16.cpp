@@ -1,4 +1,4 @@
-// Inference in bfloat16, and nothing else.
+// Inference in bfloat16, and the blocks' GEMMs under autocast.
 #if defined(__x86_64__)
 #define LIT_SHIFT_ISA avx512_bf16
 #define LIT_SHIFT_LANES 16

@@ -9,10 +9,12 @@
 // 4 vector loads. Row tiles are the inner loop, so the source pixels stay in L1.
 
 constexpr int kTileVectors = kRegisters / 8;
+constexpr Index kGemmRun = 256;
 
-template <int kRows, int kVectors, class Lanes>
-void gemm_tile(const GemmArgs& args, Index m, Index p) {
-  auto ahead = Prefetch::take(args.prefetch, args.depth, &args);
+// Pixel p is at `from` in the rows of src.
+template <class Word, int kRows, int kVectors, class Lanes>
+void gemm_tile(const GemmArgs& args, Index m, Index p, Index from) {
+  auto ahead = Prefetch::take(args.prefetch, args.depth * Word::kChannels, &args);
   Lanes lanes[kVectors];
   Vec acc[kRows][kVectors];
   LIT_SHIFT_UNROLL for (int v = 0; v < kVectors; ++v) lanes[v] = Lanes(args.pixels - p - v * kLanes);
@@ -26,13 +28,13 @@ void gemm_tile(const GemmArgs& args, Index m, Index p) {
   const float* const* src = args.src;
   const float* const* const end = src + args.depth;
   do {
-    ahead.advance();
+    ahead.advance(Word::kChannels);
     Vec x[kVectors];
-    const float* row = *src + p;
+    const float* row = *src + from;
     LIT_SHIFT_UNROLL for (int v = 0; v < kVectors; ++v) x[v] = lanes[v].load(row + v * kLanes);
     LIT_SHIFT_UNROLL for (int r = 0; r < kRows; ++r) {
       const Vec w = splat(weight[r * row_stride]);
-      LIT_SHIFT_UNROLL for (int v = 0; v < kVectors; ++v) acc[r][v] += w * x[v];
+      LIT_SHIFT_UNROLL for (int v = 0; v < kVectors; ++v) acc[r][v] = Word::add_product(acc[r][v], w, x[v]);
     }
     weight += depth_stride;
   } while (++src != end);
@@ -65,23 +67,30 @@ void gemm_tile(const GemmArgs& args, Index m, Index p) {
 }
 
 // All rows of `tiles` tiles of pixels, from p on.
-template <int kVectors, class Lanes>
-void gemm_pixels(const GemmArgs& args, Index p, Index tiles = 1) {
+template <class Word, int kVectors, class Lanes>
+void gemm_pixels(const GemmArgs& args, Index p, Index from, Index tiles = 1) {
   for_row_tiles<6>(args.rows, [&](Index m, auto rows) {
-    for (Index t = 0; t < tiles; ++t)
-      gemm_tile<decltype(rows)::value, kVectors, Lanes>(args, m, p + t * kVectors * kLanes);
+    for (Index i = 0; i < tiles * kVectors * kLanes; i += kVectors * kLanes)
+      gemm_tile<Word, decltype(rows)::value, kVectors, Lanes>(args, m, p + i, from + i);
   });
 }
 
-void gemm(const GemmArgs& args) {
+// Before each run of at most kGemmRun pixels, prepare(first, count) returns where they start in the rows of src.
+template <class Word, class Prepare>
+LIT_SHIFT_INLINE void gemm(const GemmArgs& args, Prepare prepare) {
   constexpr Index kTile = kTileVectors * kLanes;
   // A shallow product is bound by its stores, which are faster in longer runs.
-  const Index run = args.depth <= 24 ? 256 / kTile : 1;
+  const Index run = args.depth <= 24 ? kGemmRun / kTile : 1;
   Index p = 0;
   while (const Index tiles = std::min(run, (args.pixels - p) / kTile)) {
-    gemm_pixels<kTileVectors, Unmasked>(args, p, tiles);
+    gemm_pixels<Word, kTileVectors, Unmasked>(args, p, prepare(p, tiles * kTile), tiles);
     p += tiles * kTile;
   }
-  if (args.pixels - p > kTile / 2) return gemm_pixels<kTileVectors, Masked>(args, p);
-  for (; p < args.pixels; p += kLanes) gemm_pixels<1, Masked>(args, p);
+  const Index rest = args.pixels - p, from = prepare(p, rest);
+  if (rest > kTile / 2) return gemm_pixels<Word, kTileVectors, Masked>(args, p, from);
+  for (Index i = 0; i < rest; i += kLanes) gemm_pixels<Word, 1, Masked>(args, p + i, from + i);
+}
+
+inline void float32_gemm(const GemmArgs& args) {
+  gemm<Float32Words>(args, [](Index first, Index) LIT_SHIFT_LAMBDA { return first; });
 }

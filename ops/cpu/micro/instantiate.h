@@ -13,8 +13,11 @@
 #include <arm_neon.h>
 #endif
 
-#if defined(LIT_SHIFT_BFLOAT16) || defined(LIT_SHIFT_INT8) || defined(LIT_SHIFT_INFERENCE_ONLY)
+#if defined(LIT_SHIFT_INT8) || defined(LIT_SHIFT_INFERENCE_ONLY)
 #include "network.h"
+#elif defined(LIT_SHIFT_BFLOAT16)
+#define LIT_SHIFT_AUTOCAST
+#include "micro.h"
 #else
 #define LIT_SHIFT_TRAINING
 #include "micro.h"
@@ -47,12 +50,16 @@ namespace {
 #endif
 #include "resample.h"
 #include "word_rows.h"
-#if defined(LIT_SHIFT_TRAINING)
+#if defined(LIT_SHIFT_AUTOCAST) || defined(LIT_SHIFT_TRAINING)
 #include "weight_grad.h"
 #include "gemm.h"
+#include "nhwc_gemm.h"
+#endif
+#if defined(LIT_SHIFT_AUTOCAST)
+#include "rounded_gemms.h"
+#elif defined(LIT_SHIFT_TRAINING)
 #include "row_passes.h"
 #include "nhwc_passes.h"
-#include "nhwc_gemm.h"
 #include "shortlist.h"
 #if LIT_SHIFT_LANES == 16
 #include "scan_vnni.h"
@@ -81,10 +88,21 @@ const NetworkKernels kNetwork = kNetworkOf<Bfloat16Words>;
 const NetworkKernels kNetwork = kNetworkOf<Float32Words>;
 #endif
 
-#if defined(LIT_SHIFT_TRAINING)
+#if defined(LIT_SHIFT_AUTOCAST)
+MicroKernels rounding_micro() {
+  MicroKernels kernels = avx512::kMicro;
+  kernels.gemm = rounded_gemm;
+  kernels.weight_grad = rounded_weight_grad;
+  kernels.nhwc.step_macs = 2 * kStepWords;
+  kernels.nhwc.conv = rounded_conv;
+  kernels.nhwc.outer_products = rounded_outer_products;
+  kernels.nhwc.pack = rounded_pack;
+  return kernels;
+}
+#elif defined(LIT_SHIFT_TRAINING)
 const MicroKernels kMicro = {
-    .gemm = gemm,
-    .weight_grad = weight_grad,
+    .gemm = float32_gemm,
+    .weight_grad = weight_grad<Float32Words>,
     .sum_rows = sum_rows,
     .squared_deviations = squared_deviations,
     .subtract_mean = subtract_mean,
@@ -97,9 +115,9 @@ const MicroKernels kMicro = {
     .pool = pool,
     .pool_grad = pool_grad,
     .nhwc = {.lanes = kLanes,
-             .step_macs = kPanelRows<3> * 3 * kLanes,
-             .conv = conv,
-             .outer_products = outer_products,
+             .step_macs = kStepWords,
+             .conv = conv<Float32Words>,
+             .outer_products = outer_products<Float32Words>,
              .pack = pack,
              .transpose = transpose,
              .gather = gather_rows,

@@ -20,9 +20,8 @@ class Prefetch {
   struct Cursor {
     std::uintptr_t address, step;
 
-    void advance() {
-      __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
-      address += step;
+    void advance(int lines = 1) {
+      for (; lines; --lines, address += step) __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
     }
   };
 
@@ -134,8 +133,15 @@ struct MicroKernels {
 // The table of the instruction set in use.
 const MicroKernels& micro();
 
+// The same, with GEMMs that round their factors to bfloat16 if the block allows it and that is faster.
+const MicroKernels& micro(const BlockShape&);
+
+// One of the calling thread's three buffers, on a cache line. It lasts until the slot is next asked for.
+float* thread_scratch(Index slot, Index size);
+
 namespace baseline { extern const MicroKernels kMicro; }
 namespace avx2 { extern const MicroKernels kMicro; }
 namespace avx512 { extern const MicroKernels kMicro; }
+namespace avx512_bf16 { MicroKernels rounding_micro(); }
 
 }  // namespace lit_shift::cpu

@@ -50,7 +50,7 @@ struct OuterProductArgs {
   MutableRows c;
   Index rows, columns, depth;
   Prefetch* prefetch = nullptr;
-  bool lower = false;  // only j <= i is needed; entries above the diagonal hold anything
+  bool lower = false;  // a = b, and only j <= i is needed; entries above the diagonal hold anything
 };
 
 // `BnGradCoefficients`, with an array over the channels for each field.

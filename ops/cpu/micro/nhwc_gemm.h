@@ -10,6 +10,7 @@
 // A narrow panel takes more rows, for enough sums to hide the multiply-add's latency.
 template <int kVectors>
 constexpr int kPanelRows = kRegisters == 32 || kVectors == 1 ? 8 : 12 / kVectors;
+constexpr Index kStepWords = kPanelRows<3> * 3 * kLanes;  // that one step of the inner loop multiplies
 constexpr Index kPanelDepth = kLanes == 16 ? 128 : 224;
 
 // Calls body(first column, Int<vectors>, the last vector's lanes) for panels that cover the columns.
@@ -38,7 +39,7 @@ LIT_SHIFT_INLINE void for_panel_tiles(Index i, Index rows, Prefetch* prefetch, I
   if (i < rows) body(i, Int<1>());
 }
 
-template <int kRows, int kVectors>
+template <class Word, int kRows, int kVectors>
 struct PanelTile {
   Vec sums[kRows][kVectors];
 
@@ -59,7 +60,7 @@ struct PanelTile {
       LIT_SHIFT_UNROLL for (int v = 0; v < kVectors; ++v) y[v] = Unmasked().load(b.data + v * kLanes);
       LIT_SHIFT_UNROLL for (int r = 0; r < kRows; ++r) {
         const Vec x = splat(a(r, at));
-        LIT_SHIFT_UNROLL for (int v = 0; v < kVectors; ++v) sums[r][v] += x * y[v];
+        LIT_SHIFT_UNROLL for (int v = 0; v < kVectors; ++v) sums[r][v] = Word::add_product(sums[r][v], x, y[v]);
       }
       at += a_step;
     } while ((b.data += b.pitch) != end);
@@ -92,7 +93,7 @@ struct PanelTile {
 };
 
 // The arguments start at the panel. They are a copy, which no store can alias.
-template <int kVectors, class Last>
+template <class Word, int kVectors, class Last>
 __attribute__((noinline)) void conv_panel(const ConvArgs args, Last last) {
   constexpr int kHeight = kPanelRows<kVectors>;
   for_panel_tiles<kHeight>(0, args.rows, args.prefetch, args.depth, [&](Index i, auto height) LIT_SHIFT_LAMBDA {
@@ -100,7 +101,7 @@ __attribute__((noinline)) void conv_panel(const ConvArgs args, Last last) {
     const float* x[kRows];
     LIT_SHIFT_UNROLL for (int r = 0; r < kRows; ++r) x[r] = args.x[args.x_picks ? args.x_picks[i + r] : i + r];
     const auto row = [&](int r) LIT_SHIFT_LAMBDA { return args.c[args.c_picks ? args.c_picks[i + r] : i + r]; };
-    PanelTile<kRows, kVectors> tile(args.bias);
+    PanelTile<Word, kRows, kVectors> tile(args.bias);
     if (args.epilogue == Epilogue::kAdd) tile.prefetch(row);
     tile.accumulate([&](int r, Index k) LIT_SHIFT_LAMBDA { return x[r][k]; }, 1, {args.weight, kVectors * kLanes},
                     args.depth);
@@ -116,6 +117,7 @@ __attribute__((noinline)) void conv_panel(const ConvArgs args, Last last) {
   });
 }
 
+template <class Word>
 void conv(const ConvArgs& args) {
   // A ReLU needs the whole sum at once.
   const bool splits = args.epilogue == Epilogue::kStore || args.epilogue == Epilogue::kAdd;
@@ -129,19 +131,19 @@ void conv(const ConvArgs& args) {
       panel.bias = args.bias && k == 0 ? args.bias + j : nullptr;
       if (k > 0) panel.epilogue = Epilogue::kAdd;
       if (args.relu_out.data) panel.relu_out = args.relu_out.at(0, j);
-      conv_panel<vectors>(panel, last);
+      conv_panel<Word, vectors>(panel, last);
     });
   }
 }
 
-template <int kVectors, class Last>
+template <class Word, int kVectors, class Last>
 __attribute__((noinline)) void outer_products_panel(const OuterProductArgs args, Index j, Last last) {
   const Index first = args.lower ? j : 0;
   constexpr int kHeight = kPanelRows<kVectors>;
   for_panel_tiles<kHeight>(first, args.rows, args.prefetch, args.depth, [&](Index i, auto height) LIT_SHIFT_LAMBDA {
     const auto row = [&](int r) LIT_SHIFT_LAMBDA { return args.c[i + r] + j; };
     const float* a = args.a.data + i;
-    PanelTile<height, kVectors> tile(nullptr);
+    PanelTile<Word, height, kVectors> tile(nullptr);
     tile.prefetch(row);
     tile.accumulate([&](int r, Index at) LIT_SHIFT_LAMBDA { return a[at + r]; }, args.a.pitch, args.b.at(0, j),
                     args.depth);
@@ -150,18 +152,9 @@ __attribute__((noinline)) void outer_products_panel(const OuterProductArgs args,
 }
 
 // The depth is a chunk's rows, which a panel can hold.
+template <class Word>
 void outer_products(const OuterProductArgs& args) {
   for_panels(args.columns, [&](Index j, auto vectors, auto last) LIT_SHIFT_LAMBDA {
-    outer_products_panel<vectors>(args, j, last);
-  });
-}
-
-void pack(const float* weight, bool transposed, Index depth, Index columns, float* packed) {
-  for_panels(columns, [&](Index j, auto vectors, auto) LIT_SHIFT_LAMBDA {
-    const MutableRows panel{packed + j * depth, vectors * kLanes};
-    const Index count = std::min(panel.pitch, columns - j);
-    if (count < panel.pitch) std::fill_n(panel.data, depth * panel.pitch, 0.0f);
-    if (transposed) return transpose({weight + j * depth, depth}, count, depth, panel);
-    for (Index k = 0; k < depth; ++k) copy_row(weight + k * columns + j, count, panel[k]);
+    outer_products_panel<Word, vectors>(args, j, last);
   });
 }

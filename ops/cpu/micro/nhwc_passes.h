@@ -41,6 +41,16 @@ void transpose(ConstRows x, Index rows, Index columns, MutableRows out) {
     for (Index j = i < whole_rows ? whole_columns : 0; j < columns; ++j) out[j][i] = x[i][j];
 }
 
+void pack(const float* weight, bool transposed, Index depth, Index columns, float* packed) {
+  for_panels(columns, [&](Index j, auto vectors, auto) LIT_SHIFT_LAMBDA {
+    const MutableRows panel{packed + j * depth, vectors * kLanes};
+    const Index count = std::min(panel.pitch, columns - j);
+    if (count < panel.pitch) std::fill_n(panel.data, depth * panel.pitch, 0.0f);
+    if (transposed) return transpose({weight + j * depth, depth}, count, depth, panel);
+    for (Index k = 0; k < depth; ++k) copy_row(weight + k * columns + j, count, panel[k]);
+  });
+}
+
 void gather_rows(ConstRows x, const Index* picks, Index rows, Index columns, MutableRows out) {
   for (Index i = 0; i < rows; ++i) copy_row(x[picks[i]], columns, out[i]);
 }

@@ -11,10 +11,10 @@
 
 constexpr int kWeightGradRows = kRegisters == 32 ? 6 : 3;
 
-template <int kRows>
+template <class Word, int kRows>
 void weight_grad_tile(const WeightGradArgs& args, Index i, Index j, Index begin, Index end) {
   const Index columns = std::min<Index>(4, args.b_rows - j);
-  auto ahead = Prefetch::take(args.prefetch, args.samples * ceil_div(end - begin, kLanes), &args);
+  auto ahead = Prefetch::take(args.prefetch, args.samples * ceil_div(end - begin, kLanes) * Word::kChannels, &args);
   Vec acc[kRows][4] = {};
   for (Index s = 0; s < args.samples; ++s) {
     const float *a[kRows], *b[4];
@@ -23,12 +23,12 @@ void weight_grad_tile(const WeightGradArgs& args, Index i, Index j, Index begin,
       b[c] = args.b[s * args.b_rows + j + std::min<Index>(c, columns - 1)];
     }
     for_vectors(begin, end, [&](Index p, auto lanes) LIT_SHIFT_LAMBDA {
-      ahead.advance();
+      ahead.advance(Word::kChannels);
       Vec x[kRows];
       LIT_SHIFT_UNROLL for (int r = 0; r < kRows; ++r) x[r] = lanes.load(a[r] + p);
       LIT_SHIFT_UNROLL for (int c = 0; c < 4; ++c) {
         const Vec y = lanes.load(b[c] + p);
-        LIT_SHIFT_UNROLL for (int r = 0; r < kRows; ++r) acc[r][c] += x[r] * y;
+        LIT_SHIFT_UNROLL for (int r = 0; r < kRows; ++r) acc[r][c] = Word::add_product(acc[r][c], x[r], y);
       }
     });
   }
@@ -43,13 +43,14 @@ void weight_grad_tile(const WeightGradArgs& args, Index i, Index j, Index begin,
   }
 }
 
+template <class Word>
 void weight_grad(const WeightGradArgs& args) {
   for (Index begin = 0; begin < args.pixels; begin += kFloat32Span) {
     const Index end = std::min(begin + kFloat32Span, args.pixels);
     for_row_tiles<kWeightGradRows>(args.a_rows, [&](Index i, auto rows) {
       constexpr int kRows = decltype(rows)::value;
       const Index last = args.lower ? i + kRows : args.b_rows;
-      for (Index j = 0; j < last; j += 4) weight_grad_tile<kRows>(args, i, j, begin, end);
+      for (Index j = 0; j < last; j += 4) weight_grad_tile<Word, kRows>(args, i, j, begin, end);
     });
   }
 }

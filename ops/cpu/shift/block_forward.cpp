@@ -49,10 +49,10 @@ void branch_forward(const Block& block) {
       prefetch.add(z, rows * pixels);
       if (task + 2 < tasks) prefetch.add(block.x + (task + 2) * inputs, inputs);
       targets.fill(1, rows, [&](Index, Index r) { return z + r * pixels; });
-      micro().gemm({.weight = block.layer2.weight + first * depth, .row_stride = depth, .depth_stride = 1,
-                    .rows = rows, .depth = depth, .pixels = pixels,
-                    .src = first_conv.compute(tiles.all[group], n, 1)[0], .dst = targets[0],
-                    .prefetch = &prefetch});
+      micro(shape).gemm({.weight = block.layer2.weight + first * depth, .row_stride = depth, .depth_stride = 1,
+                         .rows = rows, .depth = depth, .pixels = pixels,
+                         .src = first_conv.compute(tiles.all[group], n, 1)[0], .dst = targets[0],
+                         .prefetch = &prefetch});
       if (block.layer2.norm.use_batch_stats) add_sums(targets[0], rows, pixels, spare, sums + 2 * first);
     }
   });

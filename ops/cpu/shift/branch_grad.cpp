@@ -116,10 +116,10 @@ class Worker {
     }
   }
 
-  const MicroKernels& kernels_ = micro();
   const SharedState& shared_;
   const Block& block_ = shared_.block;
   const BlockShape& shape_ = block_.shape;
+  const MicroKernels& kernels_ = micro(shape_);
   // Channels in a group: of the input, the middle and the branch.
   const Index inputs_ = shape_.in / shape_.groups, depth_ = shape_.mid / shape_.groups,
               rows_ = shape_.branch / shape_.groups;

@@ -32,8 +32,8 @@ class FirstConv {
   void find_outputs(const MidTile::Segment&, Index samples, float* buffer);
   float* gathered(Index s, Index k) const { return gathered_.at((s * depth_ + k) * pixels_); }
 
-  const MicroKernels& kernels_ = micro();
   const BlockShape& shape_;
+  const MicroKernels& kernels_ = micro(shape_);
   const Index depth_, pixels_, size_;
   const float* x_;
   const FoldedConvBn& folded_;

@@ -6,6 +6,7 @@
 namespace lit_shift::cpu::nhwc {
 
 inline const NhwcKernels& kernels() { return micro().nhwc; }
+inline const NhwcKernels& kernels(const BlockShape& shape) { return micro(shape).nhwc; }  // for the GEMMs
 
 // Rows at a time: enough to repay a pass over the weights, and few enough that a panel of them stays in L1.
 constexpr Index kChunkRows = 100;
@@ -32,20 +33,21 @@ class Matrix {
 // Equal slots for the weights of `ConvArgs`, each at most [depth, columns].
 class PackedWeights {
  public:
-  PackedWeights(Index count, Index depth, Index columns)
-      : size_(depth * round_up(columns, kernels().lanes)), data_(count * size_) {}
+  PackedWeights(const BlockShape& shape, Index count, Index depth, Index columns)
+      : kernels_(kernels(shape)), size_(depth * round_up(columns, kernels_.lanes)), data_(count * size_) {}
 
   // From a convolution's weight, [outputs, inputs]: for the convolution, or for its input's gradient.
   void set_forward(Index slot, const float* weight, Index outputs, Index inputs) {
-    kernels().pack(weight, true, inputs, outputs, data_.at(slot * size_));
+    kernels_.pack(weight, true, inputs, outputs, data_.at(slot * size_));
   }
   void set_backward(Index slot, const float* weight, Index outputs, Index inputs) {
-    kernels().pack(weight, false, outputs, inputs, data_.at(slot * size_));
+    kernels_.pack(weight, false, outputs, inputs, data_.at(slot * size_));
   }
 
   const float* operator[](Index slot) const { return data_.at(slot * size_); }
 
  private:
+  const NhwcKernels& kernels_;
   const Index size_;
   Workspace<float> data_;
 };

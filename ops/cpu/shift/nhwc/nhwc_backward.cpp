@@ -12,8 +12,8 @@ namespace {
 class BatchStatsInputGrad {
  public:
   BatchStatsInputGrad(const Block& block, const BlockGrads& grads)
-      : x_(input_of(block)), dx_{grads.dx, block.shape.in}, width_(block.layer1.depth),
-        weights_(block.shape.groups, width_, width_) {
+      : kernels_(kernels(block.shape)), x_(input_of(block)), dx_{grads.dx, block.shape.in},
+        width_(block.layer1.depth), weights_(block.shape, block.shape.groups, width_, width_) {
     const BatchStatsConv conv(block.layer1, grads.layer1, block.shape.batch * block.shape.grid.pixels());
     bias_.assign(conv.bias.at(), conv.bias.at(block.shape.in));
     bias_.resize(block.shape.in + kernels().lanes);
@@ -26,14 +26,15 @@ class BatchStatsInputGrad {
   void run(Index first, Index rows, Index end, Prefetch& prefetch) const {
     prefetch_rows(prefetch, x_, first + rows, rows, end);
     prefetch_rows(prefetch, dx_, first + rows, rows, end);
-    prefetch.spread_over(rows * x_.pitch * width_ / kernels().step_macs);
+    prefetch.spread_over(rows * x_.pitch * width_ / kernels_.step_macs);
     for (Index c = 0; c < x_.pitch; c += width_)
-      kernels().conv({.x = x_.at(first, c), .weight = weights_[c / width_], .c = dx_.at(first, c), .rows = rows,
-                      .columns = width_, .depth = width_, .epilogue = Epilogue::kAdd, .bias = &bias_[c],
-                      .prefetch = &prefetch});
+      kernels_.conv({.x = x_.at(first, c), .weight = weights_[c / width_], .c = dx_.at(first, c), .rows = rows,
+                     .columns = width_, .depth = width_, .epilogue = Epilogue::kAdd, .bias = &bias_[c],
+                     .prefetch = &prefetch});
   }
 
  private:
+  const NhwcKernels& kernels_;
   const ConstRows x_;
   const MutableRows dx_;
   const Index width_;

@@ -17,7 +17,7 @@ namespace {
 struct SharedState {
   SharedState(const Block& block, const BlockGrads& grads, const std::vector<BnGradCoefficients>& norm)
       : block(block), grads(grads), plan(block, true), width(block.shape.branch / block.shape.groups),
-        weights(block.shape.groups, width, plan.depth) {
+        weights(block.shape, block.shape.groups, width, plan.depth) {
     for (const BnGradCoefficients& channel : norm) {
       dy_scale.push_back(channel.dy_scale), z_scale.push_back(channel.z_scale);
       mean.push_back(channel.mean), offset.push_back(channel.offset);
@@ -111,10 +111,10 @@ class Worker {
 
   MutableRows dz(Index group, Index row) const { return dz_.at(group * span_ * pixels_ + row); }
 
-  const NhwcKernels& kernels_ = kernels();
   const SharedState& shared_;
   const Block& block_ = shared_.block;
   const BlockShape& shape_ = block_.shape;
+  const NhwcKernels& kernels_ = kernels(shape_);
   const Grid grid_ = shape_.grid;
   const Index depth_ = shared_.plan.depth, pixels_ = grid_.out_pixels();
   const Index span_ = std::max<Index>(kChunkRows / pixels_, 1);  // samples

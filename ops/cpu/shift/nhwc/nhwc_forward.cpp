@@ -27,7 +27,8 @@ void branch_forward(const Block& block) {
   const MidPlan plan(block, false);
   const Index depth = plan.depth, width = shape.branch / shape.groups, count = shape.batch * shape.grid.out_pixels();
   const Index stride = shape.grid.stride * shape.grid.stride;  // rows of x to one of z, roughly
-  PackedWeights weights(shape.groups, depth, width);
+  const NhwcKernels& gemms = kernels(shape);
+  PackedWeights weights(shape, shape.groups, depth, width);
   parallel_each(shape.groups, [&](Index group) {
     weights.set_forward(group, block.layer2.weight + group * width * depth, width, depth);
   });
@@ -43,10 +44,10 @@ void branch_forward(const Block& block) {
       prefetch_rows(prefetch, input_of(block), (first + rows) * stride + plan.reach, rows * stride,
                     shape.batch * shape.grid.pixels());
       prefetch_rows(prefetch, branch_of(block), first + rows, rows, end);
-      prefetch.spread_over(rows * shape.mid * (plan.inputs + width) / kernels().step_macs, plan.saved_size(rows));
+      prefetch.spread_over(rows * shape.mid * (plan.inputs + width) / gemms.step_macs, plan.saved_size(rows));
       for (Index group = 0; group < shape.groups; ++group)
-        kernels().conv({.x = mid.get(group, first, rows), .weight = weights[group], .c = z.at(0, group * width),
-                        .rows = rows, .columns = width, .depth = depth, .prefetch = &prefetch});
+        gemms.conv({.x = mid.get(group, first, rows), .weight = weights[group], .c = z.at(0, group * width),
+                    .rows = rows, .columns = width, .depth = depth, .prefetch = &prefetch});
       if (norm.use_batch_stats) add_sums(z, rows, shape.branch, spare, sums);
     });
   });
@@ -98,6 +99,7 @@ MomentSums input_moments(const Block& block, const LazyRows& map) {
   const BlockShape& shape = block.shape;
   const Index count = shape.batch * shape.grid.pixels(), width = shape.in / shape.groups;
   const ConstRows x = input_of(block);
+  const NhwcKernels& gemms = kernels(shape);
   ThreadSums sum_totals(count, shape.in), product_totals(count, shape.in * width);
   parallel(count, [&](Index worker, Index begin, Index end) {
     double *sums = sum_totals.of(worker), *products = product_totals.of(worker);
@@ -114,12 +116,12 @@ MomentSums input_moments(const Block& block, const LazyRows& map) {
         }
         prefetch.clear();
         map.prefetch_inputs(prefetch, first + rows, rows, end);
-        prefetch.spread_over(rows * shape.in * width / 2 / kernels().step_macs);
+        prefetch.spread_over(rows * shape.in * width / 2 / gemms.step_macs);
         for (Index c = 0; c < shape.in; c += width) {
           kernels().centre(x.at(first, c), rows, width, &pivot[c], centred.at(), own_sums.at(c));
-          kernels().outer_products({.a = centred.at(), .b = centred.at(), .c = {own_products.at(c * width), width},
-                                    .rows = width, .columns = width, .depth = rows, .prefetch = &prefetch,
-                                    .lower = true});
+          gemms.outer_products({.a = centred.at(), .b = centred.at(), .c = {own_products.at(c * width), width},
+                                .rows = width, .columns = width, .depth = rows, .prefetch = &prefetch,
+                                .lower = true});
         }
         own_sums.count(rows), own_products.count(rows);
       });

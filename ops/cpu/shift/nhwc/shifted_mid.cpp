@@ -8,8 +8,8 @@ namespace lit_shift::cpu::nhwc {
 MidPlan::MidPlan(const Block& block, bool for_backward)
     : shape(block.shape), inputs(shape.in / shape.groups), depth(shape.mid / shape.groups), folded(block.layer1),
       saved{block.saved_mid, shape.saved_mid_pitch()}, computes(!for_backward || !saved.data),
-      forward(computes ? 2 * shape.groups : 0, inputs, depth),
-      backward(for_backward ? 2 * shape.groups : 0, depth, inputs),
+      forward(shape, computes ? 2 * shape.groups : 0, inputs, depth),
+      backward(shape, for_backward ? 2 * shape.groups : 0, depth, inputs),
       bias(folded.bias.at(), folded.bias.at(shape.mid)) {
   const Grid grid = shape.grid;
   bias.resize(shape.mid + kernels().lanes);

@@ -64,8 +64,8 @@ class ShiftedMid {
   void compute(MutableRows mid);
   Index first_input(Index channel) const { return channel / plan_.depth * plan_.inputs; }
 
-  const NhwcKernels& kernels_ = kernels();
   const MidPlan& plan_;
+  const NhwcKernels& kernels_ = kernels(plan_.shape);
   const ConstRows x_;
   Prefetch& prefetch_;
   Matrix inputs_, mid_;
