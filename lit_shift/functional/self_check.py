@@ -101,6 +101,9 @@ def kernel_errors(device: torch.device) -> dict[tuple[str, str], float]:
         errors["screened_topk", "float32"] = _screened_topk_error(random)
         found = _shift_errors(random, torch.float32, WIDE, FOUR_WAYS[:2])
         errors |= {(op, "float32, wide"): error for op, error in found.items()}
+        for kind, shape in (("ragged", SHAPES["ragged"]), ("wide", WIDE)):
+            found = _block_errors(random, random(*shape), FOUR_WAYS[:2], bfloat16=True)
+            errors |= {(op, f"bfloat16, {kind} factors"): error for op, error in found.items()}
     return errors
 
 
@@ -124,15 +127,16 @@ def faults(device: torch.device) -> list[str]:
     return wrong
 
 
+def _layer(random: Random, out: int, depth: int, size: int = 1) -> list[Tensor]:
+    return [random(out, depth, size, size), 1 + random(out) / 4, random(out) / 4]
+
+
 def _shift_errors(
     random: Random,
     dtype: torch.dtype,
     shape: tuple[int, ...],
     directions: Sequence[str] = FOUR_WAYS,
 ) -> dict[str, float]:
-    def layer(out: int, depth: int, size: int = 1) -> list[Tensor]:
-        return [random(out, depth, size, size), 1 + random(out) / 4, random(out) / 4]
-
     batch, channels = shape[:2]
     x, moves, depth = random(*shape).to(dtype), moves_for(directions, channels), channels // 2
     errors = {
@@ -150,8 +154,17 @@ def _shift_errors(
         errors[f"stem at stride {stride}"] = _error(
             lambda *p, s=stem: stem_op(image, *p, *s)[0],
             lambda *p, s=stem: stem_reference(_exact(image), *p, *s),
-            *layer(channels - 1, 3, 3),
+            *_layer(random, channels - 1, 3, 3),
         )
+    return errors | _block_errors(random, x, directions)
+
+
+def _block_errors(
+    random: Random, x: Tensor, directions: Sequence[str], bfloat16: bool = False
+) -> dict[str, float]:
+    """With `bfloat16`, a CPU's GEMMs may round their factors, as under autocast."""
+    (batch, channels), layer = x.shape[:2], partial(_layer, random)
+    moves, depth = moves_for(directions, channels), channels // 2
     wide, roll = 3 * channels, 3 * channels // 4
     added = [*layer(wide, depth), *layer(channels, wide // 2)]
     concatenated = [*layer(wide, depth), *layer(channels - 2, wide // 2)]
@@ -168,6 +181,7 @@ def _shift_errors(
         groups=2,
         eps1=1e-5,
         eps2=1e-5,
+        bfloat16=bfloat16,
     )
     stats1, stats2 = (torch.stack([random(n) / 4, 4 + random(n).abs()]) for n in (wide, channels))
     frozen = training.with_inputs(x, *added)._replace(
@@ -178,6 +192,7 @@ def _shift_errors(
         strides=[1],
         concats=[False],
     )
+    errors = {}
     for name, operands in (("blocks", training), ("blocks with running statistics", frozen)):
         exact = tree_map_only(Tensor, _exact, operands)
         errors[name] = _error(
