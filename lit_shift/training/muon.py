@@ -11,6 +11,7 @@ from torch.optim.adamw import adamw
 
 NAME = "grouped_muon"
 COEFFICIENTS = _COEFFICIENTS["quintic"]  # of each Newton-Schulz step
+NEGLIGIBLE = 1e-12  # a dead channel's momentum decays to denormals, which slow Intel's GEMMs
 
 
 def _matrix_counts(model: nn.Module) -> dict[Tensor, int]:
@@ -63,6 +64,7 @@ class GroupedMuon(torch.optim.Optimizer):
         momenta, count = self._states(params, "momentum_buffer"), group["matrices"]
         torch._foreach_lerp_(momenta, grads, 1 - group["momentum"])
         ahead = torch.stack(torch._foreach_lerp(grads, momenta, group["momentum"]))
+        ahead = nn.functional.hardshrink(ahead, NEGLIGIBLE)
         matrices = ahead.reshape(len(params) * count, len(params[0]) // count, -1)
         updates = zeropower_via_newtonschulz(
             matrices, len(COEFFICIENTS), COEFFICIENTS, dtype=torch.float32

@@ -42,6 +42,17 @@ def test_vectors_and_depthwise_filters_take_adamw_and_frozen_weights_stay():
     torch.testing.assert_close(model.state_dict(), twin.state_dict())
 
 
+def test_a_vanishing_momentum_counts_as_zero_and_nan_is_kept():
+    layers = [nn.Linear(4, 4, bias=False) for _ in range(2)]
+    weights = [nn.init.zeros_(layer.weight) for layer in layers]
+    grads = torch.randn(2, 4, 4)
+    grads[0, 0], grads[1, 0] = 1e-20, torch.nan
+    run(GroupedMuon(nn.Sequential(*layers), **SETTINGS), weights, [grads])
+    assert not weights[0][0].any()
+    assert weights[0][1:].all()
+    assert weights[1].isnan().all()
+
+
 @pytest.mark.parametrize("precision", ["bf16-mixed", "bf16-true"])
 def test_a_classifier_learns_with_it(trainer, data, precision):
     fit = trainer(max_epochs=8, precision=precision)
