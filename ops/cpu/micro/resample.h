@@ -32,9 +32,10 @@
 #endif
 
 // Access to two vectors in a row, of which `count` floats exist.
-template <class Lanes>
+template <class Low, class High = Low>
 struct VectorPair {
-  Lanes low, high;
+  Low low;
+  High high;
   LIT_SHIFT_INLINE explicit VectorPair(Index count) : low(count), high(count - kLanes) {}
 
   LIT_SHIFT_INLINE Vec load_evens(const float* p) const {
@@ -58,7 +59,10 @@ template <class Body>
 LIT_SHIFT_INLINE void for_vector_pairs(Index width, Body body) {
   Index i = 0;
   for (; 2 * (i + kLanes) <= width; i += kLanes) body(i, Unmasked(), VectorPair<Unmasked>(0));
-  if (2 * i < width) body(i, Masked((width + 1) / 2 - i), VectorPair<Masked>(width - 2 * i));
+  const Index rest = width - 2 * i;
+  // A row that ends at its last sampled column still fills a vector, and AVX2's masked stores are slow on Zen.
+  if (rest == 2 * kLanes - 1) body(i, Unmasked(), VectorPair<Unmasked, Masked>(rest));
+  else if (rest > 0) body(i, Masked((rest + 1) / 2), VectorPair<Masked>(rest));
 }
 
 void subsample(const float* x, Grid grid, Index pitch, float* out, Index out_pitch) {
