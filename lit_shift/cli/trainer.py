@@ -7,6 +7,7 @@ import warnings
 from typing import Any
 
 from jsonargparse import Namespace
+from lightning.fabric.utilities.cloud_io import get_filesystem
 from lightning.pytorch import LightningDataModule, Trainer
 from lightning.pytorch.cli import ArgsType, LightningArgumentParser, LightningCLI
 from lightning.pytorch.loggers import TensorBoardLogger
@@ -151,8 +152,9 @@ class ClassifierCLI(LightningCLI):
         paths = [getattr(c, "best_model_path", "") for c in trainer.checkpoint_callbacks]
         # Of a spawned process's checkpoints, Lightning reports only the best.
         paths.append(run_folders.newest([(trainer.default_root_dir, run_folders.LAST)]))
-        found = (run_folders.shown(path) for path in paths if path)
-        lines["Checkpoints"] = "  ".join(dict.fromkeys(found))
+        # A resumed run inherits its best checkpoint's path, even from another machine.
+        found = (path for path in paths if path and get_filesystem(path).exists(path))
+        lines["Checkpoints"] = "  ".join(dict.fromkeys(map(run_folders.shown, found)))
         if isinstance(trainer.logger, TensorBoardLogger):
             lines["TensorBoard log"] = os.path.normpath(trainer.logger.log_dir)
         for name, value in lines.items():

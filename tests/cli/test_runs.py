@@ -52,6 +52,18 @@ def test_a_terminated_run_says_so_and_resumes_with_flags_in_any_order(fit, at_st
     assert steps == [0, 1, 2, 3, 4, 5]
 
 
+def test_a_moved_run_names_only_the_checkpoints_that_exist(fit, capsys):
+    main(fit)
+    best = "runs/version_0/checkpoints/best.ckpt"
+    assert f"{best}  {LAST.format(0)}\n" in capsys.readouterr().out
+    os.rename(LAST.format(0), "moved.ckpt")
+    os.remove(best)
+    main(
+        [*fit, "--ckpt_path=moved.ckpt", "--trainer.max_epochs=2", "--trainer.limit_val_batches=0"]
+    )
+    assert f"Checkpoints:       {LAST.format(1)}\n" in capsys.readouterr().out
+
+
 def test_sigterm_to_the_loaders_workers_too_costs_no_batch(fit, at_step):
     def terminate_all():
         workers = {*multiprocessing.active_children()} - others
