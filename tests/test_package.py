@@ -58,7 +58,8 @@ def test_the_wheel_is_pure_and_has_one_top_level_package(wheel):
     assert wheel.name.endswith("py3-none-any.whl")
     names = zipfile.ZipFile(wheel).namelist()
     assert {name.split("/")[0] for name in names if ".dist-info" not in name} == {"lit_shift"}
-    assert "lit_shift/models/weights/addressnet_20.short_cifar100.safetensors" in names
+    for tag in ("addressnet_20.short_cifar100", "enhanced_addressnet_44.augmented_cifar100"):
+        assert f"lit_shift/models/weights/{tag}.safetensors" in names
 
 
 def test_the_installed_wheel_compiles_trains_and_exports(wheel, tmp_path, cifar_folders):

@@ -58,6 +58,10 @@ default_cfgs = generate_default_cfgs(
         "addressnet_44.untrained": CIFAR100,
         "enhanced_addressnet_20.untrained": CIFAR100,
         "enhanced_addressnet_32.untrained": CIFAR100,
+        "enhanced_addressnet_44.augmented_cifar100": {
+            **CIFAR100,
+            **bundled_weights("enhanced_addressnet_44.augmented_cifar100"),
+        },
         "enhanced_addressnet_44.untrained": CIFAR100,
         "addressnet_32_shuffle.untrained": CIFAR100,
         "enhanced_addressnet_20_concat.untrained": CIFAR100,

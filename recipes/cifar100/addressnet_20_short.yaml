@@ -1,4 +1,4 @@
-# Our short schedule, which made the shipped weights.
+# Our short schedule, which made the weights addressnet_20.short_cifar100.
 seed_everything: 0
 trainer:
   max_epochs: 30

@@ -1,4 +1,5 @@
 # Our schedule with stronger augmentation: a third of the paper's epochs.
+# It made the weights enhanced_addressnet_44.augmented_cifar100.
 seed_everything: 0
 trainer:
   max_epochs: 100

@@ -65,14 +65,27 @@ def test_weights_and_multiply_adds(name):
     assert (sum(layer.weight.numel() for layer in layers), sum(counts)) == TABLE[name]
 
 
-def test_the_shipped_weights_load_offline_and_give_their_logits(monkeypatch):
+@pytest.mark.parametrize(
+    ("name", "top", "logits"),
+    [
+        ("addressnet_20", [16, 22, 1], [16.818, 12.066, 8.194]),
+        ("enhanced_addressnet_44", [60, 23, 82], [9.132, 4.372, 3.266]),
+    ],
+)
+def test_the_shipped_weights_load_offline_and_give_their_logits(monkeypatch, name, top, logits):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-    model = timm.create_model("addressnet_20", pretrained=True).eval()
+    model = timm.create_model(name, pretrained=True).eval()
     values, classes = model(torch.arange(3072.0).view(1, 3, 32, 32).div(7).sin())[0].topk(3)
-    assert classes.tolist() == [16, 22, 1]
-    assert values.tolist() == pytest.approx([16.818, 12.066, 8.194], abs=2e-3)
-    tuned = timm.create_model("addressnet_20", pretrained=True, num_classes=7, in_chans=1)
+    assert classes.tolist() == top
+    assert values.tolist() == pytest.approx(logits, abs=2e-3)
+    tuned = timm.create_model(name, pretrained=True, num_classes=7, in_chans=1)
     assert torch.equal(tuned.stages[2][2].conv2.weight, model.stages[2][2].conv2.weight)
+
+
+def test_the_untrained_tag_stays_beside_the_shipped_weights():
+    assert timm.create_model("enhanced_addressnet_44.untrained").num_classes == 100
+    with pytest.raises(RuntimeError, match="No pretrained weights"):
+        timm.create_model("enhanced_addressnet_44.untrained", pretrained=True)
 
 
 @pytest.mark.parametrize(("depth", "count"), [(20, 192_596), (56, 589_076), (110, 1_183_796)])
