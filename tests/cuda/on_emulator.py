@@ -62,6 +62,18 @@ def test_the_paths_of_sm_75_agree_with_the_reference():
         become(90)
 
 
+def test_the_grids_of_an_h100_agree_with_the_reference():
+    """A channel's sums then have more parts than a warp has lanes."""
+    resize = ctypes.CDLL(os.environ["LIT_SHIFT_TEST_LIBRARY"]).emulator_set_multiprocessors
+    before = resize(132)
+    try:
+        test_gpu_shapes.test_blocks_past_a_tile_a_ring_and_a_batch_of_jobs(
+            2, [(1, 0, 1)], (2, 36, 36)
+        )
+    finally:
+        resize(before)
+
+
 @pytest.fixture
 def first_use_with(monkeypatch, tmp_path):
     """Runs an op twice on a new build, with this code in the child. Gives warnings and ops."""

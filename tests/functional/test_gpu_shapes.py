@@ -74,6 +74,32 @@ def test_16_bit_convolutions(dtype, data, groups, height, width, moves):
     )
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+@given(st.integers(1, 5), st.sampled_from([4, 6, 7, 8, 10, 15, 16, 23, 24, 28]), move_lists)
+def test_a_stride_over_rows_of_whole_chunks_of_halves_and_of_neither(dtype, height, width, moves):
+    """Small whole numbers, whose sums are exact."""
+    depth = len(moves)
+    x, weight = torch.randint(-3, 4, (2, depth, height, width)), torch.randint(2, (2, depth, 1, 1))
+    grad = torch.randint(-3, 4, (2, 2, (height + 1) // 2, (width + 1) // 2))
+    results = []
+    for conv, kind in ((shift_conv_op, dtype), (shift_conv_reference, torch.float32)):
+        leaves = x.to(kind).requires_grad_(), weight.float().requires_grad_()
+        out = conv(*leaves, None, None, moves, 1, 1, 2)
+        results.append([out, *torch.autograd.grad(out, leaves, grad.to(kind))])
+    torch.testing.assert_close(*results, rtol=0, atol=0, check_dtype=False)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_an_odd_planes_last_chunk_takes_nothing_from_the_next_plane(dtype):
+    x, weight = torch.randn(2, 6, 7, 7).to(dtype), torch.randn(6, 3, 1, 1, requires_grad=True)
+    out = shift_conv_op(x, weight, None, None, [0, 0], 0, 2, 1)
+    grad = torch.randn_like(out)
+    grad[:, 3:] = torch.inf
+    (dw,) = torch.autograd.grad(out, weight, grad)
+    expected = torch.einsum("nohw,nihw->oi", grad[:, :3].double(), x[:, :3].double())
+    assert_near(dw[:3, :, 0, 0], expected)
+
+
 @halves
 def test_16_bit_weights_of_the_head(dtype):
     x, weight, active = torch.randn(5, 300), torch.randn(9, 300), torch.randint(9, (5, 4))
@@ -91,9 +117,10 @@ def test_16_bit_weights_of_the_head(dtype):
 
 
 @halves
-def test_16_bit_blocks_are_as_precise_as_plain_pytorch(dtype):
+@pytest.mark.parametrize("size", [(7, 6), (5, 7), (5, 8)])
+def test_16_bit_blocks_are_as_precise_as_plain_pytorch(dtype, size):
     operands = chain(8, 2, [0, 1, -1, 0], [(9, 0, 1), (9, 3, 2)])
-    x, results = torch.randn(4, 8, 7, 6).to(dtype), []
+    x, results = torch.randn(4, 8, *size).to(dtype), []
     op, reference = pair(operands)
     for function, kind in ((op, dtype), (reference, dtype), (reference, torch.float32)):
         leaves = [t.clone().requires_grad_() for t in (x.to(kind), *operands.parameters())]

@@ -238,7 +238,7 @@ LIT_SHIFT_KERNEL gemm_kernel(const __grid_constant__ GemmArgs<T> args, const __g
   _Pragma("unroll 1") for (int i = 1; i < stages_on(ptx::architecture(), kStages); ++i) block.start(ahead);
   for (; now.chunk < args.columns.chunks; now.advance(args)) {
     wait_for_copies<kStages - 2>();
-    block.template load_source<true>(now);
+    if (source.needs_finish()) block.template load_source<true>(now);
     __syncthreads();
     block.start(ahead);
     block.accumulate(now);
@@ -269,7 +269,7 @@ SumsWorkspace gemm(const PackedWeight<T>& weight, const Source& source, Index ba
                    bool tf32) {
   const WeightView& w = weight.shape;
   const Panels panels(w.rows);
-  const ChannelChunks<T> columns(batch, epilogue.out.pixels, Source::kGap);
+  const ChannelChunks<T> columns(batch, epilogue.out.pixels, source.gap());
   const Index jobs = Index(w.groups) * panels.count;
   const int blocks_per_job = batch ? blocks_for_each_job(jobs, ceil_div(columns.chunks, kColumnChunks)) : 0;
   SumsWorkspace moments(w.groups * w.rows, epilogue.collect_stats ? blocks_per_job : 0);

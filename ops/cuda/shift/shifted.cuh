@@ -1,7 +1,8 @@
 // Reads a map through its shift.
 //
 // A shifted channel is one misaligned stretch of its sample, so chunks are loaded aligned and moved
-// into place afterwards. The few at a sample's two ends, and all under a stride, are gathered.
+// into place afterwards. At stride 2, each half of a chunk is every other pixel of such a chunk, if the
+// rows are whole halves. Other strided chunks, and the few at a sample's two ends, are gathered.
 #pragma once
 
 #include "chunks.cuh"
@@ -23,10 +24,11 @@ struct ShiftedPlanes {
   const Affine* norm;
   int channels, length;
   DeviceGrid size;
+  bool in_halves;
 
   ShiftedPlanes(const T* map, Index count, const Grid& grid, const ShiftOffsets& shift, const Affine* affine = nullptr)
       : data(map), plans(shift.plans), norm(affine), channels(count), length(count * grid.pixels()),
-        size(grid) {}
+        size(grid), in_halves(grid.stride == 2 && grid.out_width() % (kChunk<T> / 2) == 0) {}
 
   // Without the norm.
   LIT_SHIFT_DEVICE Chunk load(const ChunkPosition& pos, const ChannelPlan& plan) const {
@@ -35,21 +37,19 @@ struct ShiftedPlanes {
     return is_consecutive(offset) ? UnalignedChunk(sample_of(pos) + offset).load() : gather(pos, plan, seam);
   }
 
-  // As a source of the tiled kernels; see tile.cuh. An unaligned chunk's second half is in the next slot, which
-  // at a sample's end is the gap's.
-  static constexpr int kGap = 1;
+  // As a source of the tiled kernels; see tile.cuh. A strided chunk's input is too long for a slot, so it
+  // is fetched ahead into L2 instead.
+  int gap() const { return size.stride.value == 1; }
+  LIT_SHIFT_DEVICE bool needs_finish() const { return true; }
 
   LIT_SHIFT_DEVICE void start(Chunk* slot, const ChunkPosition& pos, int channel, bool wanted, bool last) const {
     if (!wanted) return;
     if (size.stride.value > 1) {
-      if (pos.count <= 0) return;
-      const unsigned h = size.out_width.divide(pos.pixel), w = pos.pixel - h * size.out_width.value;
-      return ptx::prefetch_l2(sample_of(pos) + offset_of(plans[channel], sampled(h, w)));
+      if (pos.count > 0) ptx::prefetch_l2(sample_of(pos) + offset_of(plans[channel], sampled(pos.pixel)));
+      return;
     }
     const unsigned offset = offset_of(plans[channel], pos.pixel);
-    const UnalignedChunk run(sample_of(pos) + offset);
-    if (UnalignedChunk<T>::fits(offset, 1, length)) copy_async(slot, run.aligned);
-    if (last && UnalignedChunk<T>::fits(offset, 2, length)) copy_async(slot + 1, run.aligned + 1);
+    UnalignedChunk(sample_of(pos) + offset).start(slot, offset, length, last);
   }
 
   LIT_SHIFT_DEVICE void finish(Chunk* slot, const ChunkPosition& pos, int channel, bool wanted) const {
@@ -59,12 +59,8 @@ struct ShiftedPlanes {
       const ChannelPlan plan = plans[channel];
       const unsigned offset = offset_of(plan, pos.pixel);
       int seam = size.pixels - plan.pixel - pos.pixel;
-      if (is_consecutive(offset)) {
-        const Chunk low = slot[0], high = slot[1];
-        chunk = UnalignedChunk(sample_of(pos) + offset).from(low, high);
-      } else {
-        chunk = gather(pos, plan, seam);
-      }
+      if (is_consecutive(offset)) chunk = UnalignedChunk(sample_of(pos) + offset).finish(slot);
+      else if (!in_halves || !load_halves(pos, plan, chunk, seam)) chunk = gather(pos, plan, seam);
       chunk = bn_relu(chunk, plan.channel, seam, pos.count);
     }
     __syncwarp();
@@ -81,6 +77,11 @@ struct ShiftedPlanes {
 
   LIT_SHIFT_DEVICE unsigned sampled(unsigned h, unsigned w) const {
     return (h * size.width.value + w) * size.stride.value;
+  }
+
+  LIT_SHIFT_DEVICE unsigned sampled(unsigned out_pixel) const {
+    const unsigned h = size.out_width.divide(out_pixel);
+    return sampled(h, out_pixel - h * size.out_width.value);
   }
 
   LIT_SHIFT_DEVICE bool is_consecutive(unsigned offset) const {
@@ -102,6 +103,25 @@ struct ShiftedPlanes {
       if (++w == size.out_width.value) w = 0, ++h;
     }
     return chunk;
+  }
+
+  // As `gather`, but without zeros past the plane's end. Returns false at a sample's two ends.
+  LIT_SHIFT_DEVICE bool load_halves(const ChunkPosition& pos, const ChannelPlan& plan, Chunk& chunk, int& seam) const {
+    constexpr int kHalf = kChunk<T> / 2;
+    const unsigned pixels[] = {sampled(pos.pixel), sampled(pos.pixel + kHalf)};
+    const unsigned offsets[] = {offset_of(plan, pixels[0]), offset_of(plan, pixels[1])};
+    if (!UnalignedChunk<T>::fits(offsets[0], 2, length) || !UnalignedChunk<T>::fits(offsets[1], 2, length))
+      return false;
+    seam = 0;
+    LIT_SHIFT_UNROLL for (int half = 0; half < 2; ++half) {
+      const Chunk run = UnalignedChunk(sample_of(pos) + offsets[half]).load();
+      LIT_SHIFT_UNROLL for (int i = 0; i < 2; ++i) {
+        const unsigned* pair = run.words + 2 * i;
+        chunk.words[2 * half + i] = sizeof(T) == 4 ? pair[0] : __byte_perm(pair[0], pair[1], 0x5410);
+      }
+      seam += max(0, min(int(size.pixels - plan.pixel - pixels[half] + 1) >> 1, kHalf));
+    }
+    return true;
   }
 
   LIT_SHIFT_DEVICE Chunk bn_relu(const Chunk& chunk, int channel, int seam, int count) const {

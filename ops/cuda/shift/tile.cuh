@@ -2,8 +2,9 @@
 //
 // A source fills a stage's rows with chunks. `start(slot, pos, channel, wanted, last)` begins a
 // copy, some stages ahead of its use; `last` marks a row's last slot, which a spare one follows.
-// Once the copy has arrived, the whole warp calls `finish(slot, pos, channel, wanted)`. The slot
-// then holds the chunk, or zeros if it was not wanted. The spare slot also staggers the rows' banks.
+// Once the copy has arrived, the whole warp calls `finish(slot, pos, channel, wanted)`, if the source
+// `needs_finish()`. The slot then holds the chunk, or zeros if it was not wanted. The spare slot also
+// staggers the rows' banks. `gap()` is the number of empty chunks that the source needs after each sample.
 #pragma once
 
 #include "chunks.cuh"

@@ -74,7 +74,8 @@ LIT_SHIFT_KERNEL weight_grad_kernel(const __grid_constant__ WeightGradArgs<T> ar
     Chunk *now = ring + stage * args.stage_chunks(), *now_depths = now + args.rows.height * kPitch;
     if (chunk >= 0) {
       wait_for_copies<kStages - 2>();
-      rows.template load<true>(now, args.columns[chunk + column]);
+      if (row_source.needs_finish()) rows.template load<true>(now, args.columns[chunk + column]);
+      if (depth_source.needs_finish()) depths.template load<true>(now_depths, args.columns[chunk + column]);
       __syncthreads();
     }
     if (chunk + lead < end) {
@@ -128,7 +129,7 @@ LIT_SHIFT_KERNEL add_parts_kernel(const __grid_constant__ JobBatch<SumJob> batch
 template <class T, class Source>
 void WeightGrads::add(const WeightView& w, const Source& rows, const Planes<T>& depths, Index batch, float* dw) {
   const Panels row_panels(w.rows), depth_panels(w.depth);
-  const ChannelChunks<T> columns(batch, depths.pixels, Source::kGap);
+  const ChannelChunks<T> columns(batch, depths.pixels, std::max(rows.gap(), depths.gap()));
   const Index jobs = Index(w.groups) * row_panels.count * depth_panels.count;
   const Index size = Index(w.groups) * w.rows * w.depth;
   const int blocks_per_job = batch ? blocks_for_each_job(jobs, ceil_div(columns.chunks, kColumnChunks)) : 0;

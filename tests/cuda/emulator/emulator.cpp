@@ -12,6 +12,7 @@
 #include <cstdlib>
 #include <map>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "cuda_fp16.h"
@@ -50,6 +51,7 @@ std::map<const void*, std::size_t> allowed_shared;
 void* scheduler[5];
 const std::function<void()>* body;
 bool reversed;
+int multiprocessors = 2;  // few, so that small inputs take a kernel's loops more than once
 std::string dropped_file;
 int dropped_line;
 
@@ -153,10 +155,9 @@ void finish_copies(int pending) {
   own.copies.erase(own.copies.begin(), copy);
 }
 
-// Few multiprocessors, so that small inputs take a kernel's loops more than once.
 int attribute(cudaDeviceAttr which) {
   const int shared = (architecture < 80 ? 64 : 227) << 10;
-  const int values[] = {2, architecture / 10, architecture % 10, shared};
+  const int values[] = {multiprocessors, architecture / 10, architecture % 10, shared};
   return values[which];
 }
 
@@ -186,6 +187,9 @@ cudaError_t run(const cudaLaunchConfig_t& config, const void* kernel,
 
 // Kernels then take that architecture's paths, within its limits.
 extern "C" void emulator_set_architecture(int wanted) { architecture = wanted, allowed_shared.clear(); }
+
+// Returns the number before.
+extern "C" int emulator_set_multiprocessors(int wanted) { return std::exchange(multiprocessors, wanted); }
 
 // Plants a fault: the barrier on this line does nothing.
 extern "C" void emulator_drop_barrier(const char* file, int line) {
