@@ -16,7 +16,6 @@ import timm
 import torch
 
 import lit_shift
-from lit_shift.functional import wta_hash, wta_sample, wta_select
 from lit_shift.native import backend, loaders
 
 Step = Callable[[], object]
@@ -51,6 +50,9 @@ def head(half: torch.dtype) -> Step:
 
 def selection(_: torch.dtype) -> Step:
     """The head's choice of classes: with sampling, as in training, and without, as in `topk`."""
+    # Here, so that the other parts run on a checkout without sampling.
+    from lit_shift.functional import wta_hash, wta_sample, wta_select
+
     classes, x = 1_000_000, torch.zeros(256, 512)
     hasher = wta_hash.lookup_hasher(torch.zeros(128, 16, dtype=torch.int32))
     selection = wta_select.Selection(classes, 256, None, 1, 0, 0)

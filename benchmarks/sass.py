@@ -20,6 +20,7 @@ _RESOURCES = re.compile(r"\s*REG:(\d+) STACK:(\d+) SHARED:(\d+) LOCAL:(\d+)")
 _INSTRUCTION = re.compile(r"\s*/\*([0-9a-f]+)\*/\s+(@\S+ )?([\w.]+)([^;]*);")
 _BYTES = {"U8": 1, "S8": 1, "U16": 2, "S16": 2, "64": 8, "128": 16}
 _LOADS = {"LDG": "global", "LDGSTS": "global", "LDS": "shared", "LDSM": "shared", "LD": "generic"}
+_GLOBAL_ACCESSES = {"LDG", "LDGSTS", "LD", "STG", "ST", "ATOMG", "ATOM", "REDG", "RED"}
 SPACES = ("global", "shared", "generic")  # a generic address may be of either memory
 WARP, INSTRUCTION_BYTES = 32, 16
 
@@ -68,6 +69,21 @@ class Kernel:
         """A miscompiled store may go there although the kernel has reserved none."""
         return self.local_bytes > 0 or any(i.opcode in ("LDL", "STL") for i in self.code)
 
+    def overtakes_previous_kernel(self, fetches_ahead: bool = False) -> bool:
+        """Whether it waits for the previous kernel (ACQBULK), yet may touch global memory first.
+
+        Args:
+            fetches_ahead: It loads constants before it waits. Then only loads that the compiler
+                takes for constant count, since it is free to move those above the wait.
+        """
+        waits = [i for i, own in enumerate(self.code) if own.opcode == "ACQBULK"]
+        if not waits:
+            return False
+        if any(own.opcode == "LDG" and "CONSTANT" in own.modifiers for own in self.code):
+            return True
+        ahead = (self.code[i] for i in _reached([0], self.successors, *waits))
+        return not fetches_ahead and any(own.opcode in _GLOBAL_ACCESSES for own in ahead)
+
     @cached_property
     def successors(self) -> list[list[int]]:
         """What may run after each instruction, as indices into `code`."""
@@ -112,23 +128,24 @@ class Kernel:
         return None
 
     def fast_path(self, loop: Loop) -> list[Instruction]:
-        """The shortest turn that has the most tensor-core instructions and widest global loads.
+        """The shortest turn that has the most tensor-core instructions and 16-byte loads.
 
-        So it leaves out arms for ragged edges. It passes through an inner loop at most once.
+        So it leaves out arms for ragged edges. Loads from shared memory rank above global ones, so
+        it follows copies through their pipeline. It passes through an inner loop at most once.
         """
-        widths = {
-            i: self.code[i].bytes_per_thread
-            for i in loop.body
-            if self.code[i].loads_from == "global"
-        }
+        code = {i: self.code[i] for i in loop.body}
+        widths = {i: own.bytes_per_thread for i, own in code.items() if own.loads_from == "global"}
         # Without 16-byte loads there is no fast arm to prefer, and all bytes count.
         gains = {i: n for i, n in widths.items() if n == 16} or widths
+        staged = {
+            i for i, own in code.items() if (own.loads_from, own.bytes_per_thread) == ("shared", 16)
+        }
         order = _topological(loop.head, self.successors, loop.body)
         rank = {index: place for place, index in enumerate(order)}
-        best: dict[int, tuple[tuple[int, int, int], int | None]] = {loop.head: ((0, 0, 0), None)}
+        best: dict[int, tuple[tuple[int, ...], int | None]] = {loop.head: ((0, 0, 0, 0), None)}
         for index in order:
-            (products, loaded, shortness), own = best[index][0], self.code[index]
-            score = (products + own.on_tensor_cores, loaded + gains.get(index, 0), shortness - 1)
+            gain = (code[index].on_tensor_cores, index in staged, gains.get(index, 0), -1)
+            score = tuple(a + b for a, b in zip(best[index][0], gain, strict=True))
             for target in self.successors[index]:
                 if rank.get(target, -1) > rank[index] and (
                     target not in best or score > best[target][0]
@@ -153,10 +170,10 @@ def _topological(start: int, edges: list[list[int]], within: set[int]) -> list[i
     return finished[::-1]
 
 
-def _reached(starts: list[int], edges: list[list[int]], barred: int) -> set[int]:
+def _reached(starts: list[int], edges: list[list[int]], *barred: int) -> set[int]:
     seen, left = set(), list(starts)
     while left:
-        if (index := left.pop()) != barred and index not in seen:
+        if (index := left.pop()) not in barred and index not in seen:
             seen.add(index)
             left += edges[index]
     return seen

@@ -36,6 +36,23 @@ __global__ void indexes(float* p, int place) {
 // As nvcc 13.0 can compile a store through a lambda that captures `this`. It reserves no memory.
 __global__ void stores_astray(float* p) { asm volatile("st.local.f32 [%0], 0f00000000;" ::"l"(p)); }
 
+__device__ void wait() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+__global__ void loads_early(float* p) {
+  const float early = p[1];
+  wait();
+  p[0] = early;
+}
+
+__global__ void loads_as_constant(const float* __restrict__ p, float* __restrict__ out) {
+  wait();
+  out[0] = __ldg(p);
+}
+
 // Each turn loads 16 bytes for two products: at once, or on a slow arm one by one.
 __global__ void multiplies(const uint4* p, float* out, int turns) {
   float c[4] = {};
@@ -62,12 +79,25 @@ def with_local_memory(kernels):
     return {(sass.readable(k.name), k.architecture) for k in kernels if k.uses_local_memory()}
 
 
+def overtaking(kernels, fetch_ahead=()):
+    return {
+        sass.readable(k.name)
+        for k in kernels
+        if k.overtakes_previous_kernel(any(name in k.name for name in fetch_ahead))
+    }
+
+
 @pytest.fixture(scope="module")
 def library():
     """Every op compiles, links and loads."""
     result = python("-c", BUILD, env=ARCHITECTURES, cwd=ROOT, timeout=900)
     assert result.returncode == 0, result.stderr[-5000:]
     return Path(result.stdout.strip())
+
+
+@pytest.fixture(scope="module")
+def kernels(library):
+    return sass.read(library)
 
 
 @pytest.fixture(scope="module")
@@ -82,8 +112,7 @@ def planted(tmp_path_factory):
 
 
 @pytest.mark.toolkit
-def test_no_kernel_uses_local_memory(library):
-    kernels = sass.read(library)
+def test_no_kernel_uses_local_memory(kernels):
     assert {kernel.architecture for kernel in kernels} == {75, 80, 90}
     found = with_local_memory(kernels)
     assert not found, "\n".join(f"{name} on sm_{sm}" for name, sm in sorted(found))
@@ -96,6 +125,17 @@ def test_each_planted_use_of_local_memory_is_found(planted):
 
 
 @pytest.mark.toolkit
+def test_no_kernel_overtakes_the_one_before(kernels):
+    assert not overtaking(kernels, fetch_ahead=("folded_conv_kernel", "classifier_kernel"))
+
+
+@pytest.mark.toolkit
+def test_each_planted_way_to_overtake_is_found(planted):
+    assert overtaking(planted) == {"loads_early", "loads_as_constant"}
+    assert overtaking(planted, fetch_ahead=("loads",)) == {"loads_as_constant"}
+
+
+@pytest.mark.toolkit
 def test_a_planted_main_loop_is_counted(planted):
     kernels = [kernel for kernel in planted if "multiplies" in kernel.name]
     assert len(kernels) == 3
@@ -103,6 +143,22 @@ def test_a_planted_main_loop_is_counted(planted):
         assert figures["path_mma"] == 2
         assert figures["path_instructions"] < 30 < 50 < figures["loop_instructions"]
         assert (figures["bytes_per_global_load"], figures["global_bytes_per_mma"]) == (16, 256)
+
+
+def test_the_fast_path_follows_a_copy_through_shared_memory():
+    """After the copy, one arm skips it, one loads anew from global memory, and one reads it."""
+    listing = [
+        ("", "LDGSTS", ["128"], ""),
+        ("@P0", "BRA", [], "0x7"),
+        ("@P1", "BRA", [], "0x5"),
+        ("", "LDG", ["128"], ""),
+        ("", "BRA", [], "0x7"),
+        ("", "LDS", ["128"], ""),
+        ("", "SHF", [], ""),
+        ("@P2", "BRA", [], "0x0"),
+    ]
+    kernel = sass.Kernel("", 90, code=[sass.Instruction(i, *own) for i, own in enumerate(listing)])
+    assert [own.address for own in kernel.fast_path(kernel.main_loop())] == [0, 1, 2, 5, 6, 7]
 
 
 @pytest.mark.parametrize(
