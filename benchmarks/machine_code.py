@@ -8,8 +8,8 @@ gives the instructions listed. The rest is of the loop's fast path, which leaves
 edges: its instructions, and those on tensor cores (MMA); for each of those, the instructions and
 the bytes that a warp loads from global memory, from shared memory, and through generic addresses,
 which may be of either; and the mean bytes of one thread's global load. Nothing is run, so a
-predicated instruction always counts, and an inner loop counts once. The path takes each arm that
-moves 16 bytes at a time, also one that some turns skip, such as a GEMM's stores.
+predicated instruction always counts, and an inner loop counts once. The path includes arms that
+some turns skip, such as a GEMM's stores, and leaves out the loads of a strided source.
 """
 
 import functools
