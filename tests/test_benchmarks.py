@@ -67,9 +67,8 @@ def test_a_recipe_run_says_whether_it_finished(
     model = {"model_kwargs": {"stages": [[48, 1, 2]]}, "milestones": [1], "factors": [0.5]}
     settings = {"seed_everything": 0, "trainer": {"max_epochs": 2}, "model": model, "data": {}}
     recipe.write_text(json.dumps(settings))
-    monkeypatch.setattr(gpu_cifar100, "shipped", lambda: {"cifar100/addressnet_20": recipe})
-    monkeypatch.setattr(torch.backends.cudnn, "benchmark", False)  # main sets it
-    _, saved = run(gpu_cifar100, monkeypatch, tmp_path / "run.json", cifar_folders, limit)
+    _, both = run(gpu_cifar100, monkeypatch, tmp_path / "run.json", cifar_folders, recipe, limit)
+    saved = both[str(recipe)]
     (last,) = saved["tests"]
     assert saved["finished"] == finished
     assert (last["steps"], last["rate"]) == (

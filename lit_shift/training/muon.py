@@ -30,10 +30,13 @@ class GroupedMuon(torch.optim.Optimizer):
 
     timm's takes a grouped weight for one matrix, and runs layer by layer in bfloat16, which most
     CPUs emulate. Here all matrices of one shape share each float32 product. Other parameters take
-    AdamW at the same rate, and those of one dimension do not decay, as in timm.
+    AdamW at the same rate, and those of one dimension do not decay, as in timm. With the rate
+    in a tensor on the parameters' GPU, a CUDA graph can hold the step.
     """
 
-    def __init__(self, model: nn.Module, lr: float, momentum: float, weight_decay: float) -> None:
+    def __init__(
+        self, model: nn.Module, lr: float | Tensor, momentum: float, weight_decay: float
+    ) -> None:
         counts, kinds = _matrix_counts(model), defaultdict(list)
         for p in model.parameters():
             if p.requires_grad:
@@ -54,10 +57,10 @@ class GroupedMuon(torch.optim.Optimizer):
                 update(params, [p.grad for p in params], group)
         return loss
 
-    def _states(self, params: list[Tensor], key: str) -> list[Tensor]:
+    def _states(self, params: list[Tensor], key: str, like: Tensor | None = None) -> list[Tensor]:
         for p in params:
             if key not in self.state[p]:
-                self.state[p][key] = torch.zeros(()) if key == "step" else torch.zeros_like(p)
+                self.state[p][key] = torch.zeros_like(p if like is None else like)
         return [self.state[p][key] for p in params]
 
     def _muon(self, params: list[Tensor], grads: list[Tensor], group: dict[str, Any]) -> None:
@@ -71,21 +74,23 @@ class GroupedMuon(torch.optim.Optimizer):
         )
         torch._foreach_mul_(params, 1 - group["lr"] * group["weight_decay"])
         rate = group["lr"] * get_lr_scale(matrices.shape)
-        torch._foreach_add_(params, updates.reshape(ahead.shape).unbind(), alpha=-rate)
+        torch._foreach_sub_(params, updates.mul_(rate).reshape(ahead.shape).unbind())
 
     def _adamw(self, params: list[Tensor], grads: list[Tensor], group: dict[str, Any]) -> None:
+        rate = torch.as_tensor(group["lr"], dtype=torch.float32)
         adamw(
             params,
             grads,
             self._states(params, "exp_avg"),
             self._states(params, "exp_avg_sq"),
             [],
-            self._states(params, "step"),
+            self._states(params, "step", like=rate),
             foreach=True,
+            capturable=rate.is_cuda,
             amsgrad=False,
             beta1=0.9,
             beta2=0.95,
-            lr=group["lr"],
+            lr=rate if rate.is_cuda else float(group["lr"]),
             weight_decay=group["weight_decay"],
             eps=1e-7,
             maximize=False,
