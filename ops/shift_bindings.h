@@ -199,7 +199,7 @@ struct ChainOperands {
   const Tensor& x;
   const PerBlock &weight1, &gamma1, &beta1, &weight2, &gamma2, &beta2, &offsets;
   const OptionalTensor& branch_scale;
-  const std::vector<Index>& strides;
+  const std::vector<Index> &strides, &relus;
   Index groups;
   bool use_batch_stats1, use_batch_stats2;
   double eps1, eps2;
@@ -218,7 +218,7 @@ struct Chain {
     const Index count = a.strides.size();
     check_lengths(count, {a.weight1.size(), a.gamma1.size(), a.beta1.size(), a.weight2.size(), a.gamma2.size(),
                           a.beta2.size(), a.offsets.size(), a.stats1.size(), a.saved.size(), a.stats2.size(),
-                          a.z.size(), a.out.size()});
+                          a.z.size(), a.out.size(), a.relus.size()});
     for (Index i = 0; i < count; ++i) {
       const Index stride = a.strides[i];
       const FeatureMap<T>& x = maps.emplace_back(i ? a.out[i - 1] : a.x, "x", stride);
@@ -234,7 +234,7 @@ struct Chain {
                       "a branch that is added must keep its input's shape");
       const float* scales = checked<float>(a.branch_scale, "branch_scale", {count, x.batch});
       blocks.push_back({.shape = {x.batch, x.channels, conv1.out, conv2.out, a.groups, shortcut, x.grid,
-                                  x.shift(a.offsets[i], conv1.out), a.tf32, a.bfloat16},
+                                  x.shift(a.offsets[i], conv1.out), a.relus[i] != 0, a.tf32, a.bfloat16},
                         .x = x.data,
                         .branch_scale = scales ? scales + i * x.batch : nullptr,
                         .layer1 = layer1,
@@ -250,26 +250,27 @@ struct Chain {
 
 void blocks(Tensor x, PerBlock weight1, PerBlock gamma1, PerBlock beta1, PerBlock weight2, PerBlock gamma2,
             PerBlock beta2, PerBlock offsets, OptionalTensor branch_scale, std::vector<Index> strides,
-            Index groups, bool use_batch_stats1, bool use_batch_stats2, double eps1, double eps2,
-            PerBlock stats1, PerBlock saved, PerBlock stats2, PerBlock z, PerBlock out, bool tf32, bool bfloat16) {
+            std::vector<Index> relus, Index groups, bool use_batch_stats1, bool use_batch_stats2, double eps1,
+            double eps2, PerBlock stats1, PerBlock saved, PerBlock stats2, PerBlock z, PerBlock out, bool tf32,
+            bool bfloat16) {
   with_map(x, "x", 1, [&]<class T>(const FeatureMap<T>&) {
-    const Chain<T> chain({x, weight1, gamma1, beta1, weight2, gamma2, beta2, offsets, branch_scale, strides, groups,
-                          use_batch_stats1, use_batch_stats2, eps1, eps2, stats1, saved, stats2, z, out, tf32,
-                          bfloat16});
+    const Chain<T> chain({x, weight1, gamma1, beta1, weight2, gamma2, beta2, offsets, branch_scale, strides, relus,
+                          groups, use_batch_stats1, use_batch_stats2, eps1, eps2, stats1, saved, stats2, z, out,
+                          tf32, bfloat16});
     device::blocks(chain.blocks);
   });
 }
 
 void blocks_grad(Tensor grad, Tensor x, PerBlock weight1, PerBlock gamma1, PerBlock beta1, PerBlock weight2,
                  PerBlock gamma2, PerBlock beta2, PerBlock offsets, OptionalTensor branch_scale,
-                 std::vector<Index> strides, Index groups, bool use_batch_stats1, bool use_batch_stats2,
-                 double eps1, double eps2, PerBlock stats1, PerBlock saved, PerBlock stats2, PerBlock z,
-                 PerBlock out, PerBlock dy, PerBlock dx, PerBlock dweight1, PerBlock dgamma1, PerBlock dbeta1,
+                 std::vector<Index> strides, std::vector<Index> relus, Index groups, bool use_batch_stats1,
+                 bool use_batch_stats2, double eps1, double eps2, PerBlock stats1, PerBlock saved, PerBlock stats2,
+                 PerBlock z, PerBlock out, PerBlock dy, PerBlock dx, PerBlock dweight1, PerBlock dgamma1, PerBlock dbeta1,
                  PerBlock dweight2, PerBlock dgamma2, PerBlock dbeta2, bool tf32, bool bfloat16) {
   with_map(x, "x", 1, [&]<class T>(const FeatureMap<T>&) {
-    const Chain<T> chain({x, weight1, gamma1, beta1, weight2, gamma2, beta2, offsets, branch_scale, strides, groups,
-                          use_batch_stats1, use_batch_stats2, eps1, eps2, stats1, saved, stats2, z, out, tf32,
-                          bfloat16});
+    const Chain<T> chain({x, weight1, gamma1, beta1, weight2, gamma2, beta2, offsets, branch_scale, strides, relus,
+                          groups, use_batch_stats1, use_batch_stats2, eps1, eps2, stats1, saved, stats2, z, out,
+                          tf32, bfloat16});
     check_lengths(strides.size(), {dy.size(), dx.size(), dweight1.size(), dgamma1.size(), dbeta1.size(),
                                    dweight2.size(), dgamma2.size(), dbeta2.size()});
     std::vector<BlockGradsOf<T>> grads;

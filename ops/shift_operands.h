@@ -44,7 +44,7 @@ struct alignas(16) BnGradCoefficients {
 
 // A block's operands and results:
 //   z = conv2(shift(relu(norm1(conv1(x)))))
-//   out = relu(x + s * norm2(z)),  or  relu(cat(pool(x), s * norm2(z)))
+//   out = x + s * norm2(z),  or  cat(pool(x), s * norm2(z));  then a ReLU, if the shape has one
 // s is branch_scale[n], stochastic depth's factor for sample n, or 1 if that is null. In a chain, each
 // block's x is the previous one's out, and all have the same groups.
 template <class T>
@@ -57,8 +57,8 @@ struct BlockOf {
   T* saved_mid = nullptr;  // the rest of `saved`, where the CPU may keep the shifted map of a wide block
 };
 
-// What the backward pass writes. dy is the gradient before the block's last ReLU, shaped as `out`. It may
-// share its memory with the next block's dx, and where the input is added, with this block's dx too.
+// What the backward pass writes. dy is room for the gradient of the sum or the concatenation, shaped as `out`.
+// It may share its memory with the next block's dx, and where the input is added, with this block's dx too.
 template <class T>
 struct BlockGradsOf {
   T *dy, *dx;

@@ -58,6 +58,7 @@ struct BlockShape {
   Index batch, in, mid, branch, groups, shortcut;
   Grid grid;
   ShiftOffsets shift;  // of the `mid` channels
+  bool relu;           // whether one follows the shortcut
   bool tf32 = false;
   bool bfloat16 = false;  // whether the CPU may round factors to that type
 

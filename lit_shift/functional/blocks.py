@@ -2,7 +2,7 @@
 
     mid = relu(batch_norm1(conv1(x)))
     z = conv2(shift(mid))
-    out = relu(x + batch_norm2(z)),  or  relu(cat([pool(x), batch_norm2(z)]))
+    out = x + batch_norm2(z),  or  cat([pool(x), batch_norm2(z)]);  then a ReLU, if it has one
 
 The backward pass reads each block's `z` and `out`. On the CPU it computes `mid` again, unless the
 block is wide and has saved it; a GPU saves `conv1(x)`. The kernels start in
@@ -26,7 +26,7 @@ from lit_shift.functional.shift_plan import kernel_offsets
 PARAMETERS = ("weight1", "gamma1", "beta1", "weight2", "gamma2", "beta2")
 # Input channels in a group, from which reading `mid` back is faster than computing it again.
 SAVES_MID_FROM = 48
-_SETTINGS = ("rolls", "strides", "concats", "moves", "groups", "eps1", "eps2", "bfloat16")
+_SETTINGS = ("rolls", "strides", "concats", "relus", "moves", "groups", "eps1", "eps2", "bfloat16")
 
 
 class Operands(NamedTuple):
@@ -45,6 +45,7 @@ class Operands(NamedTuple):
     rolls: list[int]
     strides: list[int]
     concats: list[bool]
+    relus: list[bool]
     moves: list[int]
     groups: int
     eps1: float
@@ -75,8 +76,8 @@ class Results(NamedTuple):
 
 _OPERANDS = """Tensor x, Tensor[] weight1, Tensor[] gamma1, Tensor[] beta1, Tensor[] weight2,
     Tensor[] gamma2, Tensor[] beta2, Tensor[] running_stats1, Tensor[] running_stats2,
-    Tensor? branch_scale, int[] rolls, int[] strides, bool[] concats, int[] moves, int groups,
-    float eps1, float eps2, bool bfloat16"""
+    Tensor? branch_scale, int[] rolls, int[] strides, bool[] concats, bool[] relus, int[] moves,
+    int groups, float eps1, float eps2, bool bfloat16"""
 _RESULTS = "Tensor[] stats1, Tensor[] saved, Tensor[] stats2, Tensor[] z, Tensor[] out"
 _GRADS = """Tensor dx, Tensor[] dweight1, Tensor[] dgamma1, Tensor[] dbeta1, Tensor[] dweight2,
     Tensor[] dgamma2, Tensor[] dbeta2"""
@@ -105,7 +106,9 @@ def blocks_reference(a: Operands) -> Tensor:
             y = y * a.branch_scale[i].to(y.dtype).view(-1, 1, 1, 1)
         if stride == 2:
             x = F.avg_pool2d(x, 3, 2, 1)
-        x = (torch.cat([x, y], 1) if a.concats[i] else x + y).relu()
+        x = torch.cat([x, y], 1) if a.concats[i] else x + y
+        if a.relus[i]:
+            x = x.relu()
     return x
 
 
@@ -144,6 +147,7 @@ def _kernel_arguments(a: Operands, results: Results) -> dict[str, Any]:
         "offsets": [kernel_offsets(x, weight.size(0), a.moves, roll) for x, weight, roll in layers],
         "branch_scale": a.branch_scale,
         "strides": a.strides,
+        "relus": [int(relu) for relu in a.relus],
         "groups": a.groups,
         "use_batch_stats1": not a.running_stats1,
         "use_batch_stats2": not a.running_stats2,

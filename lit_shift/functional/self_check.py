@@ -177,6 +177,7 @@ def _block_errors(
         rolls=[roll] * 2,
         strides=[1, 2],
         concats=[False, True],
+        relus=[True, False],
         moves=moves,
         groups=2,
         eps1=1e-5,
@@ -191,6 +192,7 @@ def _block_errors(
         rolls=[roll],
         strides=[1],
         concats=[False],
+        relus=[False],
     )
     errors = {}
     for name, operands in (("blocks", training), ("blocks with running statistics", frozen)):

@@ -85,8 +85,8 @@ def _align_copy(copy: list[ShiftedRead], groups: int) -> tuple[list[ShiftedRead]
 
 
 def _identity(channels: int) -> Conv:
-    """Maps are never negative, so its ReLU changes nothing."""
-    return Conv(torch.eye(channels, device="cpu"), torch.zeros(channels, device="cpu"), 1, 1)
+    weight = torch.eye(channels, device="cpu")
+    return Conv(weight, weight.new_zeros(channels), groups=1, stride=1, relu=False)
 
 
 def _dense(conv: Conv) -> Conv:

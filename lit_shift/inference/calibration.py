@@ -14,47 +14,48 @@ _PIXELS_AT_A_TIME = 1 << 16  # bounds the memory that the maps take
 
 
 class Ranges(NamedTuple):
-    """The images' least and greatest value; and each convolution's greatest, in running order."""
+    """The images' least and greatest value; and each convolution's, in running order."""
 
     low: float
     high: float
-    maxima: list[float]
+    outputs: list[tuple[float, float]]
 
 
 class _Observer(FoldedReference):
     def __init__(self) -> None:
-        self.maxima: list[Tensor] = []
+        self.ends: list[Tensor] = []
 
     def activate(self, conv: Conv, sums: Tensor, residual: Tensor | None) -> Tensor:
         out = super().activate(conv, sums, residual)
-        self.maxima.append(out.max())
+        self.ends.append(torch.stack(out.aminmax()))
         return out
 
 
 def measure_ranges(network: FoldedNetwork, batches: Iterable[Any]) -> Ranges:
     """Reads `batches` once."""
-    lows, highs, maxima = [], [], []
+    lows, highs, ends = [], [], []
     for images in _images(batches, network.stem.in_channels // 9):
         observer = _Observer()
         with torch.autocast("cpu", enabled=False):
             observer.last_map(network, images)
         lows.append(images.amin((0, 2, 3)))
         highs.append(images.amax((0, 2, 3)))
-        maxima.append(torch.stack(observer.maxima))
-    if not maxima:
+        ends.append(torch.stack(observer.ends))
+    if not ends:
         raise InputError("calibration holds no images; if it is an iterator, it may be used up")
-    low, high, largest = torch.stack(lows).amin(0), torch.stack(highs).amax(0), torch.stack(maxima)
+    low, high, found = torch.stack(lows).amin(0), torch.stack(highs).amax(0), torch.stack(ends)
     if (high - low < 1e-30).all():
         raise InputError(
             f"the calibration images are constant: every pixel is {low.tolist()}. Give images "
             "like those that the model will see"
         )
-    if not largest.isfinite().all():
+    if not found.isfinite().all():
         raise InputError(
             "the model gives NaN or infinity on the calibration images, which range from "
             f"{low.min():.3g} to {high.max():.3g}; check its weights and their normalisation"
         )
-    return Ranges(low.min().item(), high.max().item(), largest.amax(0).tolist())
+    outputs = zip(found[:, :, 0].amin(0).tolist(), found[:, :, 1].amax(0).tolist(), strict=True)
+    return Ranges(low.min().item(), high.max().item(), list(outputs))
 
 
 def _images(batches: Iterable[Any], channels: int) -> Iterator[Tensor]:

@@ -29,6 +29,7 @@ class CpuProgram(NamedTuple):
     result_region: int
     result_row: int
     result_channels: int
+    result_zero_points: int
     channels_per_word: int
 
 
@@ -66,10 +67,12 @@ def _headers(conv: Conv) -> Tensor:
 
 def int8_program(quantized: QuantizedNetwork) -> CpuProgram:
     """Its packed weights start with `Int8Scales` of ops/cpu/network/program.h."""
-    network, input_scale, zero_point, result_scales = quantized
+    network, input_scale, zero_point, result = quantized
     planner = CpuPlanner(torch.int8)
-    planner.store(torch.cat([result_scales.new_tensor([input_scale, zero_point]), result_scales]))
-    return planner.plan(network)._replace(result_channels=len(result_scales))
+    planner.store(torch.cat([result.step.new_tensor([input_scale, zero_point]), result.step]))
+    zero_points = planner.store_zero_points(result.zero_point)
+    program = planner.plan(network)
+    return program._replace(result_channels=len(result.step), result_zero_points=zero_points)
 
 
 class CpuPlanner:
@@ -101,6 +104,7 @@ class CpuPlanner:
             result_region=x.region,
             result_row=x.first // self.per_word,
             result_channels=x.channels,
+            result_zero_points=-1,
             channels_per_word=self.per_word,
         )
 
@@ -132,6 +136,7 @@ class CpuPlanner:
         elif block.shortcut == "concat":
             out = out._replace(first=x.channels)
             shortcut = {**from_x, "pooled_rows": x.channels // self.per_word}
+            shortcut["zero_points"] = self.store_zero_points(block.zero_points)
         self.conv(source, conv1, block.shift, conv2, out, **shortcut)
         return ChannelRange(out.region, out.first + out.channels - block.width, block.width)
 
@@ -157,11 +162,10 @@ class CpuPlanner:
         out: ChannelRange,
         **shortcut: int,
     ) -> None:
-        """One step: `conv2` on these reads of `relu(conv1(x))`, or of `x` itself."""
+        """One step: `conv2` on these reads of `conv1(x)`, or of `x` itself."""
         groups, stride = conv2.groups, conv2.stride
-        self.add_step(
-            CONV, source=x.region, target=out.region, stride=stride, groups=groups, **shortcut
-        )
+        fields = {"stride": stride, "groups": groups, "relu": int(conv2.relu), **shortcut}
+        self.add_step(CONV, source=x.region, target=out.region, **fields)
         depth, source_group = conv2.weight.size(1), len(reads) // (conv1.groups if conv1 else 1)
         layers = zip(conv2.weight.chunk(groups), _headers(conv2).chunk(groups), strict=True)
         for group, (weight, headers) in enumerate(layers):
@@ -211,7 +215,7 @@ class CpuPlanner:
         if conv:
             start = channel // (len(conv.weight) // conv.groups) * conv.weight.size(1)
             weight, headers = conv.weight[channel], _headers(conv)[channel]
-        else:  # maps are never negative, so the ReLU changes nothing
+        else:
             start, weight = channel, torch.ones(1, device="cpu")
             header = [0, 1, 0] if self.dtype == torch.int8 else [0]
             headers = weight.new_tensor(header).view(torch.int32)
@@ -234,8 +238,14 @@ class CpuPlanner:
         channels, depth = words.shape
         return self.kernels.encode_cpu_conv(row=row, depth=depth, channels=channels, offset=offset)
 
+    def store_zero_points(self, zero_points: Tensor | None) -> int:
+        """As bytes. Returns their offset, or -1 if all are zero."""
+        if zero_points is None or not zero_points.any():
+            return -1
+        return self.store(F.pad(zero_points, [0, -len(zero_points) % 4]).to(torch.uint8))
+
     def store(self, words: Tensor) -> int:
         """Appends them to the packed weights, and returns their offset."""
         self.packed.append(words.view(torch.int32))
-        self.packed_size += len(words)
-        return self.packed_size - len(words)
+        self.packed_size += len(self.packed[-1])
+        return self.packed_size - len(self.packed[-1])

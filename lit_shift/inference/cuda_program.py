@@ -134,6 +134,7 @@ class CudaPlanner:
             depth_steps=depth_steps,
             units=units,
             concat_columns=concat_columns,
+            relu=int(conv.relu),
             **shortcut,
         )
         self.add_constants(torch.tensor(bounds, dtype=torch.int32, device="cpu"))

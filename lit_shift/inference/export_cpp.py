@@ -19,7 +19,7 @@ from lit_shift.inference.folding import fold
 from lit_shift.preprocessing.record import Preprocessing
 
 # Raise it with any change to the sections, or to the program's structs and packing.
-FORMAT = 1
+FORMAT = 2
 MODEL_FILE = "model.bin"
 HEADER, ALIGNMENT = struct.Struct("<8sQQQ"), 64
 
@@ -108,6 +108,7 @@ def sections(runner: CpuRunner, record: Preprocessing) -> dict[str, Section]:
         "result_region": program.result_region,
         "result_row": program.result_row,
         "result_channels": program.result_channels,
+        "result_zero_points": program.result_zero_points,
         "image_channels": runner.in_chans,
         "weight": weight[: len(names)],
         "bias": (weight.new_zeros(len(weight)) if bias is None else bias)[: len(names)],

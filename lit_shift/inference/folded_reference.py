@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lit_shift.inference.folding import Conv, FoldedNetwork, ShiftedRead
+from lit_shift.inference.folding import Block, Conv, FoldedNetwork, ShiftedRead
 
 
 class FoldedReference:
@@ -18,7 +18,7 @@ class FoldedReference:
             residual = x if block.shortcut == "add" else None
             out = self.conv(block.conv2, _shifted(mid, block.shift), residual)
             if block.shortcut == "concat":
-                out = torch.cat([x if block.conv2.stride == 1 else self.pool(x), out], 1)
+                out = torch.cat([x if block.conv2.stride == 1 else self.pool(block, x), out], 1)
             x = out[:, -block.width :]
         return x
 
@@ -34,9 +34,10 @@ class FoldedReference:
         return self.activate(conv, (sums + conv.bias[:, None]).unflatten(2, x.shape[2:]), residual)
 
     def activate(self, conv: Conv, sums: Tensor, residual: Tensor | None) -> Tensor:
-        return (sums if residual is None else sums + residual).relu()
+        out = sums if residual is None else sums + residual
+        return out.relu() if conv.relu else out
 
-    def pool(self, x: Tensor) -> Tensor:
+    def pool(self, block: Block, x: Tensor) -> Tensor:
         return F.avg_pool2d(x, 3, 2, 1)
 
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from lit_shift._errors import InputError
 from lit_shift.models.addressnet import SlidingBlock
-from lit_shift.models.blocks import AddressBlock, Chain, Stem
+from lit_shift.models.blocks import AddressBlock, Chain, NoActivation, Stem
 from lit_shift.models.fusion import is_unmodified
 from lit_shift.models.layers import FeatureMapShift, Shift, ShiftConv2d
 from lit_shift.models.staged import StagedNet
@@ -25,6 +25,7 @@ class Conv(NamedTuple):
     bias: Tensor
     groups: int
     stride: int
+    relu: bool = True  # which follows any added shortcut
     scale: Tensor | None = None
     residual_scale: Tensor | None = None
 
@@ -42,7 +43,7 @@ class ShiftedRead(NamedTuple):
 
 
 class Block(NamedTuple):
-    """relu(conv2(shift(copy(relu(conv1(x))))), with the shortcut), cut to its last channels."""
+    """conv2(shift(copy(conv1(x)))) with the shortcut, cut to its last channels."""
 
     conv1: Conv | None
     copy: list[ShiftedRead] | None  # with zero padding
@@ -50,6 +51,7 @@ class Block(NamedTuple):
     conv2: Conv
     shortcut: Literal["add", "concat"] | None
     width: int  # the channels that are kept
+    zero_points: Tensor | None = None  # of a quantised `x`, with which its pooling pads
 
 
 class FoldedNetwork(NamedTuple):
@@ -89,6 +91,7 @@ def fold(model: nn.Module) -> FoldedNetwork:
 class _Folder:
     def __init__(self, model: nn.Module) -> None:
         self.names = {module: name or "the model" for name, module in model.named_modules()}
+        self.is_signed = False  # whether the last block's output may be negative
 
     def refuse(self, module: nn.Module, why: str) -> NoReturn:
         raise InputError(f"optimize_for_inference cannot run {self.names[module]}: {why}")
@@ -132,6 +135,7 @@ class _Folder:
             self.expect(module[2], nn.ReLU)
             conv = self.conv(module[0], module[1], 1, ShiftConv2d)
             shift = shifted(conv.in_channels, module[0].moves, module[0].roll)
+            self.is_signed = False
             yield Block(None, None, shift, conv, None, len(conv.weight))
         else:
             for member in module:
@@ -143,7 +147,10 @@ class _Folder:
         kinds = (nn.Conv2d,) if isinstance(between, Shift) else (nn.Conv2d, ShiftConv2d)
         conv2 = self.conv(block.conv2, block.bn2, 1, *kinds)
         self.expect(block.act1, nn.ReLU)
-        self.expect(block.act2, nn.ReLU)
+        relu = isinstance(self.expect(block.act2, nn.ReLU, NoActivation), nn.ReLU)
+        if relu and block.concat and self.is_signed:
+            self.refuse(block, "it widens and ends in a ReLU, after a block that ends in none")
+        conv2, self.is_signed = conv2._replace(relu=relu), not relu
         self.expect(block.drop_path, DropPath, nn.Identity)
         if (conv1.stride, conv2.stride) != (1, block.stride) or not block.has_unmodified_shortcut():
             self.refuse(block, "its shortcut or a stride has been changed")

@@ -21,7 +21,7 @@ from lit_shift.models.staged import Stage, StagedNet, create
 def shuffle_block(*shape: Any, **options: Any) -> nn.Module:
     """An `AddressBlock` with a channel shuffle, which has to copy, in place of channel shift."""
     block: Any = AddressBlock(*shape, **options)
-    del options["drop_path"]
+    options = {k: v for k, v in options.items() if k not in ("drop_path", "output_relu")}
     block.shift, old = nn.ChannelShuffle(block.groups), block.conv2
     options |= {"stride": block.stride, "channel_shift": False, "bias": False}
     block.conv2 = ShiftConv2d(old.in_channels, old.out_channels, **options)

@@ -63,8 +63,21 @@ class Stem(nn.Module):
         return out
 
 
+class NoActivation(nn.Identity):
+    """Stands where a block has no last ReLU, and says so in the state dict by its one key."""
+
+    absent: Tensor
+
+    def __init__(self, device: torch.device | str | None = None) -> None:
+        super().__init__()
+        self.register_buffer("absent", torch.ones((), dtype=torch.long, device=device))
+
+    def reset_parameters(self) -> None:
+        self.absent.fill_(1)
+
+
 class AddressBlock(nn.Module):
-    """Grouped 1×1, batch-norm, ReLU, both shifts, grouped 1×1, batch-norm, shortcut, ReLU.
+    """Grouped 1×1, batch-norm, ReLU, both shifts, grouped 1×1, batch-norm, shortcut.
 
     At equal width the input is added. A wider block places the input, average-pooled if strided,
     before a branch that makes up the difference; stochastic depth never drops such a branch.
@@ -77,6 +90,8 @@ class AddressBlock(nn.Module):
         groups: Of both convolutions and of the channel shift.
         directions: Of the address shift, one for each equal slice of channels.
         drop_path: The probability with which a sample skips the branch.
+        output_relu: Whether a ReLU follows the shortcut. By default none does, until weights are
+            loaded that were trained with one. Given a value, the block refuses the other kind.
         **factory: `device` and `dtype`.
     """
 
@@ -89,6 +104,7 @@ class AddressBlock(nn.Module):
         groups: int,
         directions: Sequence[str],
         drop_path: float = 0.0,
+        output_relu: bool | None = None,
         **factory: Any,
     ) -> None:
         super().__init__()
@@ -100,10 +116,12 @@ class AddressBlock(nn.Module):
                 f"a block cannot narrow, and a strided one must widen; got {in_channels} to "
                 f"{out_channels} channels at stride {stride}"
             )
+        if not isinstance(output_relu, bool | None):
+            raise ValueError(f"output_relu must be True, False or None, got {output_relu!r}")
         check_widths(groups, in_channels=in_channels, out_channels=out_channels)
         mid = expansion * in_channels
         branch = out_channels - in_channels if self.concat else out_channels
-        self.stride, self.groups = stride, groups
+        self.stride, self.groups, self.follows_weights = stride, groups, output_relu is None
 
         self.conv1 = nn.Conv2d(in_channels, mid, 1, groups=groups, bias=False, **factory)
         self.bn1 = nn.BatchNorm2d(mid, **factory)
@@ -113,7 +131,34 @@ class AddressBlock(nn.Module):
         self.bn2 = nn.BatchNorm2d(branch, **factory)
         self.drop_path = DropPath(0.0 if self.concat else drop_path)
         self.shortcut = nn.AvgPool2d(3, 2, 1) if stride == 2 else nn.Identity()
-        self.act2 = nn.ReLU(inplace=True)
+        self.act2 = nn.ReLU(inplace=True) if output_relu else NoActivation(factory.get("device"))
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+        """Takes the last activation with which the weights were trained, before its key is read."""
+        weights = (f"{prefix}bn2.weight", f"{prefix}conv2.weight")
+        if type(self.act2) in (nn.ReLU, NoActivation) and any(key in state for key in weights):
+            had_relu = self._was_trained_with_relu(state, prefix)
+            if had_relu != isinstance(self.act2, nn.ReLU):
+                if not self.follows_weights:
+                    raise RuntimeError(
+                        f"the model was built with output_relu={not had_relu}, and these weights "
+                        f"were trained with output_relu={had_relu}. Leave that argument out, and "
+                        "the model follows the weights"
+                    )
+                device = self.bn2.weight.device
+                act = nn.ReLU(inplace=True) if had_relu else NoActivation(device)
+                self.act2 = act.train(self.training)
+        super()._load_from_state_dict(state, prefix, *rest)
+
+    def _was_trained_with_relu(self, state: dict[str, Any], prefix: str) -> bool:
+        mark, own = f"{prefix}act2.absent", self.state_dict(prefix=prefix)
+        witnesses = (mark, f"{prefix}bn2.num_batches_tracked", f"{prefix}conv2.weight")
+        # `model.state_dict() | other` has our own mark beside weights that came without one.
+        if all(type(state.get(key)) is type(own.get(key)) is Tensor for key in witnesses):
+            is_own = [state[key].data_ptr() == own[key].data_ptr() for key in witnesses]
+            if is_own == [True, False, False]:
+                del state[mark]
+        return mark not in state
 
     def forward(self, x: Tensor) -> Tensor:
         if not torch.jit.is_scripting():  # noqa: SIM102  (TorchScript skips only this exact form)
@@ -139,7 +184,7 @@ class AddressBlock(nn.Module):
                 self.bn2, self.conv2, _values_per_channel(shape, self.stride)
             )
             and fusion.is_unmodified(self.act1, nn.ReLU)
-            and fusion.is_unmodified(self.act2, nn.ReLU)
+            and any(fusion.is_unmodified(self.act2, kind) for kind in (nn.ReLU, NoActivation))
             and fusion.is_unmodified(self.shift, Shift)
             and fusion.is_unmodified(self.drop_path, DropPath)
             and self.has_unmodified_shortcut()
@@ -185,6 +230,7 @@ def _run_fused(blocks: Sequence[AddressBlock], x: Tensor) -> Tensor:
         rolls=[b.shift.roll for b in blocks],
         strides=[b.stride for b in blocks],
         concats=[b.concat for b in blocks],
+        relus=[isinstance(b.act2, nn.ReLU) for b in blocks],
         moves=first.shift.moves,
         groups=first.groups,
         eps1=first.bn1.eps,

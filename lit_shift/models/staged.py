@@ -12,6 +12,8 @@ from torch import Tensor, nn
 
 from lit_shift.models.blocks import Chain, Stem
 
+BLOCK_ARGS = ("groups", "directions", "output_relu")
+
 
 class Stage(NamedTuple):
     """A stage's first block widens and carries the stride; the others keep their shape."""
@@ -174,11 +176,11 @@ class StagedNet(nn.Module):
 def create(name: str, pretrained: bool, model_args: dict[str, Any], **kwargs: Any) -> StagedNet:
     """Builds a registered model through timm, which loads its weights and wraps it for features.
 
-    `model_args` are `StagedNet`'s arguments, and its block's `groups` and `directions`. `kwargs`
-    are the user's, and override them.
+    `model_args` are `StagedNet`'s arguments, and its block's `BLOCK_ARGS`. `kwargs` are the
+    user's, and override them.
     """
     model_args = {**model_args, **kwargs}
-    block_args = {key: model_args.pop(key) for key in ("groups", "directions") if key in model_args}
+    block_args = {key: model_args.pop(key) for key in BLOCK_ARGS if key in model_args}
     model_args["block"], stages = partial(model_args["block"], **block_args), model_args["stages"]
     levels = len(stages) + (bool(stages) and Stage(*stages[0]).stride > 1)
     features = {"out_indices": tuple(range(levels)), "flatten_sequential": True}

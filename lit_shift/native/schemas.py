@@ -9,7 +9,7 @@ import torch
 
 _CHAIN = """Tensor x, Tensor[] weight1, Tensor[] gamma1, Tensor[] beta1, Tensor[] weight2,
     Tensor[] gamma2, Tensor[] beta2, Tensor[] offsets, Tensor? branch_scale, int[] strides,
-    int groups, bool use_batch_stats1, bool use_batch_stats2, float eps1, float eps2"""
+    int[] relus, int groups, bool use_batch_stats1, bool use_batch_stats2, float eps1, float eps2"""
 _STEM = """Tensor x, Tensor weight, Tensor gamma, Tensor beta, int stride, bool use_batch_stats,
     float eps"""
 _TIES = "int tie_multiplier, int tie_offset, int tie_step"
@@ -69,10 +69,12 @@ CPU_SCHEMAS = (
     "encode_cpu_run(int[] conv, int dy, int dx, int[] incoming1, int[] incoming2) -> int[]",
     "encode_cpu_group(int[] conv, int first_run=0, int runs=0) -> int[]",
     """encode_cpu_step(int kind, int source, int target, int stride, int first_group, int groups,
-        int shortcut=-1, int shortcut_row=0, int pooled_rows=0) -> int[]""",
+        int shortcut=-1, int shortcut_row=0, int pooled_rows=0, int zero_points=-1,
+        int relu=1) -> int[]""",
     """cpu_network(Tensor x, Tensor steps, Tensor groups, Tensor runs, Tensor packed_weights,
-        int result_region, int result_row, int result_channels, int channels_per_word,
-        Tensor? weight, Tensor? bias, Tensor(a!) workspace, Tensor(b!) out) -> int""",
+        int result_region, int result_row, int result_channels, int result_zero_points,
+        int channels_per_word, Tensor? weight, Tensor? bias, Tensor(a!) workspace,
+        Tensor(b!) out) -> int""",
 )
 CUDA_SCHEMAS = (
     # ops/cuda/shift/plan.h
@@ -82,7 +84,7 @@ CUDA_SCHEMAS = (
         int max_move) -> int[]""",
     """encode_cuda_step(int kind, int source, int target, int offset, int groups=0,
         int depth_steps=0, int units=0, int shortcut=-1, int shortcut_column=0,
-        int concat_columns=0) -> int[]""",
+        int concat_columns=0, int relu=1) -> int[]""",
     "encode_cuda_read(int column, int dy, int dx) -> int[]",
     f"cuda_network_workspace_size(Tensor x, {_CUDA_PROGRAM}) -> int",
     f"cuda_network_capture(Tensor x, {_CUDA_PROGRAM}, bool tf32, Tensor workspace) -> int",

@@ -4,6 +4,8 @@ trainer:
   max_epochs: 30
 model:
   name: addressnet_20
+  model_kwargs:
+    output_relu: true
   optimizer: muon
   lr: 0.02
   momentum: 0.9

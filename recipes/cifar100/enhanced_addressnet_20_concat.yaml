@@ -4,6 +4,7 @@ trainer:
   max_epochs: 300
 model:
   name: enhanced_addressnet_20_concat
+  optimizer: momentum  # SGD that spares batch-norm and biases the weight decay
   # 300 epochs end at step 117,300, before the last of these.
   milestones: [32000, 48000, 64000, 80000, 96000, 112000, 128000]
   factors: [0.1, 0.1, 0.5, 0.5, 0.5, 0.5, 0.5]

@@ -5,6 +5,8 @@ trainer:
   max_epochs: 100
 model:
   name: enhanced_addressnet_44
+  model_kwargs:
+    output_relu: true
   optimizer: grouped_muon
   lr: 0.02
   momentum: 0.9

@@ -4,6 +4,8 @@ trainer:
   max_epochs: 30
 model:
   name: enhanced_addressnet_44
+  model_kwargs:
+    output_relu: true
   optimizer: grouped_muon
   lr: 0.02
   momentum: 0.9

@@ -4,6 +4,7 @@ trainer:
   max_epochs: 90
 model:
   name: enhanced_addressnet_b
+  optimizer: momentum  # SGD that spares batch-norm and biases the weight decay
   weight_decay: 1.0e-4
   schedule: epochs
   milestones: [30, 60]

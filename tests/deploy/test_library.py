@@ -264,7 +264,7 @@ def test_a_damaged_or_foreign_file_is_refused(library, folder, tmp_path):
     cases = [(whole[:size], "truncated") for size in places]
     cases += [(whole[:at] + bytes([whole[at] ^ 4]) + whole[at + 1 :], ".") for at in places]
     cases += [(whole + b"\0", "in place of"), (whole.replace(b"\n", b"\r\n"), "damaged")]
-    cases += [(whole[:8] + struct.pack("<Q", export_cpp.FORMAT + 1) + whole[16:], "reads format 1")]
+    cases += [(whole[:8] + struct.pack("<Q", export_cpp.FORMAT + 1) + whole[16:], "formats 1 to 2")]
     cases += [((folder / "README.md").read_bytes(), "not a model.bin")]
 
     own, wider = (sections(network(num_classes=n), Preprocessing()) for n in (3, 4))

@@ -75,6 +75,7 @@ def chain(
         rolls=rolls,
         strides=[s[2] for s in shapes],
         concats=[s[1] > 0 for s in shapes],
+        relus=[True] * len(shapes),
         moves=moves,
         groups=groups,
         eps1=EPS,
@@ -109,6 +110,7 @@ def test_blocks_match_reference(data, groups, height, width, moves, threads):
     )
     channels = groups * data.draw(st.integers(1, 9))
     operands = chain(channels, groups, moves, shapes, *use_batch_stats)
+    operands = operands._replace(relus=[data.draw(st.booleans()) for _ in shapes])
     if data.draw(st.booleans()):
         operands = operands._replace(branch_scale=torch.randint(2, (len(shapes), batch)) * 1.25)
     op, reference = pair(operands)
@@ -123,7 +125,8 @@ def with_gapped_relus(operands, x):
 
     Among as many values as wide blocks have, chance would leave one there.
     """
-    betas = [beta for both in zip(operands.beta1, operands.beta2, strict=True) for beta in both]
+    blocks = zip(operands.beta1, operands.beta2, operands.relus, strict=True)
+    betas = [beta for *both, relu in blocks for beta in both[: 1 + relu]]
 
     def moving(y):
         beta = next(remaining)
@@ -177,6 +180,7 @@ def test_wide_blocks_match_reference(data, groups, height, width, threads):
     batch = data.draw(st.integers(2, 3 if height * width > 100 else 9))
     operands = chain(inputs * groups, groups, moves, shapes, *use_batch_stats, slices=1)
     operands = operands._replace(rolls=[data.draw(st.integers(0, 2)) * r for r in operands.rolls])
+    operands = operands._replace(relus=[data.draw(st.booleans()) for _ in shapes])
     x = torch.randn(batch, inputs * groups, height, width)
     with using_threads(threads):
         assert_matches_reference(

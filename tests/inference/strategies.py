@@ -29,4 +29,5 @@ def networks(draw):
     if block is address_block:
         return timm.create_model("address_mobilenet_025", **options)
     options |= {"block": block, "groups": groups, "directions": directions}
+    options["output_relu"] = draw(st.booleans())
     return timm.create_model("addressnet_20", **options)

@@ -78,12 +78,14 @@ def test_every_model_stays_near_float32(name):
     assert (COPY in fast.program.steps[:, 0]) == name.startswith("shiftresnet")
 
 
-def test_a_shift_of_a_joined_map_whose_parts_differ_in_scale():
-    model = timm.create_model("enhanced_addressnet_20", stages=[[48, 1, 1]], **HEADLESS)
+@pytest.mark.parametrize("depth", [1, 2], ids=["joined", "summed"])
+def test_a_shift_of_a_signed_map_whose_parts_differ_in_scale(depth):
+    model = timm.create_model("enhanced_addressnet_20", stages=[[48, depth, 1]], **HEADLESS)
     model.stages.append(address_block(48, 10, 1, 1, 0))
     model, x = scramble_norms(model).eval(), torch.randn(1, 3, 2, 3)
     model.stages[0][0].bn2.weight.data *= 8
     assert error(assert_exact(model, x, x), model(x)) < 0.03
+    assert_near(optimize_for_inference(model)(x), model(x))
 
 
 @pytest.mark.parametrize("sign", [1, -1])

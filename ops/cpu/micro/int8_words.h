@@ -65,6 +65,7 @@ struct Int8Words {
 struct BytePairs {
   static constexpr int kChannels = 2;
 
+  static LIT_SHIFT_INLINE IntVec splat(const float* word) { return splat_word(word); }
   static LIT_SHIFT_INLINE IntVec channel(Vec words, int i) {
     return IntVec(i ? UshortVec(words) >> 8 : UshortVec(words) & 255);
   }

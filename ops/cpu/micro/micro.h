@@ -107,11 +107,10 @@ struct MicroKernels {
   double (*squared_deviations)(const float* x, Index n, float mean);
   // out = x - mean
   void (*subtract_mean)(const float* x, Index n, float mean, float* out);
-  // out = relu(scale*z + shift + residual); residual may be null, and out may be z
-  void (*bn_add_relu)(const float* z, Index n, float scale, float shift, const float* residual,
-                      float* out);
+  // out = scale*z + shift + residual, then the ReLU if wanted; residual may be null, and out may be z
+  void (*bn_add)(const float* z, Index n, float scale, float shift, const float* residual, bool relu, float* out);
 
-  // ReLU's gradient: dy = grad, zeroed where out <= 0; dy may be grad
+  // ReLU's gradient: dy = grad, zeroed where out <= 0; out is null without a ReLU, and dy may be grad
   void (*relu_grad)(const float* grad, const float* out, Index n, float* dy);
   // The same, and sums = {sum dy, sum dy*(z - mean)}
   void (*bn_grad_sums)(const float* grad, const float* out, const float* z, Index n, float mean,

@@ -17,7 +17,7 @@ struct Rows {
   Index pitch, count;
 };
 
-// dst = relu(bias + weights * the rows of all sources + residual), in whole lines.
+// dst = bias + weights * the rows of all sources + residual, and any ReLU, in whole lines.
 // For every kPackedChannels outputs, `weights` holds their biases and then a word each for each row.
 // A line beyond their end may be read.
 //
@@ -30,6 +30,7 @@ struct PackedGemmArgs {
   Index source_count, channels, pixels;
   float* dst;
   Index dst_pitch;
+  bool relu = true;                 // in int8 the clamp is one, where 0 stands for 0
   const float* residual = nullptr;  // with the pitch of dst
   float* scratch = nullptr;         // for int8: 2 * (a line more than the pixels' lines) for each row
 
@@ -66,8 +67,9 @@ struct NetworkKernels {
   // Copies these segments of each row.
   void (*gather)(Rows, const GatherSegment* segments, Index count, Index stride, float* dst, Index pitch);
   void (*move_spill)(const SpillArgs&);
-  // Output rows [first, last) of each plane's 3x3 average.
-  void (*pool)(Rows, Grid, Index first, Index last, float* dst, Index pitch);
+  // Output rows [first, last) of each plane's 3x3 average. Around it lie zeros, or in int8 the row's word
+  // of `padding`, unless that is null.
+  void (*pool)(Rows, const float* padding, Grid, Index first, Index last, float* dst, Index pitch);
   // Each channel's mean; and the map itself. Both are float32.
   void (*mean)(const float* map, Index channels, Index pixels, float* out);
   void (*to_nchw)(const float* map, Index channels, Index pixels, float* out);

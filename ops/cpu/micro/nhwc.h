@@ -81,11 +81,11 @@ struct NhwcKernels {
   // out = x - pivot;  sums += out
   void (*centre)(ConstRows x, Index rows, Index columns, const float* pivot, MutableRows out, float* sums);
 
-  // out = relu(factor * (scale * z + shift) + residual); the residual may be null
-  void (*bn_add_relu)(ConstRows z, Index rows, Index columns, const float* scale, const float* shift,
-                      float factor, ConstRows residual, MutableRows out);
-  // out = relu(x)
-  void (*relu)(ConstRows x, Index rows, Index columns, MutableRows out);
+  // out = factor * (scale * z + shift) + residual, then the ReLU if wanted; the residual may be null
+  void (*bn_add)(ConstRows z, Index rows, Index columns, const float* scale, const float* shift, float factor,
+                 ConstRows residual, bool relu, MutableRows out);
+  // out = x, likewise
+  void (*copy)(ConstRows x, Index rows, Index columns, bool relu, MutableRows out);
   // dy is zeroed where out <= 0
   void (*relu_grad)(MutableRows dy, ConstRows out, Index rows, Index columns);
   // The same, unless out is null;  sums += factor * dy;  products += factor * dy * (z - mean)
@@ -94,8 +94,8 @@ struct NhwcKernels {
   // dz = factor * dy_scale * dy + z_scale * (z - mean) + offset
   void (*bn_grad)(ConstRows dy, ConstRows z, Index rows, Index columns, BnGradColumns, float factor, MutableRows dz);
 
-  // Of one sample: output pixels [first, first + rows) of relu(the 3x3 average at stride 2, padded with zeros)
-  void (*pool_relu)(ConstRows x, Grid, Index first, Index rows, Index columns, MutableRows out);
+  // Of one sample: output pixels [first, first + rows) of the 3x3 average at stride 2, padded with zeros
+  void (*pool)(ConstRows x, Grid, Index first, Index rows, Index columns, bool relu, MutableRows out);
   // The average's transpose, for the pixels of input line h
   void (*pool_grad)(ConstRows dy, Grid, Index h, Index columns, MutableRows dx);
 };

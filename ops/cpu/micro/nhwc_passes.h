@@ -83,17 +83,19 @@ void centre(ConstRows x, Index rows, Index columns, const float* pivot, MutableR
   column_sums(out, rows, columns, sums);
 }
 
-void bn_add_relu_columns(ConstRows z, Index rows, Index columns, const float* scale, const float* shift,
-                         float factor, ConstRows residual, MutableRows out) {
+void bn_add_columns(ConstRows z, Index rows, Index columns, const float* scale, const float* shift, float factor,
+                    ConstRows residual, bool relu, MutableRows out) {
+  const Vec floor = floor_of(relu);
   for_matrix(rows, columns, [&](Index i, Index j, auto lanes) LIT_SHIFT_LAMBDA {
     const Vec y = factor * (lanes.load(z[i] + j) * lanes.load(scale + j) + lanes.load(shift + j));
-    lanes.store(out[i] + j, relu(residual.data ? y + lanes.load(residual[i] + j) : y));
+    lanes.store(out[i] + j, at_least(floor, residual.data ? y + lanes.load(residual[i] + j) : y));
   });
 }
 
-void relu_columns(ConstRows x, Index rows, Index columns, MutableRows out) {
+void copy_columns(ConstRows x, Index rows, Index columns, bool relu, MutableRows out) {
+  const Vec floor = floor_of(relu);
   for_matrix(rows, columns, [&](Index i, Index j, auto lanes) LIT_SHIFT_LAMBDA {
-    lanes.store(out[i] + j, relu(lanes.load(x[i] + j)));
+    lanes.store(out[i] + j, at_least(floor, lanes.load(x[i] + j)));
   });
 }
 
@@ -121,7 +123,8 @@ void bn_grad_columns(ConstRows dy, ConstRows z, Index rows, Index columns, BnGra
   });
 }
 
-void pool_relu(ConstRows x, Grid grid, Index first, Index rows, Index columns, MutableRows out) {
+void pool_columns(ConstRows x, Grid grid, Index first, Index rows, Index columns, bool relu, MutableRows out) {
+  const Vec floor = floor_of(relu);
   const Index width = grid.out_width();
   for (Index i = 0, h = first / width, w = first % width; i < rows; ++i, w = w + 1 < width ? w + 1 : (++h, 0)) {
     const Index top = std::max<Index>(2 * h - 1, 0), bottom = std::min(2 * h + 2, grid.height);
@@ -133,7 +136,7 @@ void pool_relu(ConstRows x, Grid grid, Index first, Index rows, Index columns, M
         sum += lanes.load(centre) + (left ? lanes.load(centre - x.pitch) : Vec{}) +
                (right ? lanes.load(centre + x.pitch) : Vec{});
       }
-      lanes.store(out[i] + j, relu(sum * (1.0f / 9)));
+      lanes.store(out[i] + j, at_least(floor, sum * (1.0f / 9)));
     });
   }
 }

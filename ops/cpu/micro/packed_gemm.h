@@ -1,4 +1,4 @@
-// The GEMM of inference:  dst[m][p] = relu(bias[m] + sum_k weight[m][k] * src[k][p] + residual[m][p]).
+// The GEMM of inference:  dst[m][p] = bias[m] + sum_k weight[m][k] * src[k][p] + residual[m][p],  and any ReLU.
 //
 // Layout. Maps are the rows of words of network.h. The weights are packed in panels of 6 output channels,
 // each [1 + depth, 6] with the biases first. So they are one stream in the order of their use, which is
@@ -53,9 +53,11 @@ LIT_SHIFT_INLINE void packed_tile(const PackedGemmArgs& args, const float*& weig
     }
   }
   float* dst = args.dst + start;
+  const Vec floor = floor_of(args.relu);
   LIT_SHIFT_UNROLL for (int r = 0; r < kRows; r += kStep, dst += pitch) {
     LIT_SHIFT_UNROLL for (int v = 0; v < kVectors; ++v) {
-      Unmasked().store(dst + v * kLanes, Out::join(relu(acc[r][v]), relu(acc[r + kStep - 1][v])));
+      const Vec words = Out::join(at_least(floor, acc[r][v]), at_least(floor, acc[r + kStep - 1][v]));
+      Unmasked().store(dst + v * kLanes, words);
     }
   }
 }
@@ -107,7 +109,8 @@ __attribute__((noinline)) void packed_pixels(const PackedGemmArgs& args, Index p
         Vec4 sums = {};
         LIT_SHIFT_UNROLL for (int i = 0; i < kPixels; ++i) sums[i] = acc[n][i][c];
         if (args.residual) sums += _mm_loadu_ps(args.residual + to);
-        _mm_storeu_ps(args.dst + to, Vec4{} > sums ? Vec4{} : sums);
+        if (args.relu) sums = Vec4{} > sums ? Vec4{} : sums;
+        _mm_storeu_ps(args.dst + to, sums);
       }
     }
   }

@@ -95,9 +95,18 @@ void subsample_grad(const float* values, Index values_pitch, Grid grid, Index pi
   }
 }
 
-// Output rows [first, last). Output i sums columns 2i - 1, 2i and 2i + 1 of three rows.
+// For the outputs from `first` on, how many of a window's nine lie outside a plane that has `rows` of its rows.
+LIT_SHIFT_INLINE IntVec taps_outside(Index first, Index width, Index rows) {
+  IntVec column;
+  for (int i = 0; i < kLanes; ++i) column[i] = i;
+  column += int(first);
+  return 9 - int(rows) * (3 + (column == 0) + (column >= int(width / 2)));  // true is -1
+}
+
+// Output rows [first, last). Output i sums columns 2i - 1, 2i and 2i + 1 of three rows. Words of bytes may
+// have a word of `padding` in place of the zeros.
 template <class Word>
-LIT_SHIFT_INLINE void pool_rows(const float* x, Grid grid, Index first, Index last, float* out) {
+LIT_SHIFT_INLINE void pool_rows(const float* x, const float* padding, Grid grid, Index first, Index last, float* out) {
   constexpr int kChannels = Word::kChannels;
   using Sum = decltype(Word::channel(Vec{}, 0));
   const Index width = grid.width, columns = (width + 1) / 2;
@@ -115,7 +124,11 @@ LIT_SHIFT_INLINE void pool_rows(const float* x, Grid grid, Index first, Index la
         const Sum evens = LIT_SHIFT_SHUFFLE(low, high, LIT_SHIFT_EVENS);
         const Sum odds = LIT_SHIFT_SHUFFLE(low, high, LIT_SHIFT_ODDS);
         const Sum before = LIT_SHIFT_SHUFFLE(earlier[c], odds, LIT_SHIFT_SLIDE);
-        means[c] = ninth(before + evens + odds), earlier[c] = odds;
+        Sum total = before + evens + odds;
+        if constexpr (std::is_same_v<Sum, IntVec>) {
+          if (padding) total += Word::channel(Vec(Word::splat(padding)), c) * taps_outside(i, width, end - top);
+        }
+        means[c] = ninth(total), earlier[c] = odds;
       }
       lanes.store(out + h * columns + i, Word::join(means[0], means[kChannels - 1]));
     });
@@ -123,7 +136,7 @@ LIT_SHIFT_INLINE void pool_rows(const float* x, Grid grid, Index first, Index la
 }
 
 void pool(const float* x, Grid grid, float* out) {
-  pool_rows<Float32Words>(x, grid, 0, grid.out_height(), out);
+  pool_rows<Float32Words>(x, nullptr, grid, 0, grid.out_height(), out);
 }
 
 // Even rows and columns belong to one window, odd ones to two.

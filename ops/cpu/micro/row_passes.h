@@ -54,18 +54,19 @@ void subtract_mean(const float* x, Index n, float mean, float* out) {
   });
 }
 
-void bn_add_relu(const float* z, Index n, float scale, float shift, const float* residual,
-                 float* out) {
+void bn_add(const float* z, Index n, float scale, float shift, const float* residual, bool relu, float* out) {
+  const Vec floor = floor_of(relu);
   for_vectors(0, n, [&](Index i, auto lanes) LIT_SHIFT_LAMBDA {
     Vec y = lanes.load(z + i) * scale + shift;
     if (residual) y += lanes.load(residual + i);
-    lanes.store(out + i, relu(y));
+    lanes.store(out + i, at_least(floor, y));
   });
 }
 
 void relu_grad(const float* grad, const float* out, Index n, float* dy) {
+  if (!out && dy == grad) return;
   for_vectors(0, n, [&](Index i, auto lanes) LIT_SHIFT_LAMBDA {
-    lanes.store(dy + i, relu_backward(lanes.load(grad + i), lanes.load(out + i)));
+    lanes.store(dy + i, out ? relu_backward(lanes.load(grad + i), lanes.load(out + i)) : lanes.load(grad + i));
   });
 }
 
@@ -73,9 +74,9 @@ void bn_grad_sums(const float* grad, const float* out, const float* z, Index n, 
                   double* sums) {
   Vec plain = {};
   sums[1] = reduce(n, [&](Index i, auto lanes) LIT_SHIFT_LAMBDA {
-    const Vec v = relu_backward(lanes.load(grad + i), lanes.load(out + i));
+    const Vec v = out ? relu_backward(lanes.load(grad + i), lanes.load(out + i)) : lanes.load(grad + i);
     const Vec centred = lanes.load(z + i) - mean;
-    lanes.store(dy + i, v);
+    if (out || dy != grad) lanes.store(dy + i, v);
     plain += v;
     return v * centred;
   });

@@ -23,7 +23,10 @@ LIT_SHIFT_INLINE Vec splat(float x) { return x - Vec{}; }
 
 // Both let NaN through, as torch's ReLU and its gradient do.
 LIT_SHIFT_INLINE Vec relu_backward(Vec v, Vec relu_out) { return relu_out <= Vec{} ? Vec{} : v; }
-LIT_SHIFT_INLINE Vec relu(Vec v) { return Vec{} > v ? Vec{} : v; }
+LIT_SHIFT_INLINE Vec at_least(Vec floor, Vec v) { return floor > v ? floor : v; }
+LIT_SHIFT_INLINE Vec relu(Vec v) { return at_least(Vec{}, v); }
+// With this floor, a ReLU that may be left out costs no branch.
+LIT_SHIFT_INLINE Vec floor_of(bool relu) { return Vec{} + (relu ? 0 : -__builtin_inff()); }
 
 // Access to a whole vector.
 struct Unmasked {

@@ -46,9 +46,9 @@ void move_spill(const SpillArgs& args) {
 }
 
 template <class Word>
-void pool_planes(Rows rows, Grid grid, Index first, Index last, float* dst, Index pitch) {
+void pool_planes(Rows rows, const float* padding, Grid grid, Index first, Index last, float* dst, Index pitch) {
   for (Index r = 0; r < rows.count; ++r)
-    pool_rows<Word>(rows.first + r * rows.pitch, grid, first, last, dst + r * pitch);
+    pool_rows<Word>(rows.first + r * rows.pitch, padding ? padding + r : nullptr, grid, first, last, dst + r * pitch);
 }
 
 template <class Word>

@@ -24,10 +24,12 @@ inline Encoded encode_cpu_group(Encoded conv, Index first_run, Index runs) {
 }
 
 inline Encoded encode_cpu_step(Index kind, Index source, Index target, Index stride, Index first_group,
-                               Index groups, Index shortcut, Index shortcut_row, Index pooled_rows) {
+                               Index groups, Index shortcut, Index shortcut_row, Index pooled_rows,
+                               Index zero_points, Index relu) {
   return encode(Step{.kind = kind, .source = source, .target = target, .stride = stride,
                      .first_group = first_group, .groups = groups, .shortcut = shortcut,
-                     .shortcut_row = shortcut_row, .pooled_rows = pooled_rows});
+                     .shortcut_row = shortcut_row, .pooled_rows = pooled_rows, .zero_points = zero_points,
+                     .relu = relu});
 }
 
 inline void run_on_torch_threads(Index workers, const std::function<void(Index)>& body) {
@@ -38,8 +40,9 @@ inline void run_on_torch_threads(Index workers, const std::function<void(Index)>
 
 // Returns 0; or, having done nothing, the size of workspace that it needs.
 inline Index cpu_network(Tensor x, Tensor steps, Tensor groups, Tensor runs, Tensor packed_weights,
-                         Index result_region, Index result_row, Index result_channels, Index channels_per_word,
-                         OptionalTensor weight, OptionalTensor bias, Tensor workspace, Tensor out) {
+                         Index result_region, Index result_row, Index result_channels, Index result_zero_points,
+                         Index channels_per_word, OptionalTensor weight, OptionalTensor bias, Tensor workspace,
+                         Tensor out) {
   const NetworkKernels* kernels = network_kernels(channels_per_word);
   STD_TORCH_CHECK(kernels, "the instruction set in use has no kernels for ", channels_per_word, " channels in a word");
   check_rank(x, "x", 4);
@@ -49,7 +52,7 @@ inline Index cpu_network(Tensor x, Tensor steps, Tensor groups, Tensor runs, Ten
       .groups = decode_table<ConvGroup>(groups, "groups"),
       .runs = decode_table<ChannelRun>(runs, "runs"),
       .packed_weights = {checked<float>(packed_weights, "packed_weights", {packed_size}), std::size_t(packed_size)},
-      .result = {result_region, result_row, result_channels},
+      .result = {result_region, result_row, result_channels, result_zero_points},
       .image_channels = x.size(1),
       .micro = *kernels};
   const Layout layout(program, x.size(2), x.size(3));

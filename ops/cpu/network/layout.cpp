@@ -26,6 +26,11 @@ void check_weights(const Program& program, const PackedConv& conv) {
   require(within(conv.offset, words + kLineWords, program.packed_weights.size()), "too few weights");
 }
 
+void check_zero_points(const Program& program, Index offset, Index words) {
+  require(offset == -1 || (program.micro.is_int8() && within(offset, words, program.packed_weights.size())),
+          "zero points out of range");
+}
+
 }  // namespace
 
 Layout::Layout(const Program& program, Index height, Index width) : image{height, width, 1} {
@@ -55,6 +60,7 @@ Layout::Layout(const Program& program, Index height, Index width) : image{height
       require(step.stride == 2, "pooling without a stride");
       touch(step.shortcut, step.shortcut_row, step.pooled_rows, pixels);
       touch(step.target, 0, step.pooled_rows, out_pixels);
+      check_zero_points(program, step.zero_points, step.pooled_rows);
     }
     for (const ConvGroup& group : program.groups_of(step)) {
       require(within(group.first_run, group.runs, program.runs.size()), "runs out of range");
@@ -96,6 +102,7 @@ Layout::Layout(const Program& program, Index height, Index width) : image{height
   require(within(0, channels, kMaxRows), "rows out of range");
   touch(program.result.region, program.result.row, ceil_div(channels, per_word), grid.pixels());
   require(!int8 || within(kResultScales, channels, program.packed_weights.size()), "too few scales");
+  check_zero_points(program, program.result.zero_points, ceil_div(channels, per_word));
 
   features = 0;
   for (Index r = 0; r < kRegions; ++r) regions[r] = features, features += sizes[r];

@@ -57,7 +57,9 @@ struct NetworkCall {
       (head.averages ? kernels.mean : kernels.to_nchw)(map, count, pixels, features + first * each);
       for (Index c = first; c < first + count && kernels.is_int8(); ++c) {
         const float scale = program.packed_weights[kResultScales + c];
-        for (Index i = 0; i < each; ++i) features[c * each + i] *= scale;
+        const auto* bytes = reinterpret_cast<const unsigned char*>(program.packed_weights.data());
+        const float zero = result.zero_points < 0 ? 0 : bytes[result.zero_points * sizeof(float) + c];
+        for (Index i = 0; i < each; ++i) features[c * each + i] = (features[c * each + i] - zero) * scale;
       }
     });
     if (!head.weight) return;

@@ -33,18 +33,22 @@ struct ConvGroup {
 };
 
 // `source`, `target` and `shortcut` number regions. Unless `shortcut` is -1, its rows from `shortcut_row`
-// on are added to the output; or `pooled_rows` of them are pooled into the target's first rows.
+// on are added to the output; or `pooled_rows` of them are pooled into the target's first rows. Unless `relu`
+// is 0, a ReLU ends the convolution.
+//
+// In int8, `zero_points` is where the packed weights have a byte for each pooled channel, which stands for 0 in
+// it. It is -1 where all are 0.
 struct Step {
-  Index kind, source, target, stride, first_group, groups, shortcut, shortcut_row, pooled_rows;
+  Index kind, source, target, stride, first_group, groups, shortcut, shortcut_row, pooled_rows, zero_points, relu;
 };
 
-// The last word may have idle channels.
+// The last word may have idle channels. `zero_points` is as in a step.
 struct ChannelRange {
-  Index region, row, channels;
+  Index region, row, channels, zero_points;
 };
 
 // The packed weights of an int8 program start with these. An image's value x becomes the byte
-// x * input_scale + zero_point; and for each channel of the result, its byte's worth follows.
+// x * input_scale + zero_point; and for each channel of the result, the worth of a step follows.
 enum Int8Scales : Index { kInputScale, kZeroPoint, kResultScales };
 
 struct Program {

@@ -1,4 +1,4 @@
-// A block of inference is  y = relu(W2 * shift(relu(W1 * x)) + shortcut),  with both batch-norms folded in.
+// A block of inference is  y = W2 * shift(relu(W1 * x)) + shortcut  and any ReLU, with both batch-norms folded in.
 //
 // Layout. Maps are the rows of words of micro/network.h, in the regions of layout.h.
 //
@@ -54,10 +54,10 @@ void StepTasks::run(Index task) const {
   if (step_.pooled_rows) pool(group, tile);
 }
 
-void StepTasks::gemm(const PackedConv& conv, Rows rows, Index pixels, float* dst) const {
+void StepTasks::gemm(const PackedConv& conv, Rows rows, Index pixels, bool relu, float* dst) const {
   const float* weights = &program_.packed_weights[conv.offset];
   program_.micro.gemm({.weights = weights, .sources = &rows, .source_count = 1, .channels = conv.channels,
-                       .pixels = pixels, .dst = dst, .dst_pitch = mid_pitch_, .scratch = widened_});
+                       .pixels = pixels, .dst = dst, .dst_pitch = mid_pitch_, .relu = relu, .scratch = widened_});
 }
 
 // The first output pixel that, unshifted, reads this input pixel or a later one.
@@ -71,13 +71,13 @@ Index StepTasks::first_reader(Index pixel) const {
 void StepTasks::make_rows(const ChannelRun& run, Tile tile, bool adjacent, float* mid) const {
   const NetworkKernels& micro = program_.micro;
   const Index offset = run.dy * grid_.width + run.dx, pixels = grid_.pixels();
-  if (adjacent) return gemm(run.conv, source(run.conv, tile.begin + offset), tile.pixels(), mid);
+  if (adjacent) return gemm(run.conv, source(run.conv, tile.begin + offset), tile.pixels(), true, mid);
 
   GatherPlan plan;
   const auto make = [&](const PackedConv& conv, Tile own, float* dst) {
     GatherPlan::circular(plan, grid_, offset, own.begin, own.end);
     plan.gather(micro, source(conv), conv.channels ? gathered_ : dst, mid_pitch_);
-    if (conv.channels) gemm(conv, {gathered_, mid_pitch_, conv.depth}, own.pixels(), dst);
+    if (conv.channels) gemm(conv, {gathered_, mid_pitch_, conv.depth}, own.pixels(), run.conv.channels > 0, dst);
   };
   make(run.conv, tile, mid);
   // Only in a plane of one row can a pixel go two planes on.
@@ -115,7 +115,7 @@ void StepTasks::block(const ConvGroup& group, Tile tile) const {
   const Index at = conv.row * out_pitch_ + tile.begin;
   program_.micro.gemm({.weights = &program_.packed_weights[conv.offset], .sources = sources,
                        .source_count = count, .channels = conv.channels, .pixels = tile.pixels(),
-                       .dst = target_ + at, .dst_pitch = out_pitch_,
+                       .dst = target_ + at, .dst_pitch = out_pitch_, .relu = step_.relu != 0,
                        .residual = shortcut_ && !step_.pooled_rows ? shortcut_ + at : nullptr,
                        .scratch = widened_});
 }
@@ -145,7 +145,8 @@ void StepTasks::stem(const ConvGroup& group, Tile tile) const {
 void StepTasks::pool(Index group, Tile tile) const {
   const Index first = step_.pooled_rows * group / step_.groups, width = grid_.out_width();
   const Rows rows{shortcut_ + first * pitch_, pitch_, step_.pooled_rows * (group + 1) / step_.groups - first};
-  program_.micro.pool(rows, grid_, ceil_div(tile.begin, width), ceil_div(tile.end, width),
+  const float* padding = step_.zero_points < 0 ? nullptr : program_.packed_weights.data() + step_.zero_points + first;
+  program_.micro.pool(rows, padding, grid_, ceil_div(tile.begin, width), ceil_div(tile.end, width),
                       target_ + first * out_pitch_, out_pitch_);
 }
 

@@ -29,7 +29,7 @@ class StepTasks {
   Rows source(const PackedConv& conv, Index pixel = 0) const {
     return {source_ + conv.row * pitch_ + pixel, pitch_, conv.depth};
   }
-  void gemm(const PackedConv&, Rows, Index pixels, float* dst) const;
+  void gemm(const PackedConv&, Rows, Index pixels, bool relu, float* dst) const;
   Index first_reader(Index pixel) const;
   void make_rows(const ChannelRun&, Tile, bool adjacent, float* mid) const;
   void stem(const ConvGroup&, Tile) const;

@@ -2,7 +2,7 @@
 // a chain's last, wide blocks go to nhwc/.
 //
 // From the last block to the first, with `grad` the gradient of the block's output:
-//   1. `output_grad`:  dy = grad where out > 0;  dbeta2 = sum dy;  dgamma2 = sum dy * (z - mean) / std.
+//   1. `output_grad`:  dy = grad through any ReLU;  dbeta2 = sum dy;  dgamma2 = sum dy * (z - mean) / std.
 //      The sums are over the branch's channels, with each sample weighted by its branch_scale.
 //   2. `branch_grad`:  dz from dy and z; then the gradients of w2, w1, gamma1 and beta1; and
 //      dx = the shortcut's gradient + w1' dmid, with the first batch-norm folded into w1.
@@ -75,12 +75,13 @@ std::vector<BnGradCoefficients> output_grad(const Block& block, const float* gra
     double* sums = totals.of(worker);
     for (Index c = group * rows; c < (group + 1) * rows; ++c) {
       const Index at = shape.out_at(n, c), b = c - shape.shortcut;
+      const float* relu_out = shape.relu ? block.out + at : nullptr;
       if (b < 0) {
-        kernels.relu_grad(grad + at, block.out + at, pixels, grads.dy + at);
+        kernels.relu_grad(grad + at, relu_out, pixels, grads.dy + at);
         continue;
       }
       double plane[2];
-      kernels.bn_grad_sums(grad + at, block.out + at, block.z + shape.branch_at(n, b), pixels,
+      kernels.bn_grad_sums(grad + at, relu_out, block.z + shape.branch_at(n, b), pixels,
                            norm.stats[b], grads.dy + at, plane);
       for (int i = 0; i < 2; ++i) sums[i * shape.branch + b] += plane[i] * branch_scale_of(block, n);
     }

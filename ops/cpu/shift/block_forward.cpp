@@ -6,8 +6,8 @@
 //   1. `branch_forward`:  z = w2 shift(relu(w1 x + b1)), with the first batch-norm folded into w1 and b1
 //      (batch_norm.h) and the wide map between the convolutions kept in cache (mid_tile.h). It also sums
 //      the second batch-norm's statistics.
-//   2. `lazy_output`:  out = relu(norm(z) + x), or relu([pool(x), norm(z)]) with each part written in
-//      place. It runs inside the next block's `map_moments`, which reads each piece while it is in cache.
+//   2. `lazy_output`:  out = norm(z) + x, or [pool(x), norm(z)] with each part written in place, through
+//      any ReLU. It runs inside the next block's `map_moments`, which reads each piece while it is in cache.
 #include "first_conv.h"
 #include "nhwc/nhwc.h"
 
@@ -78,13 +78,13 @@ LazyMap lazy_output(const Block& block) {
     for (Index c = group * rows; c < (group + 1) * rows; ++c) {
       float* out = block.out + shape.out_at(n, c);
       if (const Index b = c - shape.shortcut; b >= 0) {
-        kernels.bn_add_relu(block.z + shape.branch_at(n, b), pixels, branch_scale * norms[b].scale,
-                            branch_scale * norms[b].shift,
-                            shape.shortcut ? nullptr : block.x + shape.in_at(n, c), out);
+        kernels.bn_add(block.z + shape.branch_at(n, b), pixels, branch_scale * norms[b].scale,
+                       branch_scale * norms[b].shift, shape.shortcut ? nullptr : block.x + shape.in_at(n, c),
+                       shape.relu, out);
       } else {
         const float* source = block.x + shape.in_at(n, c);
         if (shape.grid.stride > 1) kernels.pool(source, shape.grid, out), source = out;
-        kernels.bn_add_relu(source, pixels, 1, 0, nullptr, out);
+        if (source != out || shape.relu) kernels.bn_add(source, pixels, 1, 0, nullptr, shape.relu, out);
       }
     }
   };

@@ -20,10 +20,10 @@ inline Encoded encode_cuda_map(Index region, Index first, Index channels, Index 
 
 inline Encoded encode_cuda_step(Index kind, Index source, Index target, Index offset, Index groups,
                                 Index depth_steps, Index units, Index shortcut, Index shortcut_column,
-                                Index concat_columns) {
+                                Index concat_columns, Index relu) {
   return encode(Step{.kind = kind, .source = source, .target = target, .offset = offset, .groups = groups,
                      .depth_steps = depth_steps, .units = units, .shortcut = shortcut,
-                     .shortcut_column = shortcut_column, .concat_columns = concat_columns});
+                     .shortcut_column = shortcut_column, .concat_columns = concat_columns, .relu = relu});
 }
 
 inline Encoded encode_cuda_read(Index column, Index dy, Index dx) {

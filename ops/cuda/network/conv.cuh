@@ -1,4 +1,4 @@
-// out = relu(bias + W · shift(x) + shortcut), a grouped 1×1 convolution on channels-last maps.
+// out = bias + W · shift(x) + shortcut and any ReLU: a grouped 1×1 convolution on channels-last maps.
 //
 // At batch 1 a layer is a few microseconds of latency, so its tiles are small, and a block does all
 // it can before the previous kernel has ended: it finds its addresses, and fetches its weights into
@@ -28,7 +28,7 @@ struct ConvArgs {
   const int *bounds, *groups;
   Index group_size;
   int depth_steps, units, stride, concat_columns;
-  bool adds;
+  bool adds, has_relu;
   int log_split, tile_units;       // 2^log_split warps share a pixel's depth
   int sums_start, shortcut_start;  // in shared memory, in chunks
   FastDivisor group_tiles, all_tiles;  // along the columns
@@ -239,7 +239,7 @@ LIT_SHIFT_KERNEL folded_conv_kernel(const __grid_constant__ ConvArgs<T> args) {
       LIT_SHIFT_UNROLL for (int other = first; other < 2 * first; ++other) quad += parts[other * kWarp];
     }
     if (args.adds) quad += unpacked<T>(added[(i >> args.log_split) * kThreads]);
-    LIT_SHIFT_UNROLL for (float& value : quad.values) value = relu(value);
+    if (args.has_relu) LIT_SHIFT_UNROLL for (float& value : quad.values) value = relu(value);
     if (own_row < target.rows && own < end) target.store(target.pixel(own_row), own, quad, begin, end);
   }
 }

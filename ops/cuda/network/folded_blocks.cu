@@ -75,7 +75,7 @@ void conv(const Layout& layout, const Step& step, T* workspace, const DeviceLimi
   args.bounds = layout.program.constants.data() + step.offset;
   args.groups = args.bounds + bounds_size(step), args.group_size = group_size(step);
   args.depth_steps = step.depth_steps, args.units = step.units;
-  args.concat_columns = step.concat_columns, args.adds = adds(step);
+  args.concat_columns = step.concat_columns, args.adds = adds(step), args.has_relu = step.relu;
   args.stride = 1 << (maps[step.target].level - maps[step.source].level);
 
   const Index rows = args.target.rows, quads = ceil_div(step.concat_columns, kQuad);

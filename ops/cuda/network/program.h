@@ -32,9 +32,10 @@ struct MapSpec {
 //         [bounds[g], bounds[g + 1]) in units that start at the quad of bounds[g]:
 //         ShiftedRead[depth_steps * 4], float bias[units * kUnit], T weight[depth_steps][units][2][lane][chunk]
 // The shortcut's columns from `shortcut_column` on are added, or else, if `concat_columns` is not 0, that many
-// of them are copied to the target's first columns. Across a stride they are averaged.
+// of them are copied to the target's first columns. Across a stride they are averaged. Unless `relu` is 0, a
+// ReLU ends the convolution's own columns.
 struct Step {
-  Index kind, source, target, offset, groups, depth_steps, units, shortcut, shortcut_column, concat_columns;
+  Index kind, source, target, offset, groups, depth_steps, units, shortcut, shortcut_column, concat_columns, relu;
 };
 
 // Where a chunk of a convolution's input starts, or where a copy finds a column.

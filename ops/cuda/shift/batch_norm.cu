@@ -1,5 +1,5 @@
 // Batch-norm's forward pass, on NCHW maps:
-//   out = relu(branch_scale * (gamma * (x - mean) / std + beta) + residual).
+//   out = branch_scale * (gamma * (x - mean) / std + beta) + residual,  and then any ReLU.
 //
 // The convolution's epilogue leaves each channel's sums of x and x^2 in parts, and whichever kernel comes
 // next adds them up, which saves a launch. The tiling is that of elementwise.cuh.
@@ -31,9 +31,8 @@ LIT_SHIFT_KERNEL affine_kernel(const BatchNorm norm, const PartialSums moments, 
 }
 
 template <class T>
-LIT_SHIFT_ELEMENTWISE bn_add_relu_kernel(const ElementwiseLoop<T> loop, const BnInput<T> layer,
-                                         const PartialSums moments,
-                                         double inverse_count, const Planes<T> residual, const Planes<T> out) {
+LIT_SHIFT_ELEMENTWISE bn_add_kernel(const ElementwiseLoop<T> loop, const BnInput<T> layer, const PartialSums moments,
+                                    double inverse_count, const Planes<T> residual, bool relu, const Planes<T> out) {
   wait_then_start_next();
   const int c = loop.channel();
   if (threadIdx.x < kWarp) {
@@ -47,7 +46,7 @@ LIT_SHIFT_ELEMENTWISE bn_add_relu_kernel(const ElementwiseLoop<T> loop, const Bn
     const float factor = layer.branch_scale ? layer.branch_scale[pos.sample] : 1;
     FloatChunk<T> y(x), added(other);
     LIT_SHIFT_EACH_PIXEL(j) y[j] = factor * affine(y[j]) + added[j];
-    out.store(pos, c, y.relu_rounded());
+    out.store(pos, c, relu ? y.relu_rounded() : y.rounded());
   }
 }
 
@@ -60,13 +59,13 @@ Workspace<Affine> affine_table(const BatchNorm& norm, PartialSums moments, Index
 }
 
 template <class T>
-void bn_add_relu(const BnInput<T>& layer, PartialSums moments, const Planes<T>& residual, const Planes<T>& out) {
+void bn_add(const BnInput<T>& layer, PartialSums moments, const Planes<T>& residual, bool relu, const Planes<T>& out) {
   const ElementwiseLoop<T> loop(layer.batch, layer.norm.channels, out.pixels);
-  launch<kEarly>(bn_add_relu_kernel<T>, loop.blocks(), sizeof(Affine), loop, layer, moments,
-                 1.0 / (layer.batch * out.pixels), residual, out);
+  launch<kEarly>(bn_add_kernel<T>, loop.blocks(), sizeof(Affine), loop, layer, moments,
+                 1.0 / (layer.batch * out.pixels), residual, relu, out);
 }
 
-#define INSTANTIATE(T) template void bn_add_relu(const BnInput<T>&, PartialSums, const Planes<T>&, const Planes<T>&);
+#define INSTANTIATE(T) template void bn_add(const BnInput<T>&, PartialSums, const Planes<T>&, bool, const Planes<T>&);
 LIT_SHIFT_EACH_TYPE(INSTANTIATE)
 
 }  // namespace lit_shift::cuda

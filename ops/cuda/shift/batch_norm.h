@@ -18,27 +18,28 @@ struct BnInput {
 
 // batch_norm.cu. Given `moments` from `gemm`, these two write the norm's statistics.
 Workspace<Affine> affine_table(const BatchNorm&, PartialSums moments, Index count);
-// out = relu(norm(x) + residual), if there is a residual.
+// out = norm(x) + residual, if there is a residual; then the ReLU, if wanted.
 template <class T>
-void bn_add_relu(const BnInput<T>&, PartialSums moments, const Planes<T>& residual, const Planes<T>& out);
+void bn_add(const BnInput<T>&, PartialSums moments, const Planes<T>& residual, bool relu, const Planes<T>& out);
 
 // batch_norm_grad.cu. Both write the gradients of gamma and beta, and `dx`.
-// Of `bn_add_relu`. `before_relu` gets the gradient before the ReLU, and may be `grad`; `dx` may be `before_relu`.
+// Of `bn_add`. `before_relu` gets the gradient before the ReLU, and may be `grad`; `dx` may be `before_relu`.
+// Without a ReLU, `relu_out` is empty and `before_relu` is `grad`.
 template <class T>
-void bn_add_relu_grad(const BnInput<T>&, const Planes<T>& grad, const Planes<T>& out, const Planes<T>& before_relu,
-                      ConvBnGrads, const Planes<T>& dx);
+void bn_add_grad(const BnInput<T>&, const Planes<T>& grad, const Planes<T>& relu_out, const Planes<T>& before_relu,
+                 ConvBnGrads, const Planes<T>& dx);
 // Of `ShiftedPlanes` with this norm, whose table it returns.
 template <class T>
 Workspace<Affine> bn_relu_shift_grad(const BnInput<T>&, const ShiftTranspose<T>& grad, ConvBnGrads,
                                      const Planes<T>& dx);
 
-// shortcut.cu: out = relu(x), after 3x3 average pooling if the grid has a stride.
+// shortcut.cu: out = x, after 3x3 average pooling if the grid has a stride; then the ReLU, if wanted.
 template <class T>
-void shortcut(Index batch, Index channels, const Grid&, const Planes<T>& x, const Planes<T>& out);
-// `before_relu` gets the gradient before the ReLU, and may be `grad`.
+void shortcut(Index batch, Index channels, const Grid&, const Planes<T>& x, bool relu, const Planes<T>& out);
+// Returns the map that holds x's gradient: `before_relu`, or under a stride `dx`. The rest is as for `bn_add_grad`.
 template <class T>
-void shortcut_grad(Index batch, Index channels, const Grid&, const Planes<T>& grad, const Planes<T>& out,
-                   const Planes<T>& before_relu, const Planes<T>& dx);
+Planes<T> shortcut_grad(Index batch, Index channels, const Grid&, const Planes<T>& grad, const Planes<T>& relu_out,
+                        const Planes<T>& before_relu, const Planes<T>& dx);
 
 LIT_SHIFT_DEVICE float inverse_std(const BatchNorm& norm, float variance) {
   return 1 / sqrtf(variance + float(norm.eps));

@@ -10,10 +10,10 @@
 namespace lit_shift::cuda {
 namespace {
 
-// The gradient of `bn_add_relu`. The first pass takes it through the ReLU, and stores it in `before_relu`.
+// The gradient of `bn_add`. The first pass takes it through any ReLU, and stores it in `before_relu`.
 template <class T>
 struct OutputGrad {
-  Planes<T> grad, out, before_relu;
+  Planes<T> grad, relu_out, before_relu;
 
   struct Channel {};
   LIT_SHIFT_DEVICE Channel prepare(const BnInput<T>&, int, bool) const { return {}; }
@@ -22,8 +22,8 @@ struct OutputGrad {
   LIT_SHIFT_DEVICE FloatChunk<T> load(const BnInput<T>& layer, Channel, const ChunkPosition& pos, int c,
                                       const Chunk&) const {
     FloatChunk<T> dy;
-    if constexpr (kFirstPass) {
-      const Chunk grads = grad.load(pos, c), outs = out.load(pos, c);
+    if (kFirstPass && relu_out.data) {
+      const Chunk grads = grad.load(pos, c), outs = relu_out.load(pos, c);
       LIT_SHIFT_EACH_PIXEL(j) dy[j] = cuda::relu_backward(FloatChunk<T>(grads)[j], FloatChunk<T>(outs)[j]);
       before_relu.store(pos, c, dy.rounded());
     } else {
@@ -130,9 +130,9 @@ void bn_grad(const BnInput<T>& layer, const GradSource& source, ConvBnGrads grad
 }  // namespace
 
 template <class T>
-void bn_add_relu_grad(const BnInput<T>& layer, const Planes<T>& grad, const Planes<T>& out,
-                      const Planes<T>& before_relu, ConvBnGrads grads, const Planes<T>& dx) {
-  bn_grad(layer, OutputGrad<T>{grad, out, before_relu}, grads, dx);
+void bn_add_grad(const BnInput<T>& layer, const Planes<T>& grad, const Planes<T>& relu_out,
+                 const Planes<T>& before_relu, ConvBnGrads grads, const Planes<T>& dx) {
+  bn_grad(layer, OutputGrad<T>{grad, relu_out, before_relu}, grads, dx);
 }
 
 template <class T>
@@ -144,8 +144,8 @@ Workspace<Affine> bn_relu_shift_grad(const BnInput<T>& layer, const ShiftTranspo
 }
 
 #define INSTANTIATE(T)                                                                                    \
-  template void bn_add_relu_grad(const BnInput<T>&, const Planes<T>&, const Planes<T>&, const Planes<T>&, \
-                              ConvBnGrads, const Planes<T>&);                                             \
+  template void bn_add_grad(const BnInput<T>&, const Planes<T>&, const Planes<T>&, const Planes<T>&,      \
+                            ConvBnGrads, const Planes<T>&);                                               \
   template Workspace<Affine> bn_relu_shift_grad(const BnInput<T>&, const ShiftTranspose<T>&,              \
                                                 ConvBnGrads, const Planes<T>&);
 LIT_SHIFT_EACH_TYPE(INSTANTIATE)

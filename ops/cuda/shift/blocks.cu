@@ -53,8 +53,8 @@ void forward(const BlockOf<T>& b, const PackedWeight<T>* weights) {
   const auto moments1 = gemm(weights[0], p.x, s.batch, to_mid, s.tf32);
   const auto norm = affine_table(b.layer1.norm, moments1.sums, s.batch * p.before);
   const auto moments2 = gemm(weights[1], p.shifted(norm), s.batch, to_z, s.tf32);
-  bn_add_relu(p.branch, moments2.sums, s.shortcut ? Planes<T>() : p.x, p.branch_of(b.out));
-  if (s.shortcut) shortcut(s.batch, s.in, s.grid, p.x, p.shortcut_of(b.out));
+  bn_add(p.branch, moments2.sums, s.shortcut ? Planes<T>() : p.x, s.relu, p.branch_of(b.out));
+  if (s.shortcut) shortcut(s.batch, s.in, s.grid, p.x, s.relu, p.shortcut_of(b.out));
 }
 
 template <class T>
@@ -65,10 +65,11 @@ void backward(const BlockOf<T>& b, const PackedWeight<T>* transposed, const T* g
   const Workspace<T> dz_memory(s.batch * s.branch * p.after), dshifted_memory(s.batch * s.mid * p.after),
       dmid_memory(s.batch * s.mid * p.before);
   const Planes<T> dz(dz_memory.at(), s.branch, p.after), dmid(dmid_memory.at(), s.mid, p.before),
-      dx(grads.dx, s.in, p.before), before_relu = p.branch_of(grads.dy);
+      dx(grads.dx, s.in, p.before);
+  const T* dy = s.relu ? grads.dy : grad;
 
-  // Back through the last ReLU and the second batch-norm, to dz.
-  bn_add_relu_grad(p.branch, p.branch_of(grad), p.branch_of(b.out), before_relu, grads.layer2, dz);
+  // Back through any last ReLU and the second batch-norm, to dz.
+  bn_add_grad(p.branch, p.branch_of(grad), s.relu ? p.branch_of(b.out) : Planes<T>(), p.branch_of(dy), grads.layer2, dz);
   // Through the second convolution; then the shift, the first ReLU and the first batch-norm, to dmid.
   gemm(transposed[1], dz, s.batch, {.out = {dshifted_memory.at(), s.mid, p.after}}, s.tf32);
   const ShiftTranspose dshifted(dshifted_memory.at(), s.mid, s.grid, s.shift);
@@ -77,9 +78,10 @@ void backward(const BlockOf<T>& b, const PackedWeight<T>* transposed, const T* g
   weight_grads.add(transposed[1].shape, p.shifted(norm), dz, s.batch, grads.layer2.weight);
   weight_grads.add(transposed[0].shape.transpose(), dmid, p.x, s.batch, grads.layer1.weight);
   // dx = the shortcut's gradient + w1' dmid
-  if (s.shortcut)
-    shortcut_grad(s.batch, s.in, s.grid, p.shortcut_of(grad), p.shortcut_of(b.out), p.shortcut_of(grads.dy), dx);
-  gemm(transposed[0], dmid, s.batch, {.out = dx, .residual = s.shortcut ? dx : before_relu}, s.tf32);
+  const Planes<T> direct = s.shortcut ? shortcut_grad(s.batch, s.in, s.grid, p.shortcut_of(grad),
+                                                      s.relu ? p.shortcut_of(b.out) : Planes<T>(), p.shortcut_of(dy), dx)
+                                      : p.branch_of(dy);
+  gemm(transposed[0], dmid, s.batch, {.out = dx, .residual = direct}, s.tf32);
 }
 
 }  // namespace

@@ -1,6 +1,7 @@
 // The input's channels in a wider block's output, and their gradient, on NCHW maps:
-//   at stride 1  out = relu(x)
-//   at stride 2  out[h][w] = relu(the sum of x[2h-1 .. 2h+1][2w-1 .. 2w+1] / 9), with zeros outside
+//   at stride 1  out = x
+//   at stride 2  out[h][w] = the sum of x[2h-1 .. 2h+1][2w-1 .. 2w+1] / 9, with zeros outside
+// and then any ReLU.
 //
 // A thread gathers all that one chunk of its result needs, so nothing is scattered. The tiling is that of
 // elementwise.cuh.
@@ -10,22 +11,22 @@
 namespace lit_shift::cuda {
 namespace {
 
-// out = x where relu_out is positive. Given x as relu_out, that is relu(x).
+// out = x where relu_out is positive, or everywhere if that is empty. Given x as relu_out, that is relu(x).
 template <class T>
 LIT_SHIFT_ELEMENTWISE relu_grad_kernel(const ElementwiseLoop<T> loop, const Planes<T> x,
                                        const Planes<T> relu_out, const Planes<T> out) {
   wait_then_start_next();
   const int c = loop.channel();
   for (const ChunkPosition pos : loop) {
-    const Chunk values = x.load(pos, c), outs = relu_out.load(pos, c);
+    const Chunk values = x.load(pos, c), outs = relu_out.data ? relu_out.load(pos, c) : Chunk{};
     FloatChunk<T> y(values);
-    LIT_SHIFT_EACH_PIXEL(j) y[j] = relu_backward(y[j], FloatChunk<T>(outs)[j]);
+    if (relu_out.data) LIT_SHIFT_EACH_PIXEL(j) y[j] = relu_backward(y[j], FloatChunk<T>(outs)[j]);
     out.store(pos, c, y.rounded());
   }
 }
 
 template <class T>
-LIT_SHIFT_KERNEL pool_kernel(const ElementwiseLoop<T> loop, const DeviceGrid size, const Planes<T> x,
+LIT_SHIFT_KERNEL pool_kernel(const ElementwiseLoop<T> loop, const DeviceGrid size, const Planes<T> x, bool relu,
                              const Planes<T> out) {
   wait_then_start_next();
   const int c = loop.channel(), width = size.width.value;
@@ -43,11 +44,11 @@ LIT_SHIFT_KERNEL pool_kernel(const ElementwiseLoop<T> loop, const DeviceGrid siz
       };
       if (j == 0) left = column(-1, w > 0);
       const float right = column(1, inside && 2 * w + 1 < width);
-      y[j] = relu((left + column(0, inside) + right) * (1.0f / 9));
+      y[j] = (left + column(0, inside) + right) * (1.0f / 9);
       left = right;
       if (++w == int(size.out_width.value)) w = 0, ++h, left = 0;
     }
-    out.store(pos, c, y.rounded());
+    out.store(pos, c, relu ? y.relu_rounded() : y.rounded());
   }
 }
 
@@ -77,25 +78,26 @@ LIT_SHIFT_ELEMENTWISE pool_grad_kernel(const ElementwiseLoop<T> loop, const Devi
 }  // namespace
 
 template <class T>
-void shortcut(Index batch, Index channels, const Grid& grid, const Planes<T>& x, const Planes<T>& out) {
+void shortcut(Index batch, Index channels, const Grid& grid, const Planes<T>& x, bool relu, const Planes<T>& out) {
   const ElementwiseLoop<T> loop(batch, channels, out.pixels);
-  if (grid.stride == 1) launch<kEarly>(relu_grad_kernel<T>, loop.blocks(), 0, loop, x, x, out);
-  else launch<kEarly>(pool_kernel<T>, loop.blocks(), 0, loop, DeviceGrid(grid), x, out);
+  if (grid.stride == 1) launch<kEarly>(relu_grad_kernel<T>, loop.blocks(), 0, loop, x, relu ? x : Planes<T>(), out);
+  else launch<kEarly>(pool_kernel<T>, loop.blocks(), 0, loop, DeviceGrid(grid), x, relu, out);
 }
 
 template <class T>
-void shortcut_grad(Index batch, Index channels, const Grid& grid, const Planes<T>& grad,
-                   const Planes<T>& out, const Planes<T>& before_relu, const Planes<T>& dx) {
-  const ElementwiseLoop<T> after(batch, channels, out.pixels), before(batch, channels, dx.pixels);
-  launch<kEarly>(relu_grad_kernel<T>, after.blocks(), 0, after, grad, out, grid.stride == 1 ? dx : before_relu);
-  if (grid.stride > 1) launch<kEarly>(pool_grad_kernel<T>, before.blocks(), 0, before, DeviceGrid(grid),
-                                      before_relu, dx);
+Planes<T> shortcut_grad(Index batch, Index channels, const Grid& grid, const Planes<T>& grad,
+                        const Planes<T>& relu_out, const Planes<T>& before_relu, const Planes<T>& dx) {
+  const ElementwiseLoop<T> after(batch, channels, grad.pixels), before(batch, channels, dx.pixels);
+  if (relu_out.data) launch<kEarly>(relu_grad_kernel<T>, after.blocks(), 0, after, grad, relu_out, before_relu);
+  if (grid.stride == 1) return before_relu;
+  launch<kEarly>(pool_grad_kernel<T>, before.blocks(), 0, before, DeviceGrid(grid), before_relu, dx);
+  return dx;
 }
 
-#define INSTANTIATE(T)                                                                       \
-  template void shortcut(Index, Index, const Grid&, const Planes<T>&, const Planes<T>&);     \
-  template void shortcut_grad(Index, Index, const Grid&, const Planes<T>&, const Planes<T>&, \
-                              const Planes<T>&, const Planes<T>&);
+#define INSTANTIATE(T)                                                                            \
+  template void shortcut(Index, Index, const Grid&, const Planes<T>&, bool, const Planes<T>&);    \
+  template Planes<T> shortcut_grad(Index, Index, const Grid&, const Planes<T>&, const Planes<T>&, \
+                                   const Planes<T>&, const Planes<T>&);
 LIT_SHIFT_EACH_TYPE(INSTANTIATE)
 
 }  // namespace lit_shift::cuda

@@ -62,7 +62,7 @@ void stem(const StemShape& s, const T* x, const ConvBnOf<T>& layer, T* out) {
   const BnInput<T> bn_input{layer.norm, s.batch, like_output(s, layer.conv_out)};
   const auto moments = gemm(pack_weights<T>({WeightView(layer.weight, 1, s.out, s.taps())})[0], Im2col(s, x).planes,
                             s.batch, {.out = bn_input.x, .collect_stats = layer.norm.use_batch_stats}, s.tf32);
-  bn_add_relu(bn_input, moments.sums, {}, like_output(s, out));
+  bn_add(bn_input, moments.sums, {}, true, like_output(s, out));
 }
 
 template <class T>
@@ -70,8 +70,8 @@ void stem_grad(const StemShape& s, const T* grad, const T* out, const T* x, cons
                ConvBnGrads grads) {
   const Workspace<T> workspace(s.batch * s.out * s.grid.out_pixels());
   const Planes<T> dy = like_output(s, workspace.at());
-  bn_add_relu_grad({layer.norm, s.batch, like_output(s, layer.conv_out)}, like_output(s, grad), like_output(s, out), dy,
-                   grads, dy);
+  bn_add_grad({layer.norm, s.batch, like_output(s, layer.conv_out)}, like_output(s, grad), like_output(s, out), dy,
+              grads, dy);
   WeightGrads weight_grads(s.tf32);
   weight_grads.add(WeightView(nullptr, 1, s.out, s.taps()), dy, Im2col(s, x).planes, s.batch, grads.weight);
   weight_grads.finish();

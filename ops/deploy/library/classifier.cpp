@@ -4,6 +4,8 @@
 #include <algorithm>
 #include <climits>
 #include <cmath>
+#include <cstddef>
+#include <cstring>
 
 namespace lit_shift::deploy {
 namespace {
@@ -27,15 +29,30 @@ Record read_record(ModelFile& file) {
           .std = file.array<float>("std")};
 }
 
-cpu::Program read_program(ModelFile& file) {
+// In format 1 a step ends before `zero_points`: it has none, and always a ReLU.
+std::vector<cpu::Step> read_steps(ModelFile& file) {
+  const std::size_t size = file.format() == 1 ? offsetof(cpu::Step, zero_points) : sizeof(cpu::Step);
+  const std::string_view bytes = file.text("steps");
+  require(bytes.size() % size == 0, "its section 'steps' has a wrong length");
+  std::vector<cpu::Step> steps(bytes.size() / size);
+  for (std::size_t i = 0; i < steps.size(); ++i) {
+    steps[i].zero_points = -1, steps[i].relu = 1;
+    std::memcpy(&steps[i], &bytes[i * size], size);
+  }
+  return steps;
+}
+
+cpu::Program read_program(ModelFile& file, std::vector<cpu::Step>& steps) {
   const Index per_word = file.number("channels_per_word", 1, 4);
   require(per_word == 1 || per_word == 4, "it is neither in float32 nor in int8");
-  return {.steps = file.array<cpu::Step>("steps"),
+  steps = read_steps(file);
+  return {.steps = {steps.data(), steps.size()},
           .groups = file.array<cpu::ConvGroup>("groups"),
           .runs = file.array<cpu::ChannelRun>("runs"),
           .packed_weights = file.array<float>("packed_weights"),
           .result = {file.number("result_region", 0, kRegions - 1), file.number("result_row", 0, kMaxChannels),
-                     file.number("result_channels", 1, kMaxChannels)},
+                     file.number("result_channels", 1, kMaxChannels),
+                     file.format() == 1 ? -1 : file.number("result_zero_points", -1, INT_MAX)},
           .image_channels = file.number("image_channels", 1, kMaxChannels),
           .micro = *cpu::network_kernels(per_word)};
 }
@@ -54,7 +71,7 @@ Classifier::Classifier(const char* path, Index threads)
       classes_(read_classes(file_)),
       gaps_(file_.text("gaps")),
       record_(read_record(file_)),
-      program_(read_program(file_)),
+      program_(read_program(file_, steps_)),
       head_(read_head(file_, classes_.size(), program_.result.channels)),
       pool_(threads) {
   require(file_.at_end(), "it has more sections than its format");

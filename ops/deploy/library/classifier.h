@@ -27,6 +27,7 @@ class Classifier {
   std::vector<const char*> classes_;
   std::string_view gaps_;  // the keys that the record lacks
   Record record_;
+  std::vector<cpu::Step> steps_;
   cpu::Program program_;
   HeadArgs head_;
 

@@ -13,7 +13,7 @@ static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "model.bin is little-en
 namespace lit_shift::deploy {
 namespace {
 
-constexpr std::uint64_t kFormat = 1;  // FORMAT in lit_shift/inference/export_cpp.py
+constexpr std::uint64_t kFormat = 2;  // FORMAT in lit_shift/inference/export_cpp.py
 
 struct Header {
   char magic[8];
@@ -45,7 +45,7 @@ void check_system(bool succeeded) {
   if (!succeeded) fail(std::generic_category().message(errno));
 }
 
-Buffer read_checked(const char* path) {
+Buffer read_checked(const char* path, Index& format) {
   struct stat status;
   check_system(stat(path, &status) == 0);
   require(S_ISREG(status.st_mode), "it is not a file; give the model.bin of an exported folder");
@@ -58,11 +58,12 @@ Buffer read_checked(const char* path) {
   require(!std::memcmp(header.magic, "LITSHIFT", std::min<std::size_t>(read, sizeof header.magic)),
           "it is not a model.bin of `lit-shift export --format cpp`");
   require(read == sizeof header, "it is truncated: it has ", read, " bytes");
-  require(header.format == kFormat, "it has format ", header.format, ", and this library reads format ", kFormat,
-          "; build the library from the folder that the file came with");
+  require(1 <= header.format && header.format <= kFormat, "it has format ", header.format,
+          ", and this library reads formats 1 to ", kFormat, "; build the library from the folder that the file came with");
   require(size >= header.size && size >= read, "it is truncated: it has ", size, " bytes of ", header.size);
   require(size == header.size, "it is damaged: it has ", size, " bytes in place of ", header.size);
 
+  format = header.format;
   Buffer bytes(size);
   unsigned char* const rest = bytes.as<unsigned char>() + read;
   require(std::fread(rest, 1, size - read, file.get()) == size - read, "it could not be read to its end");
@@ -72,7 +73,7 @@ Buffer read_checked(const char* path) {
 
 }  // namespace
 
-ModelFile::ModelFile(const char* path) : bytes_(read_checked(path)), position_(sizeof(Header)) {}
+ModelFile::ModelFile(const char* path) : bytes_(read_checked(path, format_)), position_(sizeof(Header)) {}
 
 std::string_view ModelFile::text(const char* name) {
   std::uint64_t length;

@@ -16,7 +16,7 @@ namespace lit_shift::deploy {
 // Holds a copy, since a mapped file that someone truncates would end the process.
 class ModelFile {
  public:
-  // Throws unless the file is whole and of this format.
+  // Throws unless the file is whole and of this format or an earlier one.
   explicit ModelFile(const char* path);
 
   // Each of these reads the next section. What they return lives as long as the file.
@@ -29,9 +29,11 @@ class ModelFile {
   Index number(const char* name, Index lowest, Index highest);
   std::string_view text(const char* name);
 
+  Index format() const { return format_; }
   bool at_end() const { return position_ == bytes_.size(); }
 
  private:
+  Index format_;
   Buffer bytes_;
   std::size_t position_;
 };

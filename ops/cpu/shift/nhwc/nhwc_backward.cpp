@@ -44,14 +44,14 @@ class BatchStatsInputGrad {
 
 using Pending = std::optional<BatchStatsInputGrad>;
 
-// The last block's out and gradient are NCHW. This takes the gradient through the ReLU, into dy.
+// The last block's out and gradient are NCHW. This takes the gradient through any ReLU, into dy.
 void enter(const Block& block, const float* grad, float* dy) {
   const Index pixels = block.shape.grid.out_pixels(), channels = output_of(block).pitch, size = pixels * channels;
   parallel(block.shape.batch, [&](Index, Index begin, Index end) {
     const Workspace<float> spare(size);
     for (Index at = begin * size; at < end * size; at += size) {
-      micro().relu_grad(grad + at, block.out + at, size, spare.at());
-      kernels().transpose({spare.at(), pixels}, channels, pixels, {dy + at, channels});
+      if (block.shape.relu) micro().relu_grad(grad + at, block.out + at, size, spare.at());
+      kernels().transpose({block.shape.relu ? spare.at() : grad + at, pixels}, channels, pixels, {dy + at, channels});
     }
   });
 }
@@ -62,6 +62,7 @@ std::vector<BnGradCoefficients> output_grad(const Block& block, const BlockGrads
   const BlockShape& shape = block.shape;
   const Index pixels = shape.grid.out_pixels(), count = shape.batch * pixels;
   const MutableRows out = output_of(block), dy{grads.dy, out.pitch};
+  const bool masks = shape.relu && !is_last;
   ThreadSums totals(count, 2 * shape.branch);
   parallel(count, [&](Index worker, Index begin, Index end) {
     PartialSums sums(2 * shape.branch, totals.of(worker));
@@ -70,9 +71,9 @@ std::vector<BnGradCoefficients> output_grad(const Block& block, const BlockGrads
       prefetch.clear();
       prefetch_rows(prefetch, branch_of(block), first, rows, end);
       if (pending) pending->run(first, rows, end, prefetch);
-      if (!is_last && shape.shortcut) kernels().relu_grad(dy.at(first), out.at(first), rows, shape.shortcut);
+      if (masks && shape.shortcut) kernels().relu_grad(dy.at(first), out.at(first), rows, shape.shortcut);
       for_samples(first, rows, pixels, [&](Index n, Index row, Index own) {
-        kernels().bn_grad_sums(dy.at(row, shape.shortcut), is_last ? MutableRows{} : out.at(row, shape.shortcut),
+        kernels().bn_grad_sums(dy.at(row, shape.shortcut), masks ? out.at(row, shape.shortcut) : MutableRows{},
                                branch_of(block).at(row), own, shape.branch, block.layer2.norm.stats,
                                branch_scale_of(block, n), sums.at(), sums.at(shape.branch));
       });

@@ -78,12 +78,12 @@ LazyRows lazy_output(const Block& block) {
     for_samples(first, rows, pixels, [&](Index n, Index row, Index count) {
       const MutableRows out = output_of(block).at(row);
       if (shape.grid.stride > 1)
-        kernels().pool_relu(x.at(n * shape.grid.pixels()), shape.grid, row % pixels, count, shape.in, out);
+        kernels().pool(x.at(n * shape.grid.pixels()), shape.grid, row % pixels, count, shape.in, shape.relu, out);
       else if (shape.shortcut)
-        kernels().relu(x.at(row), count, shape.in, out);
-      kernels().bn_add_relu(branch_of(block).at(row), count, shape.branch, scale.data(), shift.data(),
-                            branch_scale_of(block, n), shape.shortcut ? ConstRows{} : x.at(row),
-                            out.at(0, shape.shortcut));
+        kernels().copy(x.at(row), count, shape.in, shape.relu, out);
+      kernels().bn_add(branch_of(block).at(row), count, shape.branch, scale.data(), shift.data(),
+                       branch_scale_of(block, n), shape.shortcut ? ConstRows{} : x.at(row), shape.relu,
+                       out.at(0, shape.shortcut));
     });
   };
   const auto prefetch_inputs = [&block](Prefetch& prefetch, Index first, Index rows, Index end) {
