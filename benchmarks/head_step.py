@@ -6,7 +6,6 @@ Features and labels are random, which spreads a batch over the most rows. A hash
 rehash period, so rehashing is counted.
 """
 
-import contextlib
 import copy
 import itertools
 import logging
@@ -20,11 +19,13 @@ import lightning
 import timm
 import torch
 import torch.nn.functional as F
+from timm.loss import LabelSmoothingCrossEntropy, SoftTargetCrossEntropy
 from torch import Tensor, nn
 
 from benchmarks import harness
 from benchmarks.turns import SGD, Batch, Turn, turn
-from lit_shift import HashedAdamW, HashedSGD, WTAHashHead, swap_head, targets
+from lit_shift import HashedAdamW, HashedSGD, WTAHashHead, swap_head
+from lit_shift.native.backend import kernels
 from lit_shift.training import WTAHashCallback
 
 BATCH, TYPES = 256, ("float32", "bfloat16")
@@ -103,6 +104,52 @@ def under_adamw(classes: int, rounds: int) -> dict[str, Any]:
     return race(f"256 × {classes}, batch 1024, AdamW, input gradient", turns, rounds)
 
 
+def own_loss_turn(
+    layer: nn.Linear, data: list[Batch], criterion: Any, optimizer: Callable, holds: bool = False
+) -> Turn:
+    """Without a criterion, the loss is the head's. A loop that `holds` keeps its last logits."""
+    head, held = WTAHashHead.from_linear(copy.deepcopy(layer)), []
+
+    def loss(x: Tensor, target: Tensor) -> Tensor:
+        if criterion is None:
+            return head.loss(x, target)
+        logits = head(x)
+        held[:] = [logits] * holds
+        return criterion(logits, target)
+
+    x, target = data[0]
+    exact = (criterion or F.cross_entropy)(layer(x), target)
+    torch.testing.assert_close(loss(x, target), exact, rtol=0.01, atol=0)
+    return turn(loss, optimizer(head), data, head.settings["rehash_every"])
+
+
+def own_loss(kind: str, rounds: int) -> dict[str, Any]:
+    """A user's loss of `head(x)`, which is 'hashed', against `head.loss`."""
+    width, classes = (4096, 10_184) if kind == "wide" else (512, 100_000)
+    layer, data = nn.Linear(width, classes), batches(width, classes, 4 if kind == "soft" else 64)
+    data = [
+        (x.requires_grad_(), F.one_hot(y, classes).float() if kind == "soft" else y)
+        for x, y in data
+    ]
+    optimizer: Callable = {
+        "torch's AdamW": lambda head: torch.optim.AdamW(head.parameters(), fused=True),
+        "wide": partial(HashedSGD, **SGD),
+    }.get(kind, HashedAdamW)
+    side = partial(own_loss_turn, layer, data, optimizer=optimizer)
+    turns = {"hashed": side(F.cross_entropy), "head.loss": side(None)}
+    if kind == "soft":
+        turns["timm's loss"] = side(SoftTargetCrossEntropy())
+    else:
+        turns["holding the logits"] = side(F.cross_entropy, holds=True)
+    if kind == "HashedAdamW":
+        turns["timm's smoothing"] = side(LabelSmoothingCrossEntropy())
+        chunked = ["linear_cross_entropy"] if hasattr(F, "linear_cross_entropy") else []
+        # Without the processor's instructions for it, bfloat16 is many times slower than float32.
+        types = TYPES if kernels().has_bfloat16() else TYPES[:1]
+        turns |= {name: dense_turn(layer, data, name, adamw=True) for name in (*types, *chunked)}
+    return race(f"{width} × {classes}, a loss of the user's, {kind}", turns, rounds)
+
+
 class UsersModule(lightning.LightningModule):
     """Knows nothing of lit_shift, and times its own epochs."""
 
@@ -155,8 +202,7 @@ def whole_model(classes: int, rounds: int) -> dict[str, Any]:
     hashed = swap_head(copy.deepcopy(dense))
 
     def loss(model: nn.Module, kind: str, images: Tensor, labels: Tensor) -> Tensor:
-        shown = targets(model, labels) if model is hashed else contextlib.nullcontext()
-        with shown, torch.autocast("cpu", enabled=kind == "bfloat16"):
+        with torch.autocast("cpu", enabled=kind == "bfloat16"):
             return F.cross_entropy(model(images), labels)
 
     plain, sparse = torch.optim.SGD(dense.parameters(), **SGD, fused=True), HashedSGD(hashed, **SGD)
@@ -172,6 +218,10 @@ CASES: dict[str, Callable[[int], dict[str, Any]]] = {
     "ten_times_the_classes": lambda rounds: layer_alone(101_840, False, False, rounds // 2),
     "adamw_18000": lambda rounds: under_adamw(18_000, rounds),
     "adamw_200000": lambda rounds: under_adamw(200_000, rounds // 2),
+    "own_loss": lambda rounds: own_loss("HashedAdamW", rounds // 2),
+    "own_loss_torch_adamw": lambda rounds: own_loss("torch's AdamW", rounds // 2),
+    "own_loss_soft": lambda rounds: own_loss("soft", rounds // 2),
+    "own_loss_wide": lambda rounds: own_loss("wide", rounds),
     "drop_in": lambda rounds: drop_in(rounds // 3),
     "resnet18_10000": lambda rounds: whole_model(10_000, rounds // 3),
     "resnet18_300000": lambda rounds: whole_model(300_000, rounds // 3),

@@ -9,6 +9,7 @@ from types import ModuleType
 from lit_shift.functional.shift import address_shift, channel_shift
 from lit_shift.inference import optimize_for_inference
 from lit_shift.models import ShiftConv2d
+from lit_shift.storage.pickles import register_old_names
 from lit_shift.wta import (
     CosineHashHead,
     HashedAdamW,
@@ -19,6 +20,8 @@ from lit_shift.wta import (
     swap_head,
     targets,
 )
+
+register_old_names()
 
 __version__ = "0.1.0"
 __all__ = [

@@ -97,11 +97,23 @@ class OpLog(TorchDispatchMode):
 
 
 @contextmanager
-def recording_kernels(path):
-    """Writes the names of the raw ops that ran. Unlike `OpLog`, it sees inside custom ops."""
+def profiled_ops():
+    """Gives a list, which then has the names of the ops that ran.
+
+    Unlike `OpLog`, it sees inside custom ops and tensor subclasses.
+    """
+    names = []
     with torch.autograd.profiler.profile() as recording:
+        yield names
+    names += [event.name() for event in recording.kineto_results.events()]
+
+
+@contextmanager
+def recording_kernels(path):
+    """Writes the names of the raw ops that ran."""
+    with profiled_ops() as ran:
         yield
-    names = {event.name().partition("::") for event in recording.kineto_results.events()}
+    names = {name.partition("::") for name in ran}
     Path(path).write_text(" ".join(op for space, _, op in names if space == "lit_shift_kernels"))
 
 

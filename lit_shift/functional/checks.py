@@ -1,4 +1,4 @@
-"""Checks on tensors' values."""
+"""Checks on tensors' values, and on writes to them."""
 
 from collections.abc import Callable
 
@@ -12,3 +12,8 @@ def raise_if_any(wrong: Tensor, message: str, detail: Callable[[], str] = str) -
         torch._assert_async(~wrong.any(), message)
     elif wrong.any():
         raise ValueError(message + detail())
+
+
+def version_of(tensor: Tensor | None) -> int:
+    """torch's count of in-place writes, or 0 where it keeps none."""
+    return 0 if tensor is None or tensor.is_inference() else tensor._version

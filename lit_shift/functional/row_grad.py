@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_map_only
 from lit_shift import native
 
 aten = torch.ops.aten
+_SCALINGS = (aten.mul_.Tensor, aten.mul_.Scalar, aten.div_.Tensor, aten.div_.Scalar)
 
 
 class Factors(NamedTuple):
@@ -70,8 +71,9 @@ class _Content:
 class RowGrad(Tensor):
     """Stands in `weight.grad`. Accumulating two only lists their factors.
 
-    Any other operation first turns it into the dense gradient, so clipping, GradScaler, DDP and
-    other optimizers see the right values. With a `read_error`, it raises that message instead.
+    Its norm and its scaling, as by `clip_grad_norm_` and GradScaler, work on the factors too. Any
+    other operation first turns it into the dense gradient, so DDP and other optimizers see the
+    right values. With a `read_error`, every read raises that message instead.
     """
 
     content: _Content
@@ -90,6 +92,14 @@ class RowGrad(Tensor):
     @staticmethod
     def unreadable(weight: Tensor, read_error: str) -> "RowGrad":
         return RowGrad(weight, _Content([], read_error))
+
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, new: Tensor) -> None:
+        self.content = new.content if isinstance(new, RowGrad) else _Content([], "", new.detach())
 
     def factors(self) -> Factors | None:
         """None once it has become dense."""
@@ -111,6 +121,12 @@ class RowGrad(Tensor):
         samples = sum(len(part.x) for part in self.content.parts + other.content.parts)
         return samples <= len(self) or bool(self.content.read_error)
 
+    def _merged(self) -> Factors:
+        """The factors as one part that this gradient alone has, to change in place."""
+        grad, x, active = concatenated(self.content.parts)
+        self.content.parts = [Factors(grad.clone(), x, active)]
+        return self.content.parts[0]
+
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         first = args[0]
@@ -123,8 +139,35 @@ class RowGrad(Tensor):
                 return RowGrad(first, _Content(parts, first.content.read_error))
             first.content.parts = parts
             return first
+        if func is aten._amp_foreach_non_finite_check_and_unscale_.default:
+            factors = [each._merged() for each in first if _is_factored(each)]
+            if factors:  # a cosine head has its values in `x`
+                func([each.x for each in factors], args[1], torch.ones_like(args[2]))
+            args = (
+                [each for each in first if not _is_factored(each)] + [f.grad for f in factors],
+                *args[1:],
+            )
+        elif func is aten._foreach_norm.Scalar and len(args) <= 2 and not kwargs:
+            return [torch.linalg.vector_norm(each, *args[1:]) for each in first]
+        elif func in (aten._foreach_mul_.Tensor, aten._foreach_mul_.Scalar):
+            for each in first:
+                each.mul_(args[1])
+            return None
+        elif _is_factored(first) and not kwargs:
+            if func is aten.linalg_vector_norm.default and args[1:] in ((), (2,)):
+                return concatenated(first.content.parts).norm(len(first)).to(first.dtype)
+            if func in _SCALINGS and not (isinstance(args[1], Tensor) and args[1].numel() > 1):
+                func(
+                    first._merged().grad,
+                    args[1].reshape(()) if isinstance(args[1], Tensor) else args[1],
+                )
+                return first
         args, kwargs = tree_map_only(RowGrad, RowGrad.densified, (args, kwargs or {}))
         return func(*args, **kwargs)
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"RowGrad(size={tuple(self.shape)})"
+
+
+def _is_factored(grad: Any) -> bool:
+    return isinstance(grad, RowGrad) and bool(grad.content.parts) and not grad.content.read_error

@@ -22,7 +22,16 @@ def sparse_linear(
     read_error: str = "",
 ) -> Tensor:
     """With `factored_grad`, the weight's gradient is a `RowGrad` that has this `read_error`."""
-    if not (native.has_kernels(x) and weight.dtype == native.compute_dtype(x, weight.dtype)):
+    if weight.is_cpu and weight.element_size() == 2 and not native.uses_cuda_kernels(x):
+        # A row's gradient is summed in float32, and rounded once.
+        touched, active = active.unique(return_inverse=True)
+        weight, bias = weight[touched].float(), None if bias is None else bias[touched].float()
+        x, factored_grad = x.float(), False
+    if not (
+        len(weight)
+        and native.has_kernels(x)
+        and weight.dtype == native.compute_dtype(x, weight.dtype)
+    ):
         return sparse_linear_reference(x, weight, bias, active)
     # Without gradients, the dispatcher's round trip through Python is a large part of a call.
     op = sparse_linear_op if torch.is_grad_enabled() else _forward
@@ -35,7 +44,9 @@ def sparse_linear_reference(
     with torch.autocast(x.device.type, enabled=False):
         rows = torch.embedding(weight.flatten(1), active)
         out = (rows @ x.to(weight.dtype)[:, :, None]).squeeze(2)
-    return out if bias is None else out + bias[active]
+    if bias is None:
+        return out
+    return (out + bias.to(torch.promote_types(bias.dtype, torch.float32))[active]).to(out.dtype)
 
 
 def _forward(

@@ -11,6 +11,7 @@ from lit_shift.inference.folding import FoldedNetwork
 from lit_shift.inference.forking import ForkGuard
 from lit_shift.models.fusion import is_unmodified
 from lit_shift.wta import WTAHashHead
+from lit_shift.wta.head import heads_in
 
 
 def _averages(head: Any) -> bool:
@@ -25,9 +26,7 @@ def _averages(head: Any) -> bool:
 
 
 def _is_dense(fc: Any) -> bool:
-    if is_unmodified(fc, WTAHashHead):
-        return fc.evaluates_exactly
-    return is_unmodified(fc, nn.Linear)
+    return is_unmodified(fc, WTAHashHead) or is_unmodified(fc, nn.Linear)
 
 
 class Head:
@@ -43,6 +42,8 @@ class Head:
         self.averages, self.guard = _averages(head), ForkGuard()
         rest = copy.deepcopy(head.fc if self.averages else head)
         rest = rest.float().eval().requires_grad_(False)
+        for each in heads_in(rest).values():
+            each.configure(exact_eval=True)  # lazy logits would be computed outside the lock
         self.classifier: tuple[Tensor | None, Tensor | None] = (None, None)
         self.rest: nn.Module | None = None
         if self.averages and _is_dense(rest):
@@ -58,6 +59,6 @@ class Head:
     def finish(self, out: Tensor) -> Tensor:
         if self.rest is None:
             return out
-        # A hashed head keeps an index, so calls take turns.
+        # A user's module may keep state, so calls take turns.
         with self.guard.lock, torch.autocast(out.device.type, enabled=False):
             return self.rest(out)

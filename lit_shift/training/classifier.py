@@ -3,6 +3,7 @@
 import inspect
 import math
 import os
+from contextlib import nullcontext
 from typing import Any, Literal
 
 import timm
@@ -30,10 +31,9 @@ from lit_shift.training.scores import Scores, classes_of
 from lit_shift.training.throughput import Throughput
 from lit_shift.training.wta_callback import HeadMonitor
 from lit_shift.wta import HashedAdamW, HashedSGD, swap_head, targets
-from lit_shift.wta.distributed import withhold_from_ddp
 from lit_shift.wta.head import heads_in
-from lit_shift.wta.model_loss import hashed_cross_entropy
-from lit_shift.wta.optimizer import HashedOptimizer, sparse_heads
+from lit_shift.wta.optim.base import HashedOptimizer, sparse_heads
+from lit_shift.wta.parallel.ddp import withhold_from_ddp
 from lit_shift.wta.settings import check_bool
 
 DEFAULT_NAME = "addressnet_20"
@@ -236,6 +236,8 @@ class Classifier(LightningModule):
         if self._trainer is not None and self._trainer.state.fn == "fit":
             transfer.check_resumable(checkpoint, self._is_frozen)
             self._average.resume(checkpoint)
+        if self._trainer is None:  # as in load_from_checkpoint, which runs no callback
+            self._head_monitor().restore_heads(self, checkpoint)
         checkpoint["state_dict"] = stored.joined_state(checkpoint, self.state_dict())
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
@@ -284,11 +286,12 @@ class Classifier(LightningModule):
         """
         images, labels = batch[0], batch[1]
         smoothing = self.hparams["label_smoothing"]
-        if any(head.hashes or head.has_margin for head in heads_in(self).values()):
-            # Accuracy is not logged: a few active classes inflate it, and a margin lowers it.
-            return hashed_cross_entropy(self, images, labels, smoothing).mean()
-        logits = self(images)
-        if self._trainer is not None and self.trainer.training:
+        heads = heads_in(self).values()
+        with targets(self, labels) if any(head.margin for head in heads) else nullcontext():
+            logits = self(images)
+        # Under a head no accuracy is logged: it takes all the logits, and a margin lowers it.
+        is_dense = not any(head.hashes or head.margin for head in heads)
+        if is_dense and self._trainer is not None and self.trainer.training:
             self._log_accuracy("train", logits, labels)
         return _cross_entropy(logits, labels, smoothing)
 
@@ -306,11 +309,8 @@ class Classifier(LightningModule):
 
     def _evaluate(self, split: str, batch: Any) -> Tensor:
         images, labels = self._binding.received(self.model, batch, self.trainer)[:2]
-        exact = logits = self(images)
-        if not all(head.evaluates_exactly for head in heads_in(self).values()):
-            with targets(self, labels):  # hashed logits rank, but give no loss
-                exact = self(images)
-        self._log_loss(split, _cross_entropy(exact, labels), len(labels))
+        logits = self(images)
+        self._log_loss(split, _cross_entropy(logits, labels), len(labels))
         if labels.dim() == 1 and (classes := self._binding.record.classes):
             logits = logits[:, : len(classes)]  # an output without a class is never served
         self._log_accuracy(split, logits, labels)
@@ -341,13 +341,14 @@ class Classifier(LightningModule):
         if self.hparams["head"] is not None and not any(
             isinstance(c, HeadMonitor) for c in present
         ):
-            settings = {
-                k: v
-                for k, v in self.hparams["head"].items()
-                if k not in ("path", "cosine", "shard")
-            }
-            callbacks.append(HeadMonitor(overrides=settings))
+            callbacks.append(self._head_monitor())
         return callbacks
+
+    def _head_monitor(self) -> HeadMonitor:
+        given = self.hparams["head"] or {}
+        return HeadMonitor(
+            overrides={k: given[k] for k in given.keys() - {"path", "cosine", "shard"}}
+        )
 
     def configure_gradient_clipping(
         self,

@@ -8,7 +8,7 @@ from torchvision.transforms import v2
 
 from lit_shift._errors import InputError
 from lit_shift.wta.head import heads_in
-from lit_shift.wta.labels import PADDING, class_indices
+from lit_shift.wta.losses.labels import PADDING, class_indices
 
 
 class Mixing:
@@ -22,7 +22,7 @@ class Mixing:
         self.methods = [kind(alpha=float(alpha)) for kind, alpha in alphas.items() if alpha]
 
     def check(self, model: nn.Module) -> None:
-        if self.methods and any(head.has_margin for head in heads_in(model).values()):
+        if self.methods and any(head.margin for head in heads_in(model).values()):
             raise InputError(
                 "a cosine head's margins take no mixed labels; set mixup_alpha and cutmix_alpha "
                 "to 0, or else arc_margin and cos_margin"

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from lit_shift.functional.row_grad import Factors, RowGrad
 from lit_shift.wta.head import heads_in
+from lit_shift.wta.selection.selector import index_state, load_index_state
 
 KEY = "lit_shift_processes"
 
@@ -56,7 +57,7 @@ def _own_state(trainer: Trainer, module: LightningModule) -> dict[str, Any]:
     state = {"random": _random_state(trainer.strategy.root_device), "heads": {}, "grads": {}}
     if trainer.is_last_batch:  # the optimizer has stepped, and the next epoch hashes afresh
         return state
-    state["heads"] = {name: head.index_state() for name, head in heads_in(module).items()}
+    state["heads"] = {name: index_state(head) for name, head in heads_in(module).items()}
     if (trainer.fit_loop.batch_idx + 1) % trainer.accumulate_grad_batches:
         named = module.named_parameters()
         state["grads"] = {name: _stored(p.grad) for name, p in named if p.grad is not None}
@@ -66,7 +67,7 @@ def _own_state(trainer: Trainer, module: LightningModule) -> dict[str, Any]:
 def _restore(state: dict[str, Any], module: LightningModule) -> None:
     _set_random_state(state["random"], module.device)
     for name, head in heads_in(module).items():
-        head.load_index_state(state["heads"].get(name))
+        load_index_state(head, state["heads"].get(name))
     for name, parameter in module.named_parameters():
         if name in state["grads"]:
             parameter.grad = _restored(state["grads"][name], parameter)

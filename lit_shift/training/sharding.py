@@ -11,10 +11,9 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from lit_shift._errors import InputError
-from lit_shift.wta import shard_head
+from lit_shift.wta import WTAHashHead, shard_head
 from lit_shift.wta.head import heads_in
-from lit_shift.wta.partition import Partition
-from lit_shift.wta.sharding import NEEDS_EXACT_EVAL, ShardedHead
+from lit_shift.wta.parallel.partition import NEEDS_EXACT_EVAL, Partition
 
 
 class DDPAnchor(nn.Module):
@@ -51,8 +50,8 @@ def trained_parameters(module: nn.Module) -> list[nn.Parameter]:
     return [p for p in module.parameters() if p not in anchors]
 
 
-def _sharded_heads(module: nn.Module) -> dict[str, ShardedHead]:
-    return {name: h for name, h in heads_in(module).items() if isinstance(h, ShardedHead)}
+def _sharded_heads(module: nn.Module) -> dict[str, WTAHashHead]:
+    return {name: h for name, h in heads_in(module).items() if h.partition}
 
 
 def shard(module: LightningModule) -> None:
@@ -117,4 +116,4 @@ class InStep(Callback):
         """Under `ddp_spawn` and `ddp_fork`, the weights go back to a parent that has them whole."""
         if multiprocessing.parent_process():
             for name, head in _sharded_heads(pl_module).items():
-                pl_module.set_submodule(name, head.unsharded())
+                pl_module.set_submodule(name, head.whole())

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,10 +13,11 @@ from torch import Tensor
 from lit_shift._errors import InputError, check_format
 from lit_shift.storage import checkpoint as checkpoints
 from lit_shift.wta import WTAHashHead, swap_head, targets
-from lit_shift.wta.active import ActiveLogits
-from lit_shift.wta.diagnostics import diagnose
-from lit_shift.wta.head import heads_in
-from lit_shift.wta.optimizer import HashedOptimizer
+from lit_shift.wta.head import STORED_SETTINGS, heads_in
+from lit_shift.wta.layer import Layer
+from lit_shift.wta.losses.active import ActiveLogits
+from lit_shift.wta.optim.base import HashedOptimizer
+from lit_shift.wta.selection.diagnostics import diagnose
 
 # In nats. A logged perplexity is then two thirds of the true one.
 LARGE_GAP = 0.4
@@ -49,8 +51,26 @@ class HeadMonitor(Callback):
         check_format("the checkpoint", state_dict["format"], checkpoints.FORMAT)
         self.saved = state_dict["heads"]
 
+    def on_save_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        """`load_from_checkpoint` runs no callback, so the settings go with the weights too."""
+        metadata = getattr(checkpoint["state_dict"], "_metadata", {})
+        for name in self.heads.keys() & metadata.keys():
+            metadata[name][STORED_SETTINGS] = self.heads[name].settings
+
+    def restore_heads(self, module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        """Without a trainer, gives the heads what this callback or its subclass has saved."""
+        for key in (HeadMonitor.__qualname__, WTAHashCallback.__qualname__):
+            if state := checkpoint.get("callbacks", {}).get(key):
+                self.load_state_dict(state)
+        self._take_saved(module)
+
     def _attach(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self.heads = heads_in(pl_module)
+        self._take_saved(pl_module)
+
+    def _take_saved(self, module: LightningModule) -> None:
+        self.heads = heads_in(module)
         for name in self.heads.keys() & self.saved.keys():
             head, saved = self.heads[name], self.saved[name]
             scoring = saved["settings"]["scoring"]
@@ -81,11 +101,15 @@ class HeadMonitor(Callback):
         every = trainer.log_every_n_steps  # type: ignore[attr-defined]
         if every and (trainer.global_step + 1) % every == 0:
             for head in self.heads.values():
-                self.batch_scope.enter_context(head.register_step_hook(self._measure))
+                self.batch_scope.enter_context(
+                    head.selector.register_hook(partial(self._measure, head))
+                )
 
-    def _measure(self, head: WTAHashHead, features: Tensor, active: ActiveLogits) -> None:
+    def _measure(
+        self, head: WTAHashHead, layer: Layer, features: Tensor, active: ActiveLogits
+    ) -> None:
         with torch.no_grad():
-            self.measured[head] = diagnose(head, features, active)
+            self.measured[head] = diagnose(head.selector, layer, features, active)
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
@@ -138,23 +162,22 @@ class HeadMonitor(Callback):
 
 
 class WTAHashCallback(HeadMonitor):
-    """Swaps the module's classifier for a `WTAHashHead`, and shows it each training batch's labels.
+    """Swaps the module's classifier for a `WTAHashHead`, and logs how well that chooses.
 
-    A `training_step` that calls `cross_entropy(self(x), y)` is then hashed. Accuracy computed on
-    those logits is inflated, because the label is always among the few active classes. The swap
-    happens when fitting or evaluation starts, and checkpoints keep the head's settings.
+    A `training_step` that calls `cross_entropy(self(x), y)` is then hashed. The swap happens when
+    fitting or evaluation starts, and checkpoints keep the head's settings. If the module has a
+    cosine head with margins, each training step runs under `lit_shift.targets`.
 
     Args:
         path: As for `swap_head`.
-        labels: Finds the labels in a batch, in any form that `lit_shift.targets` takes. By default
-            they are its second item.
-        ignore_index: This label forces nothing.
+        labels: Finds the labels in a batch, for margins. By default they are its second item.
+        ignore_index: This label gets no margin.
         recall_drop: Warns once when recall falls this far below its best.
         **settings: As for `WTAHashHead`. They override those of a resumed checkpoint.
 
     Raises:
-        ValueError: When a run starts, as `swap_head` does. In training, if a batch has no second
-            item and there is no `labels`.
+        ValueError: When a run starts, as `swap_head` does. In training with margins, if a batch
+            has no second item and there is no `labels`.
     """
 
     def __init__(
@@ -189,6 +212,8 @@ class WTAHashCallback(HeadMonitor):
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
     ) -> None:
         super().on_train_batch_start(trainer, pl_module, batch, batch_idx)
+        if not any(head.margin for head in self.heads.values()):
+            return
         if self.labels is None and not (isinstance(batch, Sequence) and len(batch) > 1):
             raise InputError(
                 f"the batch is a {type(batch).__name__} with no second item; tell WTAHashCallback "

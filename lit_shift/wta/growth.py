@@ -2,14 +2,19 @@
 
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from lit_shift._errors import InputError
 from lit_shift.functional.row_grad import RowGrad
+from lit_shift.wta.parallel import collectives
 from lit_shift.wta.settings import MAX_CLASSES, check_int
+
+if TYPE_CHECKING:
+    from lit_shift.wta.head import WTAHashHead
 
 # Joins a tensor that has a row for each class with the rows of the new ones.
 Append = Callable[[Tensor, Tensor], Tensor]
@@ -17,6 +22,7 @@ REPLACED = (
     "add_classes has replaced this parameter, and the head no longer uses it. Give add_classes the "
     "optimizer, or make a new one afterwards; tie a layer that shared the weight again"
 )
+_replaced = WeakIdKeyDictionary()  # by parameter, weak references to those whose place it took
 
 
 def new_rows(count_or_rows: int | Tensor, weight: Tensor, classes: int) -> Tensor:
@@ -72,6 +78,7 @@ def extended(
     elif grad is not None:
         new.grad = append(grad, torch.zeros_like(rows))
     old.grad = None
+    _leave_behind(old, new)
     if optimizer:
         keys = _per_class_state(optimizer, old)
         state = optimizer.state.pop(old, {})
@@ -90,21 +97,65 @@ def concatenate(old: Tensor, rows: Tensor) -> Tensor:
     return torch.cat([old, rows])
 
 
-class ReplacedWeights:
-    """An optimizer that still holds a replaced weight would leave the head untrained, silently.
+def _leave_behind(old: Tensor, new: Tensor) -> None:
+    """An optimizer that still holds a replaced parameter would leave the head untrained, silently.
 
-    So after each backward pass, such a weight has a gradient that raises when it is read.
+    So after each backward pass, such a parameter has a gradient that raises when it is read.
     """
+    earlier = [each for each in _replaced.pop(old, []) if each() is not None]
+    _replaced[new] = replaced = [*earlier, weakref.ref(old)]
 
-    def __init__(self) -> None:
-        self._weights: list[weakref.ref[Tensor]] = []
+    def mark(_: Tensor) -> None:
+        for each in replaced:
+            if (parameter := each()) is not None:
+                parameter.grad = RowGrad.unreadable(parameter, REPLACED)
 
-    def add(self, old: Tensor, new: Tensor) -> None:
-        self._weights = [*(each for each in self._weights if each() is not None), weakref.ref(old)]
-        if new.requires_grad:
-            new.register_post_accumulate_grad_hook(self._mark)
+    new.requires_grad_().register_post_accumulate_grad_hook(mark)  # a frozen head may thaw
+    new.requires_grad_(old.requires_grad)
 
-    def _mark(self, _: Tensor) -> None:
-        for each in self._weights:
-            if (weight := each()) is not None:
-                weight.grad = RowGrad.unreadable(weight, REPLACED)
+
+def add_classes(
+    head: "WTAHashHead", count_or_rows: int | Tensor, optimizer: torch.optim.Optimizer | None = None
+) -> Tensor:
+    """Appends classes, which the next call can find. The old ones stay as they are.
+
+    The weight and the bias become new parameters, and a new class gets the median bias.
+    Settings that were not given follow the new size.
+
+    Args:
+        count_or_rows: How many classes to add, with rows drawn as `nn.Linear` draws them; or
+            their rows, as [count, in_features] or [in_features].
+        optimizer: Takes the new parameters, and keeps its state for the old classes. By default
+            the `HashedSGD` or `HashedAdamW` of a head that hashes.
+
+    Returns:
+        The indices of the new classes.
+
+    Raises:
+        ValueError: The count is negative, the rows have another width or are not finite, or
+            the optimizer lacks the head or has state that is not laid out by class. The head
+            is then as it was.
+    """
+    known: Any = optimizer or head.selector.optimizer()
+    optimizer = getattr(known, "optimizer", known)  # Lightning wraps it
+    if optimizer:
+        check_optimizer(optimizer, head)
+    first, partition = head.num_classes, head.partition
+    append: Append = partition.appended if partition else concatenate
+    with torch.inference_mode(False), torch.no_grad():
+        rows = new_rows(count_or_rows, head.weight, first)
+        if partition:
+            collectives.agree(partition.group, f"add_classes of {len(rows)}", rows.device)
+            head.partition = partition._replace(classes=first + len(rows)).checked()
+        head.weight = extended(head.weight, rows, optimizer, append)
+        if head.bias is not None:
+            typical = head.bias.masked_fill(head.bias.isinf(), torch.nan).nanmedian().nan_to_num()
+            head.bias = extended(head.bias, typical.repeat(len(rows)), optimizer, append)
+    head.out_features += len(rows)
+    if hasattr(head, "out_channels"):
+        vars(head)["out_channels"] = head.out_features
+    head.selector.optimizer = lambda: None
+    head.configure()
+    if optimizer and hasattr(optimizer, "follow_growth"):
+        optimizer.follow_growth(head)
+    return torch.arange(first, head.num_classes, device=head.weight.device)

@@ -3,7 +3,6 @@
 import copy
 import itertools
 import re
-import warnings
 from typing import Any
 
 from timm.layers import Linear as TimmLinear
@@ -11,18 +10,15 @@ from torch import nn
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
 from lit_shift._errors import InputError
+from lit_shift.wta.conv import ConvHead
 from lit_shift.wta.cosine import COSINE_SETTINGS, CosineHashHead
-from lit_shift.wta.head import ConvHead, WTAHashHead
-from lit_shift.wta.hugging_face import route_labels_to_heads
+from lit_shift.wta.head import WTAHashHead
 from lit_shift.wta.settings import check_bool
 
 CLASSIFIER_NAMES = {"classifier", "fc", "head", "heads", "last_linear", "lm_head", "score"}
 _PLAIN_LAYERS = (nn.Linear, TimmLinear, nn.Conv2d)
 # What PEFT, torchtune and other wrappers call LoRA's factors.
 _LORA = re.compile(r"lora(_?[ab])?", re.IGNORECASE)
-_SUMMED = (
-    "Hashed heads whose logits are added up train badly, because each activates other classes."
-)
 
 
 def _is_candidate(layer: nn.Module) -> bool:
@@ -50,16 +46,8 @@ def _check_no_adapter(module: nn.Module) -> None:
         )
 
 
-def _several_classifiers_error(module: nn.Module, names: list[str]) -> InputError:
-    return InputError(
-        f"the model has several classifiers ({', '.join(names)}) in its {type(module).__name__}. "
-        f"{_SUMMED} Build the model with one classifier; or, if each has a loss of its own, swap "
-        "each by its `path`."
-    )
-
-
 def _last_layer(part: nn.Module) -> list[nn.Module]:
-    """The last candidate, if any, in a part that is known to be the model's classifier."""
+    """The last candidate and any beside it, in a part that is the model's classifier."""
     for module in part.modules():
         _check_no_adapter(module)
     # PEFT keeps an unused `original_module` beside the copy that it trains.
@@ -73,29 +61,19 @@ def _last_layer(part: nn.Module) -> list[nn.Module]:
     last_name, last = found[-1]
     parallel = isinstance(part, nn.ModuleList) or "head_dist" in last_name
     others = [
-        name
-        for (name, layer), (_, following) in itertools.pairwise(found)
+        layer
+        for (_, layer), (_, following) in itertools.pairwise(found)
         if _out_features(layer) == _out_features(last)
         and (parallel or _out_features(layer) != _in_features(following))
     ]
-    if others:
-        raise _several_classifiers_error(part, [*others, last_name])
-    return [last]
+    return [*others, last]
 
 
 def _declared_classifiers(module: nn.Module, parts: list[nn.Module]) -> list[nn.Module]:
     """The layers to swap in a model that has declared these parts, and its auxiliary head."""
     found = [layer for part in parts for layer in _last_layer(part)]
     children = dict(module.named_children())
-    # timm declares neither VOLO's token classifier, whose logits are added, nor Inception's.
-    if found and "aux_head" in children and _candidates(children["aux_head"]):
-        raise _several_classifiers_error(module, ["head", "aux_head"])
-    if len(found) > 1 and getattr(module, "distilled_training", None) is False:
-        warnings.warn(
-            f"{type(module).__name__} averages its two classifiers. {_SUMMED} To train it, call "
-            "set_distilled_training(True) and give each output a loss.",
-            stacklevel=4,
-        )
+    # timm does not declare Inception's.
     if found and "AuxLogits" in children:
         lasts = _candidates(children["AuxLogits"])[-1:]
         found += [last for last in lasts if _out_features(last) == _out_features(found[0])]
@@ -168,9 +146,7 @@ def _head_for(layer: Any, name: str, cosine: bool, settings: dict[str, Any]) -> 
     if not cosine and (stray := [key for key in COSINE_SETTINGS if key in settings]):
         raise InputError(f"{stray[0]} is a setting of the cosine head; set cosine to true as well")
     kind = CosineHashHead if cosine else ConvHead if is_conv else WTAHashHead
-    head = kind.from_linear(layer, **settings)
-    head.dense_warning.enable()
-    return head
+    return kind.from_linear(layer, **settings)
 
 
 def swap_head(
@@ -191,13 +167,8 @@ def swap_head(
         The model; or the head, if `model` was itself the layer.
 
     Raises:
-        ValueError: The classifier cannot be found; or it is subclassed, hooked, in an adapter such
-            as LoRA, or one of several whose logits the model adds up; or a setting is wrong. The
-            model is then as it was.
-
-    Warns:
-        UserWarning: The model averages two classifiers. Later, once: the head is being trained
-            without ever having hashed.
+        ValueError: The classifier cannot be found; or it is subclassed, hooked, or in an adapter
+            such as LoRA; or a setting is wrong. The model is then as it was.
     """
     check_bool("cosine", cosine)
     try:
@@ -232,5 +203,4 @@ def swap_head(
             layer.configure(**settings)
         elif name:
             model.set_submodule(name, heads[layer])
-    route_labels_to_heads(model)
     return heads.get(model, model)

@@ -7,11 +7,12 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from lit_shift import HashedAdamW, HashedSGD, WTAHashHead
+from lit_shift import HashedAdamW, HashedSGD, WTAHashHead, swap_head
 from lit_shift.training import Classifier, WTAHashCallback
 from lit_shift.training.wta_callback import HeadMonitor
+from lit_shift.wta.head import heads_in
 from tests.samples import TINY
-from tests.support import OpLog, clustered
+from tests.support import OpLog, assert_near, clustered
 
 QUIET = {"accelerator": "cpu", "enable_progress_bar": False, "enable_model_summary": False}
 
@@ -60,7 +61,6 @@ def test_one_callback_trains_hashed_and_logs(hashed_sgd, loader, tmp_path):
     assert log.names.count("lit_shift_kernels::wta_lookup") >= 63
     assert log.names.count("lit_shift_kernels::sparse_sgd") == 63 * hashed_sgd
     assert trainer.callback_metrics["accuracy"] > 0.97
-    assert module.fc.target_scope.targets is None
     events = EventAccumulator(logger.log_dir).Reload()
     recall, classes, staleness = (
         [e.value for e in events.Scalars(f"wta/{name}")]
@@ -90,14 +90,53 @@ def test_calibrated_settings_survive_in_checkpoints(loader, tmp_path):
         assert again.fc.settings == settings | given
 
 
-def test_labels_come_from_a_function_of_the_batch():
+class Swapped(Users):
+    def __init__(self, **settings):
+        super().__init__()
+        self.fc = swap_head(nn.Linear(64, 300), **settings)
+
+
+@pytest.mark.parametrize("kind", [Swapped, Classifier])
+def test_settings_survive_load_from_checkpoint(kind, loader, tmp_path):
+    given = {"model_kwargs": {"in_features": 64}, "num_classes": 300, "head": {}}
+    module = Swapped() if kind is Swapped else Classifier("softmax_layer", **given)
+    callbacks = [WTAHashCallback()] if kind is Swapped else []
+    options = {"max_steps": 1, "logger": False, "enable_checkpointing": False, **QUIET}
+    (trainer := Trainer(callbacks=callbacks, **options)).fit(module, loader)
+    (head,) = heads_in(module).values()
+    head.configure(num_active=17, seed=2)
+    trainer.save_checkpoint(tmp_path / "a.ckpt")
+    (loaded,) = heads_in(kind.load_from_checkpoint(tmp_path / "a.ckpt", weights_only=True)).values()
+    assert loaded.settings == head.settings
+
+
+def test_only_margins_need_labels_which_come_from_a_function_of_the_batch():
     batches = [{"image": torch.randn(4, 64), "label": torch.arange(4)}]
     options = {"max_epochs": 1, "logger": False, "enable_checkpointing": False, **QUIET}
     with pytest.raises(ValueError, match="labels=lambda batch"):
-        Trainer(callbacks=WTAHashCallback(), **options).fit(Users(), iter(batches))
-    module, callback = Users(), WTAHashCallback(labels=lambda b: b["label"], num_active=5)
-    Trainer(callbacks=callback, **options).fit(module, iter(batches))
-    assert module.fc.samples_seen == 4
+        Trainer(callbacks=WTAHashCallback(), **options).fit(Swapped(cosine=True), iter(batches))
+    for module, labels in ((Users(), None), (Swapped(cosine=True), lambda batch: batch["label"])):
+        callback = WTAHashCallback(labels=labels, num_active=5)
+        Trainer(callbacks=callback, **options).fit(module, iter(batches))
+        assert module.fc.samples_seen == 4 and module.fc.labels_for is None
+
+
+@pytest.mark.filterwarnings("error:.*compute all its logits")
+@pytest.mark.parametrize("hashed_sgd", [False, True])
+def test_logits_that_a_step_returns_cost_nothing_unless_they_are_read(hashed_sgd, loader):
+    class Returning(Users):
+        def training_step(self, batch):
+            logits = self(batch[0])
+            self.expected = self.fc.to_linear()(batch[0] + self.body(batch[0]) / 10)
+            return {"loss": F.cross_entropy(logits, batch[1]), "logits": logits.detach()}
+
+        def on_train_batch_end(self, outputs, batch, batch_idx):
+            if batch_idx == 3:
+                with pytest.warns(UserWarning, match="compute all its logits"):
+                    assert_near(outputs["logits"], self.expected)
+
+    options = {"max_steps": 4, "logger": False, "enable_checkpointing": False, **QUIET}
+    Trainer(callbacks=WTAHashCallback(num_active=5), **options).fit(Returning(hashed_sgd), loader)
 
 
 def test_it_warns_once_when_recall_drops(recwarn):

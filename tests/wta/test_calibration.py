@@ -6,7 +6,7 @@ from torch import nn
 
 import lit_shift
 from lit_shift import WTAHashHead
-from lit_shift.wta import calibration
+from lit_shift.wta.search import calibration
 from tests.support import OpLog, clustered
 
 
@@ -70,7 +70,7 @@ def test_inference_is_exact_where_that_is_faster_and_training_still_hashes(monke
     monkeypatch.setattr(calibration, "TIMING_ROUNDS", 3)
     layer, x, y = clustered()
     head = WTAHashHead.from_linear(layer, exact_eval=False)
-    calls = [lambda: WTAHashHead.topk(head, x, 1), lambda: head.eval()(x)]
+    calls = [lambda: WTAHashHead.topk(head, x, 1), lambda: head.eval()(x).argmax(1)]
     calls.append(lambda: head.train().loss(x, y))
     slow_down(False)
     with pytest.warns(UserWarning, match="batch of 500.*inference is now exact"):

@@ -11,9 +11,10 @@ from torch import nn
 from lit_shift import CosineHashHead, HashedAdamW, HashedSGD, WTAHashHead, swap_head, targets
 from lit_shift.functional import cosine_linear
 from lit_shift.training import WTAHashCallback
-from lit_shift.wta import exact
+from lit_shift.wta import layer as layers
 from tests.support import DEVICE, HALF, assert_near, using_backend
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*compute all its logits")
 CLASSES = 300
 
 
@@ -45,8 +46,8 @@ def assert_same_loss(loss, expected, *leaves):
 @pytest.mark.parametrize("mode", ["every class active", "reference", "eval", "dense"])
 @pytest.mark.parametrize(("arc", "cos"), [(0.5, 0), (0, 0.35), (0.3, 0.2), (0, 0)])
 def test_the_loss_equals_the_dense_formula(mode, arc, cos, monkeypatch):
-    monkeypatch.setattr(exact, "CHUNK_LOGITS", 1)
-    monkeypatch.setattr(exact, "MIN_CHUNK_CLASSES", 128)
+    monkeypatch.setattr(layers, "CHUNK_LOGITS", 1)
+    monkeypatch.setattr(layers, "MIN_CHUNK_CLASSES", 128)
     active = {"eval": 8, "dense": None}.get(mode, CLASSES)
     head = make(arc_margin=arc, cos_margin=cos, num_active=active).train(mode != "eval")
     x, y = torch.randn(5, 32), torch.tensor([0, 299, -100, 128, 7])
@@ -108,8 +109,7 @@ def test_a_step_reads_and_moves_only_the_rows_that_it_touches():
     optimizer = HashedSGD(head, lr=0.1, weight_decay=0.1)
     head.loss(x, y)  # hashes
     touched = copy.copy(head)
-    touched.indexes = copy.deepcopy(head.indexes)
-    touched.indexes.training.storage_key = head.indexes.training.storage_key
+    touched.selector.index = copy.deepcopy(head.selector.index)
     rows = touched.active_logits(x, y).classes.unique()
     others = ~torch.isin(torch.arange(CLASSES), rows)
     head.weight.data[others] = torch.nan

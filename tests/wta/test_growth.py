@@ -105,10 +105,13 @@ def test_a_small_head_starts_to_hash_and_a_convolution_grows():
 
 
 @pytest.mark.parametrize("name", ["SGD", "AdamW"])
-def test_an_optimizer_that_was_left_behind_raises(name):
+@pytest.mark.parametrize("frozen", [False, True])
+def test_an_optimizer_that_was_left_behind_raises(name, frozen):
     head = WTAHashHead(32, 200, num_active=16)
     step(head, optimizer := OPTIMIZERS[name](head))
-    head.add_classes(1), head.add_classes(1)
+    head.requires_grad_(not frozen).add_classes(1), head.add_classes(1)
+    assert head.weight.requires_grad != frozen
+    head.requires_grad_()
     with pytest.raises(RuntimeError, match="Give add_classes the optimizer"):
         step(head, optimizer)
     assert step(head, OPTIMIZERS[name](head)).isfinite()

@@ -9,9 +9,11 @@ import torch.nn.functional as F
 from torch import nn
 
 from lit_shift import WTAHashHead, targets
-from lit_shift.wta import exact, seeded
+from lit_shift.wta import layer as layers
+from lit_shift.wta import seeded
 from tests.support import DEVICE, HALF, OpLog, assert_near, clustered, using_backend
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*compute all its logits")
 SCORINGS = ["lookup", "votes"]
 
 
@@ -24,17 +26,19 @@ def hashed(call):
 def test_which_call_is_hashed():
     head, x, y = WTAHashHead(32, 100, num_active=8), torch.randn(4, 32), torch.arange(4)
 
-    def shown():
-        with targets(head, y):
-            head(x)
-
-    calls = [lambda: head(x), shown, lambda: head.loss(x, y), lambda: head.topk(x, 2)]
-    calls.append(lambda: head.topk(x, 2, exact=True))
+    calls = [
+        lambda: head(x).argmax(1),
+        lambda: F.cross_entropy(head(x), y),
+        lambda: head.loss(x, y),
+    ]
+    calls += [lambda: head.topk(x, 2), lambda: head.topk(x, 2, exact=True)]
     assert [hashed(call) for call in calls] == [False, True, True, True, False]
     head.eval()
     assert [hashed(call) for call in calls] == [False, False, False, True, False]
     head.configure(exact_eval=False)
     assert [hashed(call) for call in calls] == [True, False, False, True, False]
+    with targets(head, y):
+        assert not hashed(calls[0])
 
 
 def test_defaults_follow_the_size():
@@ -59,19 +63,14 @@ def test_the_generator_never_changes():
 
 @pytest.mark.parametrize("scoring", SCORINGS)
 @pytest.mark.parametrize("leading", [(), (0,), (5,), (2, 3), (2, 0, 3)])
-def test_logits_are_finite_and_exact_where_active(scoring, leading):
+def test_any_leading_dimensions(scoring, leading):
     head = WTAHashHead(20, 70, num_active=6, scoring=scoring)
     x, y = torch.randn(*leading, 20), torch.randint(70, leading)
     dense = head.to_linear()(x)
-    with targets(head, y):
-        logits = head(x)
-    active = torch.isclose(logits, dense, atol=1e-5)
-    assert logits.shape == dense.shape and logits.isfinite().all()
-    assert (active.sum(-1) == 6).all() and active.gather(-1, y[..., None]).all()
-    shared = logits[~active].view(*leading, 64)
-    assert (shared == shared[..., :1]).all()
-    assert scoring == "lookup" or (logits.softmax(-1)[~active] < 1e-6).all()
-    logits.sum().backward()
+    assert_near(logits := head(x), dense)
+    loss = F.cross_entropy(logits.movedim(-1, min(len(leading), 1)), y, reduction="none")
+    assert loss.shape == leading and loss.isfinite().all() and head.samples_seen == y.numel()
+    (loss.sum() + logits.sum()).backward()
     values, classes = head.topk(x, 9)
     assert_near(values, dense.gather(-1, classes))
     assert (values.diff() <= 0).all() and (classes.sort().values.diff() > 0).all()
@@ -85,8 +84,8 @@ def test_logits_are_finite_and_exact_where_active(scoring, leading):
 def test_with_every_class_active_loss_is_cross_entropy(
     mode, reduction, weighted, smoothing, lam, monkeypatch
 ):
-    monkeypatch.setattr(exact, "CHUNK_LOGITS", 1)
-    monkeypatch.setattr(exact, "MIN_CHUNK_CLASSES", 16)
+    monkeypatch.setattr(layers, "CHUNK_LOGITS", 1)
+    monkeypatch.setattr(layers, "MIN_CHUNK_CLASSES", 16)
     head = WTAHashHead(17, 50, num_active=50, scoring="votes" if mode == "votes" else "lookup")
     head.train(mode != "eval")
     x, (a, b) = torch.randn(9, 17, requires_grad=True), torch.randint(50, (2, 9))
@@ -125,7 +124,7 @@ def test_a_class_masked_by_its_bias_stays_out(training):
 
 @pytest.mark.parametrize("training", [True, False])
 def test_loss_and_topk_never_build_the_full_logits(training):
-    head, x = WTAHashHead(32, 20_000).train(training), torch.randn(512, 32)
+    head, x = WTAHashHead(32, 20_000, num_active=64).train(training), torch.randn(512, 32)
     with torch.profiler.profile(profile_memory=True) as recording:
         head.loss(x, torch.arange(512)).backward()
         found = head.topk(x, 3, exact=not training)
@@ -152,10 +151,7 @@ def test_a_class_with_nan_shows():
 def test_inference_favours_large_rows_and_unsampled_training_only_outsized_ones(scale, outsized):
     head, x = WTAHashHead(64, 400, bias=False, num_active=20, num_sampled=0), torch.randn(200, 64)
     head.weight.data[:100] *= scale
-    with targets(head, torch.full((200,), 399)):
-        logits = head(x)
-    active = logits > logits.min(1, keepdim=True).values
-    share = active[:, :100].sum() / active.sum()
+    share = (head.active_logits(x, torch.full((200,), 399)).classes < 100).float().mean()
     assert share > 0.6 if outsized else share < 0.3
     assert (head.topk(x, 20)[1] < 100).float().mean() > 0.5
 
@@ -181,33 +177,6 @@ def test_zero_rows_all_get_their_turn(settings, steps):
     for _ in range(steps):
         head.loss(torch.randn(2, 16), torch.zeros(2, dtype=torch.int64)).backward()
     assert head.weight.grad.any(1).sum() > 80
-
-
-def test_smoothing_in_the_users_loss_neither_explodes_nor_drifts():
-    layer, x, y = clustered()
-    head = WTAHashHead.from_linear(layer, num_active=16)
-    with targets(head, y):
-        theirs = F.cross_entropy(head(x), y, label_smoothing=0.1)
-    head.samples_seen = 0
-    ours = head.loss(x, y, label_smoothing=0.1)
-    grads = [torch.autograd.grad(loss, (head.weight, head.bias)) for loss in (theirs, ours)]
-    assert theirs < ours + 2
-    assert grads[0][1].sum().abs() < 1e-6
-    torch.testing.assert_close(*grads, atol=1e-5, rtol=0)
-
-
-@pytest.mark.cpu_kernels
-def test_mixup_trains_when_both_labels_are_shown_and_raises_otherwise():
-    head, x = WTAHashHead(16, 500, num_active=12), torch.randn(8, 16)
-    a, b = torch.arange(16).view(2, 8)
-    soft = 0.9 * (0.7 * F.one_hot(a, 500) + 0.3 * F.one_hot(b, 500)) + 0.1 / 500
-    for shown in ((a, b), soft):
-        head.zero_grad()
-        with targets(head, shown):
-            F.cross_entropy(head(x), soft).backward()
-        assert (head.bias.grad[b] < 0).all()
-    with targets(head, a), pytest.raises(ValueError, match="both labels or the soft targets"):
-        F.cross_entropy(head(x), soft).backward()
 
 
 @pytest.mark.parametrize("scoring", SCORINGS)
@@ -256,7 +225,7 @@ def test_staleness_is_bounded_in_training():
     head, ages = WTAHashHead(64, 300, num_active=8, rehash_every=3), []
     for step in range(5):
         head.loss(x, y)
-        ages.append(head.indexes.training.staleness(head.weight.detach()).item() > 0)
+        ages.append(head.selector.index.staleness(head.weight.detach()).item() > 0)
         if step == 0:
             head.weight.data.copy_(new.weight)
     assert ages == [False, True, True, False, False]
@@ -268,9 +237,10 @@ def test_other_precisions(kind):
     if kind != "autocast":
         layer, x = layer.to(kind), x.to(kind)
     head = WTAHashHead.from_linear(layer, num_active=300)
-    with torch.autocast(DEVICE, HALF, enabled=kind == "autocast"), targets(head, y):
+    with torch.autocast(DEVICE, HALF, enabled=kind == "autocast"):
         x = x.to(HALF) if kind == "autocast" else x
         pairs = [(head(x), layer(x)), (head.loss(x, y), F.cross_entropy(layer(x), y))]
+        pairs.append((F.cross_entropy(head(x), y), F.cross_entropy(layer(x), y)))
         pairs.append((head.topk(x, 2)[0], layer(x).topk(2).values))
     for ours, theirs in pairs:
         assert ours.dtype == theirs.dtype
@@ -282,8 +252,12 @@ def test_other_precisions(kind):
 def test_nan_in_gives_nan_out_for_that_sample(scoring):
     head, x = WTAHashHead(16, 200, num_active=4, scoring=scoring), torch.randn(3, 16)
     x[1, 5], y = torch.nan, torch.arange(3)
-    with targets(head, y):
-        outputs = [head(x), head.topk(x, 2)[0], head.loss(x, y, reduction="none")]
+    outputs = [
+        F.cross_entropy(head(x), y, reduction="none"),
+        head(x),
+        head.topk(x, 2)[0],
+        head.loss(x, y, reduction="none"),
+    ]
     for out in outputs:
         assert out[1].isnan().all() and out[::2].isfinite().all()
 
@@ -334,28 +308,26 @@ def test_wrong_input_is_refused(training):
     for message, call in cases.items():
         with pytest.raises((ValueError, TypeError), match=message):
             call()
-    for labels, message in ((y + 29, "got 30"), (torch.arange(3), "do not fit")):
-        with targets(head.train(), labels), pytest.raises(ValueError, match=message):
-            head(x)
+    with pytest.raises((ValueError, IndexError), match="30"):
+        F.cross_entropy(head(x), y + 29)
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 def test_graphs():
     model, x = nn.Sequential(WTAHashHead(8, 30, num_active=4)), torch.randn(2, 8)
-    y, expected = torch.arange(2), model(x)
+    expected = model(x) + 0
     exported = torch.export.export(model, (x,)).module()
     whole = torch.compile(model, backend="aot_eager", fullgraph=True)
     for graph in (torch.jit.script(model), torch.fx.symbolic_trace(model), exported, whole):
         torch.testing.assert_close(graph(x), expected)
-    with targets(model, y):
-        logits = torch.compile(model, backend="aot_eager")(x)
-    assert torch.isclose(logits, expected, atol=1e-6).sum() == 8
+    assert_near(torch.compile(model, backend="aot_eager")(x), expected)
 
 
-def active_under(head, labels, x):
-    with targets(head, labels):
-        logits = head(x)
-    return logits != logits.mode(1, keepdim=True).values
+def active_under(head, target, x):
+    head.samples_seen, seen = 0, []
+    with head.selector.register_hook(lambda _, __, active: seen.append(active.classes)):
+        F.cross_entropy(head(x), target)
+    return torch.zeros_like(target, dtype=torch.bool).scatter_(1, *seen, True)
 
 
 @pytest.mark.parametrize("scoring", SCORINGS)
@@ -367,19 +339,21 @@ def test_every_label_of_a_multi_hot_target_is_active(scoring):
         assert active[hot].all() and (active.sum(1) == 40).all()
 
 
-@pytest.mark.cpu_kernels
-def test_too_many_labels_are_an_error_and_a_teachers_distribution_is_not():
+def test_a_teachers_distribution_forces_its_likeliest_classes():
     head, x = WTAHashHead(16, 500, num_active=40), torch.randn(4, 16)
-    hot = torch.rand(4, 500).argsort(1) < 21
-    for target in (hot.float(), (~hot).float(), hot / 21, hot * (1 + torch.rand(4, 500))):
-        with pytest.raises(ValueError, match="more than 20 labels"):
-            active_under(head, target, x)
-    teacher = torch.randn(4, 500)
+    teacher, hot = torch.randn(4, 500), torch.rand(4, 500).argsort(1) < 21
     for target in (teacher.softmax(1), teacher.masked_fill(~hot, -torch.inf).softmax(1)):
-        head.samples_seen = 0
-        active = active_under(head, target, x)
-        head.samples_seen = 0
-        assert torch.equal(active, active_under(head, target.topk(8).indices.unbind(1), x))
+        likeliest = torch.zeros_like(target).scatter_(1, target.topk(8).indices, 1 / 8)
+        assert torch.equal(active_under(head, target, x), active_under(head, likeliest, x))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_the_gradients_of_16_bit_parameters_are_summed_in_float32(dtype):
+    if dtype != torch.float16 and dtype != HALF:
+        pytest.skip("bfloat16 needs compute capability 8.0")
+    head, y = WTAHashHead(16, 500, num_active=8, dtype=dtype), torch.zeros(4096, dtype=torch.int64)
+    head.loss(torch.ones(4096, 16, dtype=dtype), y).backward()
+    assert head.bias.grad[0] < -0.97 and head.weight.grad[0].max() < -0.97
 
 
 @pytest.mark.parametrize("scoring", SCORINGS)

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from lit_shift import HashedSGD, WTAHashHead
-from lit_shift.wta import exact
+from lit_shift.wta import layer as layers
 
 CLASSES = 300
 LABELS = torch.tensor([[0, 299, 7], [5, -100, 5], [-100, -100, -100], [-100, 0, -100]])
@@ -26,8 +26,8 @@ def with_gradients(loss, head, x):
 @pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
 @pytest.mark.parametrize("pos_weight", [None, 3.0, torch.linspace(0, 4, CLASSES)])
 def test_it_equals_the_dense_formula(mode, reduction, pos_weight, monkeypatch):
-    monkeypatch.setattr(exact, "CHUNK_LOGITS", 1)
-    monkeypatch.setattr(exact, "MIN_CHUNK_CLASSES", 128)
+    monkeypatch.setattr(layers, "CHUNK_LOGITS", 1)
+    monkeypatch.setattr(layers, "MIN_CHUNK_CLASSES", 128)
     active = {"every class active": CLASSES, "eval": 8, "dense": None}[mode]
     head = WTAHashHead(32, CLASSES, num_active=active).train(mode != "eval")
     x, labels = torch.randn(2, 2, 32, requires_grad=True), LABELS.view(2, 2, 3)

@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from lit_shift import HashedSGD, WTAHashHead, targets
-from tests.support import DEVICE, ROOT, OpLog, assert_near, clustered, python, using_backend
+from lit_shift import HashedSGD, WTAHashHead
+from tests.support import DEVICE, ROOT, assert_near, clustered, profiled_ops, python, using_backend
 
 RULE = {"lr": 0.2, "momentum": 0.9, "weight_decay": 0.01}
 
@@ -19,8 +19,7 @@ def network(num_active, classes=60):
 def backward(model, seed, scale=lambda loss: loss):
     generator = torch.Generator(DEVICE).manual_seed(seed)
     x, y = torch.randn(5, 12, generator=generator), torch.randint(60, (5,), generator=generator)
-    with targets(model, y):
-        scale(F.cross_entropy(model(x), y)).backward()
+    scale(F.cross_entropy(model(x), y)).backward()
 
 
 def assert_same(a, b):
@@ -55,15 +54,15 @@ def test_untouched_rows_stand_still_and_no_dense_gradient_is_made():
     head, optimizer = model[1], HashedSGD(model, **RULE)
     for step in range(3):
         before = head.weight.detach().clone()
-        with OpLog() as log:
+        with profiled_ops() as ran:
             backward(model, step)
-        touched = head.weight.grad.factors().active.unique()
-        optimizer.step()
+            touched = head.weight.grad.factors().active.unique()
+            optimizer.step()
         assert torch.equal((head.weight != before).any(1).nonzero()[:, 0], touched)
-        assert not any("sparse_weight_grad" in name for name in log.names)
+        assert not any("sparse_weight_grad" in name for name in ran)
 
 
-@pytest.mark.parametrize("reader", ["norm", "value", "scaler", "penalty"])
+@pytest.mark.parametrize("reader", ["norm", "value", "scaler", "penalty", "data", "division"])
 def test_whatever_reads_the_gradient_sees_the_dense_one(reader):
     """The reference back end always makes dense gradients."""
     models = [network(6)]
@@ -79,11 +78,25 @@ def test_whatever_reads_the_gradient_sees_the_dense_one(reader):
                 nn.utils.clip_grad_norm_(model.parameters(), 0.1)
             elif reader == "value":
                 nn.utils.clip_grad_value_(model.parameters(), 0.01)
+            elif reader == "data":
+                model[1].weight.grad.data = torch.ones(60, 20)
+            elif reader == "division":
+                model[1].weight.grad.data /= 3
             elif reader == "penalty":
                 model[1].weight.square().sum().backward()
             scaler.step(optimizer)
             scaler.update()
     assert_same(*models)
+
+
+def test_a_scaler_skips_the_step_of_a_gradient_that_is_not_finite():
+    head, x = WTAHashHead(20, 60, bias=False, num_active=6), torch.randn(3, 20)
+    optimizer, before = HashedSGD(head, **RULE), head.weight.detach().clone()
+    scaler = torch.amp.GradScaler(DEVICE)
+    scaler.scale(F.cross_entropy(head(x), torch.arange(3)) * 1e38).backward()
+    scaler.step(optimizer)
+    scaler.update()
+    assert torch.equal(head.weight, before) and scaler.get_scale() == 2**15
 
 
 def test_zero_grad_and_autograd_grad_leave_nothing_pending():
@@ -131,7 +144,7 @@ def test_it_rehashes_the_touched_rows_alone(scoring):
     optimizer = HashedSGD(head, 10)
     head.loss(x, y).backward()
     optimizer.step()
-    index, weight = head.indexes.training, head.weight.detach()
+    index, weight = head.selector.index, head.weight.detach()
     assert 4 <= index.dirty.sum() <= 16 and index.staleness(weight) > 0
     head.loss(x, y).backward()
     assert index.partial_rehashes == 1 and index.staleness(weight) == 0
@@ -166,7 +179,7 @@ def test_two_processes_match_one(tmp_path):
     result = python(ROOT / "tests/wta/two_processes.py", tmp_path)
     assert result.returncode == 0, result.stderr
     first, second, alone = (torch.load(tmp_path / name) for name in ("0", "1", "alone"))
-    assert len(first) == 5
+    assert len(first) == 10
     for case, state in first.items():
         for key in state:
             assert torch.equal(state[key], second[case][key]), (case, key)

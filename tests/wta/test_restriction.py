@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from lit_shift import WTAHashHead
-from lit_shift.wta import exact
+from lit_shift.wta import layer as layers
 from tests.support import DEVICE, HALF, OpLog, assert_near, clustered
 
 CLASSES, ROWS = 300, 6
@@ -26,8 +26,8 @@ def forms(sizes, absent):
 
 @pytest.mark.parametrize("mode", ["exact", "lookup", "votes"])
 def test_with_every_class_active_it_is_the_masked_dense_topk(mode, monkeypatch):
-    monkeypatch.setattr(exact, "CHUNK_LOGITS", 1)
-    monkeypatch.setattr(exact, "MIN_CHUNK_CLASSES", 128)
+    monkeypatch.setattr(layers, "CHUNK_LOGITS", 1)
+    monkeypatch.setattr(layers, "MIN_CHUNK_CLASSES", 128)
     scoring = "votes" if mode == "votes" else "lookup"
     head = WTAHashHead(17, CLASSES, num_active=CLASSES, scoring=scoring, num_hashes=8)
     x = torch.randn(2, 3, 17)

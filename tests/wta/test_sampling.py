@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from lit_shift import HashedAdamW, WTAHashHead, targets
+from lit_shift import HashedAdamW, WTAHashHead
 from tests.support import DEVICE, HALF, assert_near, using_backend
 
 CLASSES = 400
@@ -73,10 +73,8 @@ def test_on_average_loss_and_gradients_are_the_dense_ones(case, way):
     if way == "loss":
         actual = head.loss(many, target, **options)
     else:
-        with targets(head, target):
-            actual = F.cross_entropy(head(many), target, **options)
-    if way == "loss" or case == "plain":
-        assert abs(actual - expected) < (0.07 if case == "teacher" else 0.03)
+        actual = F.cross_entropy(head(many), target, **options)
+    assert abs(actual - expected) < (0.07 if case == "teacher" else 0.03)
     grads = [torch.autograd.grad(loss, leaves) for loss in (actual, expected)]
     assert max(map(distance, *grads)) < 0.05
     # The label's gradient must not hide the small ones.
@@ -98,7 +96,7 @@ def test_with_every_class_active_soft_targets_give_cross_entropy(training, reduc
 def test_a_users_cross_entropy_is_the_heads_loss_in_16_bits_too():
     head, x, y = uncertain()
     head.bias.data -= 20  # where 16 bits round coarsely
-    with torch.autocast(DEVICE, HALF), targets(head, y):
+    with torch.autocast(DEVICE, HALF):
         theirs = F.cross_entropy(head(x), y)
     head.samples_seen = 0
     ours = head.loss(x, y)
@@ -191,25 +189,20 @@ def test_activation_checkpointing_keeps_the_draws(reentrant, way):
     first, _, y = uncertain(rehash_every=2)
     second, x = copy.deepcopy(first), torch.randn(3, 4, 32, requires_grad=True)
     for head, run in ((first, lambda f, *a, **_: f(*a)), (second, checkpoint)):
-        with targets(head, y):
-            if way == "loss":
-                losses = [run(head.loss, part, y, use_reentrant=reentrant) for part in x]
-            else:
-                losses = [F.cross_entropy(run(head, p, use_reentrant=reentrant), y) for p in x]
-            sum(losses).backward()
+        if way == "loss":
+            losses = [run(head.loss, part, y, use_reentrant=reentrant) for part in x]
+        else:
+            losses = [F.cross_entropy(run(head, p, use_reentrant=reentrant), y) for p in x]
+        sum(losses).backward()
     assert first.samples_seen == second.samples_seen == 12
     assert_near(first.weight.grad, second.weight.grad, 1e-6)
 
 
 def test_a_recomputation_on_other_features_is_an_error():
     head, x, y = uncertain()
-    with targets(head, y), pytest.raises(RuntimeError, match="keep preserve_rng_state"):
-        checkpoint(
-            lambda x: head(F.dropout(x)), x, use_reentrant=False, preserve_rng_state=False
-        ).sum().backward()
 
+    def loss(x):
+        return head.active_logits(F.dropout(x), y).logits.square().sum()
 
-def test_hashed_logits_in_eval_mode_have_finite_gradients_in_float16():
-    head, x, _ = uncertain(exact_eval=False)
-    head.half().eval()(x.half()).mean().backward()
-    assert head.weight.grad.isfinite().all()
+    with pytest.raises(RuntimeError, match="keep preserve_rng_state"):
+        checkpoint(loss, x, use_reentrant=False, preserve_rng_state=False).backward()

@@ -23,7 +23,7 @@ from lit_shift import (
     swap_head,
     targets,
 )
-from lit_shift.wta import partition
+from lit_shift.wta.parallel import partition
 from tests.support import assert_near
 
 pytestmark = pytest.mark.cpu_kernels
@@ -55,7 +55,7 @@ def make(kind, **settings):
 
 def under_targets(head, x, y):
     with targets(head, y):
-        return F.cross_entropy(head(x), y, reduction="none")
+        return F.cross_entropy(head(x) / 2 + torch.arange(CLASSES).cos(), y, reduction="none")
 
 
 def check_calls():
@@ -73,7 +73,8 @@ def check_calls():
         lambda h, x, of: h.multilabel_loss(x, trimmed(of(lists)), pos_weight=weight),
         lambda h, x, of: h.active_logits(x, of(y)).logits,
         lambda h, x, of: under_targets(h, x, of(y)),
-        lambda h, x, of: h(x),
+        lambda h, x, of: F.cross_entropy(h(x), of(y), reduction="none"),
+        lambda h, x, of: h(x) + 0,
         lambda h, x, of: h.topk(x, 60)[0],
     ]
     for kind in (WTAHashHead, CosineHashHead):
@@ -155,6 +156,17 @@ def check_training():
                 torch.testing.assert_close(whole_state(model), whole.state_dict())
 
 
+def check_logits_after_steps():
+    whole, x, y = make(WTAHashHead, num_active=8), torch.randn(8, 32), torch.arange(8)
+    head, held = shard_head(whole), []
+    optimizer = HashedSGD(head, 1.0)
+    for _ in range(3):
+        held.append(head(own(x)))
+        F.cross_entropy(held[-1], own(y), reduction="sum").backward()
+        optimizer.step()
+    assert_near(held[0], own(whole(x)))
+
+
 def check_refusals():
     head, rank = shard_head(make(WTAHashHead)), dist.get_rank()
     tied = nn.Sequential(nn.Embedding(9, 4), WTAHashHead(4, 9))
@@ -176,7 +188,13 @@ def check_refusals():
 
 
 def check_everything():
-    for check in (check_calls, check_the_estimate, check_training, check_refusals):
+    for check in (
+        check_calls,
+        check_the_estimate,
+        check_training,
+        check_logits_after_steps,
+        check_refusals,
+    ):
         torch.manual_seed(0)
         check()
 

@@ -1,5 +1,3 @@
-import warnings
-
 import pytest
 import timm
 import torch
@@ -8,7 +6,7 @@ import torchvision
 from torch import nn
 from torch.nn.utils import prune
 
-from lit_shift import HashedSGD, WTAHashHead, swap_head, targets
+from lit_shift import HashedSGD, WTAHashHead, swap_head
 from lit_shift.wta.head import heads_in
 
 CLASSES = 43
@@ -53,7 +51,7 @@ VISION = {
 }
 
 
-@pytest.mark.filterwarnings("ignore:.*averages its two classifiers")
+@pytest.mark.filterwarnings("ignore:.*compute all its logits")
 @pytest.mark.parametrize("kind", VISION)
 def test_vision_models_keep_their_weights_and_train_hashed(kind):
     make, size, paths = VISION[kind]
@@ -70,14 +68,13 @@ def test_vision_models_keep_their_weights_and_train_hashed(kind):
     model.requires_grad_(False).train()
     before = [head.requires_grad_().weight.detach().clone() for head in heads]
     optimizer = HashedSGD(model, 1)
-    with targets(model, y):
-        outputs = model(x)
+    outputs = model(x)
     sum(F.cross_entropy(o, y) for o in (outputs if kind == "inception" else [outputs])).backward()
     optimizer.step()
     for head, old in zip(heads, before, strict=True):
-        assert (
-            0 < (head.weight != old).flatten(1).any(1).sum() <= (32 if kind == "squeezenet" else 8)
-        )
+        # These three pool or average their logits, which is exact.
+        most = CLASSES if kind in ("squeezenet", "levit", "deit") else 8
+        assert 0 < (head.weight != old).flatten(1).any(1).sum() <= most
         assert head.to_linear().weight is head.weight
 
 
@@ -128,34 +125,20 @@ def without_weights(name, classes=CLASSES, **options):
 
 
 @pytest.mark.parametrize(
-    ("name", "classes", "further"),
+    ("name", "classes", "paths"),
     [
-        ("repvit_m0_9", CLASSES, "head.l, head_dist.l"),
-        ("repvit_m0_9", 384, "head.l, head_dist.l"),
-        ("crossvit_9_240", 256, "0, 1"),
-        ("efficientvim_m1", CLASSES, "0, 1, 2, 3"),
-        ("volo_d1_224", CLASSES, "head, aux_head"),
+        ("repvit_m0_9", CLASSES, ["head.head.l", "head.head_dist.l"]),
+        ("repvit_m0_9", 384, ["head.head.l", "head.head_dist.l"]),
+        ("crossvit_9_240", 256, ["head.0", "head.1"]),
     ],
 )
-def test_classifiers_whose_logits_are_added_are_refused(name, classes, further):
-    if not timm.is_model(name):
-        pytest.skip(f"this timm has no {name}")
-    model = without_weights(name, classes)
-    with pytest.raises(ValueError, match=rf"several classifiers \({further}\)"):
-        swap_head(model)
-    assert not heads_in(model)
+def test_classifiers_side_by_side_are_all_swapped(name, classes, paths):
+    assert list(heads_in(swap_head(without_weights(name, classes)))) == paths
 
 
-def test_classifiers_with_their_own_losses_are_swapped():
+def test_timms_undeclared_auxiliary_classifier_is_swapped():
     inception = swap_head(without_weights("inception_v3", aux_logits=True))
     assert list(heads_in(inception)) == ["AuxLogits.fc", "fc"]
-    deit = without_weights("deit_tiny_distilled_patch16_224", depth=1)
-    with pytest.warns(UserWarning, match="averages its two classifiers"):
-        swap_head(deit)
-    deit.set_distilled_training(True)
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        assert list(heads_in(swap_head(deit))) == ["head", "head_dist"]
 
 
 def test_adapters_elsewhere_and_a_trained_copy_of_the_classifier_are_no_obstacle():

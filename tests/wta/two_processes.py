@@ -1,7 +1,6 @@
-"""Trains under DDP on two processes, and alone on their batches together."""
+"""Trains under DDP and FSDP on two processes, and alone on their batches together."""
 
 import sys
-from functools import partial
 from pathlib import Path
 
 import pytest
@@ -9,33 +8,43 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
+from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
-from lit_shift import HashedAdamW, HashedSGD, WTAHashHead, targets
+from lit_shift import HashedAdamW, HashedSGD, WTAHashHead
 
 
-def draw_by_features(head, x, count, forced):
+def draw_by_features(layer, x, count, forced, **_):
     """Draws follow from the rank and the count of calls. These depend on neither."""
-    keys = (x.detach().float() @ head.weight.detach().T).scatter(1, forced, torch.inf)
+    keys = (x.detach().float() @ layer.weight.detach().T).scatter(1, forced, torch.inf)
     classes = keys.topk(count).indices.sort().values
     return classes, (classes != forced) * (classes % 3.0)
 
 
 def train(case, rank):
     """Ranks get batches of 3 and 5; at step 2 the head of the second one computes exactly."""
-    torch.manual_seed(rank or 0)
+    torch.manual_seed(0 if "FSDP" in case else rank or 0)
     head = WTAHashHead(32, 200, num_active=6)
-    head._draw = partial(draw_by_features, head)
+    head.selector.draw = draw_by_features
     model = head if case == "bare head" else nn.Sequential(nn.Linear(32, 32), head)
-    exchanges = rank is not None and case in ("factors", "bare head", "HashedAdamW")
+    exchanges = rank is not None and case in ("factors", "bare head", "HashedAdamW", "unused")
     group = dist.group.WORLD if exchanges else None
-    if case == "AdamW":
+    wrapped = model
+    if "FSDP" in case and rank is not None:
+        if case == "FSDP by layer":
+            fully_shard(head)
+        fully_shard(model)
+        with pytest.raises(ValueError, match="one of torch's optimizers"):
+            HashedSGD(model)
+    if case in ("AdamW", "unused, AdamW", "static") or "FSDP" in case:
         optimizer = torch.optim.AdamW(model.parameters(), eps=1e-3)
     elif case == "HashedAdamW":
         optimizer = HashedAdamW(model, eps=1e-3, max_grad_norm=3, process_group=group)
     else:
         optimizer = HashedSGD(model, 0.1, 0.9, 0.01, max_grad_norm=3, process_group=group)
-    wrapped = model if rank is None else DistributedDataParallel(model)
+    if rank is not None and "FSDP" not in case:
+        options = {"find_unused_parameters": "unused" in case, "static_graph": case == "static"}
+        wrapped = DistributedDataParallel(model, **options)
     torch.manual_seed(9)
     for step in range(4):
         for _ in range(2):
@@ -43,14 +52,24 @@ def train(case, rank):
             for own, (x, y) in enumerate(zip(*shares, strict=True)):
                 if rank in (own, None):
                     head.train((step, own) != (2, 1))
-                    with targets(model, y):
-                        (F.cross_entropy(wrapped(x), y) / (2 if rank is None else 1)).backward()
+                    logits = wrapped(x)
+                    (F.cross_entropy(logits, y) / (2 if rank is None else 1)).backward()
         if exchanges and step == 0:
             with pytest.raises(RuntimeError, match="max_grad_norm"):
                 nn.utils.clip_grad_norm_(model.parameters(), 1)
         optimizer.step()
         optimizer.zero_grad()
-    return model.state_dict()
+    assert not head.selector.has_warned
+    state = {
+        k: v.full_tensor() if hasattr(v, "full_tensor") else v
+        for k, v in model.state_dict().items()
+    }
+    with pytest.warns(UserWarning, match="compute all its logits"):
+        last = logits.detach() + 0
+    if rank is not None:
+        dist.broadcast_object_list(second := [last], 1)
+        (last,) = second
+    return {**state, "the second batch's last logits": last}
 
 
 def train_the_head_alone(rank):
@@ -62,8 +81,7 @@ def train_the_head_alone(rank):
             model if whole_model else head, params=head.parameters(), process_group=dist.group.WORLD
         )
         wrapped, y = DistributedDataParallel(model), torch.randint(200, (3,))
-        with targets(model, y):
-            loss = F.cross_entropy(wrapped(torch.randn(3, 32)), y)
+        loss = F.cross_entropy(wrapped(torch.randn(3, 32)), y)
         if whole_model:
             loss.backward()
             optimizer.step()
@@ -84,10 +102,8 @@ def check_that_ranks_draw_apart():
 def run(rank, folder):
     if rank is not None:
         dist.init_process_group("gloo", (folder / "store").as_uri(), world_size=2, rank=rank)
-    cases = {
-        case: train(case, rank)
-        for case in ("factors", "bare head", "dense", "AdamW", "HashedAdamW")
-    }
+    names = ["factors", "bare head", "dense", "AdamW", "HashedAdamW", "unused", "unused, AdamW"]
+    cases = {case: train(case, rank) for case in (*names, "static", "FSDP", "FSDP by layer")}
     torch.save(cases, folder / ("alone" if rank is None else str(rank)))
     if rank is not None:
         train_the_head_alone(rank)

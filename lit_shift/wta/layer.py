@@ -1,0 +1,125 @@
+"""A head's parameters, and the ways to make logits of them.
+
+A layer holds no state of its own. Its product says whether logits are dot products or cosines, and
+`parallel/layer.py` has the same methods for rows that lie in several processes. They take features
+as [rows, width].
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from lit_shift.functional.cosine_linear import cosine_linear, sparse_cosine_linear
+from lit_shift.functional.sparse_linear import sparse_linear
+from lit_shift.wta.losses.active import ActiveLogits
+
+if TYPE_CHECKING:
+    from lit_shift.wta.search.restriction import Restriction
+    from lit_shift.wta.search.topk import Searcher
+    from lit_shift.wta.selection.selector import Selector
+
+# A chunk holds about this many logits, and at least so many classes.
+CHUNK_LOGITS, MIN_CHUNK_CLASSES = 1 << 21, 1024
+
+
+class Product(NamedTuple):
+    dense: Callable[..., Tensor]  # with the arguments of `F.linear`
+    sparse: Callable[..., Tensor]  # with those of `sparse_linear`
+    unit_rows: bool  # whether each row is divided by its norm
+
+
+DOT = Product(F.linear, sparse_linear, False)
+COSINE = Product(cosine_linear, sparse_cosine_linear, True)
+
+
+class ClassReduction(Protocol):
+    """Reduces each sample's logits to a few numbers, a range of classes at a time."""
+
+    def of_range(self, logits: Tensor, first: int, labels: Tensor) -> Tensor:
+        """[rows, any], from the logits of the classes from `first` on, in at least float32."""
+
+    def merge(self, parts: Tensor) -> Tensor:
+        """[rows, any], from those of several ranges as [ranges, rows, any]."""
+
+
+@dataclass(eq=False)
+class Layer:
+    weight: Tensor  # [classes, width], or a 1×1 convolution's [classes, width, 1, 1]
+    bias: Tensor | None
+    product: Product
+
+    def holding(self, weight: Tensor, bias: Tensor | None) -> "Layer":
+        return replace(self, weight=weight, bias=bias)
+
+    def detached(self) -> tuple[Tensor, Tensor | None]:
+        """The weight as [classes, width], and the bias."""
+        return self.weight.detach().flatten(1), None if self.bias is None else self.bias.detach()
+
+    def logits_dtype(self) -> torch.dtype:
+        """What `F.linear` would give, under autocast too."""
+        device, dtype = self.weight.device.type, self.weight.dtype
+        casts = torch.is_autocast_enabled(device) and dtype != torch.float64
+        return torch.get_autocast_dtype(device) if casts else dtype
+
+    def dense(self, x: Tensor) -> Tensor:
+        return self.product.dense(x, self.weight.flatten(1), self.bias)
+
+    def sparse(self, x: Tensor, classes: Tensor, *grad_options: Any) -> Tensor:
+        return self.product.sparse(x, self.weight, self.bias, classes, *grad_options)
+
+    def chunks(self, x: Tensor) -> Iterator[tuple[int, "Layer"]]:
+        """Ranges of the classes whose logits take little memory, each with its first class."""
+        size = max(CHUNK_LOGITS // max(len(x), 1), MIN_CHUNK_CLASSES)
+        weights = self.weight.split(size)
+        biases: Any = [None] * len(weights) if self.bias is None else self.bias.split(size)
+        return zip(
+            range(0, len(self.weight), size), map(self.holding, weights, biases), strict=True
+        )
+
+    def reduce(self, x: Tensor, labels: Tensor, how: ClassReduction, start: int = 0) -> Tensor:
+        """Exact sums over the classes, which count from `start`. The backward pass recomputes."""
+
+        def of_chunk(first: int, chunk: Layer) -> Tensor:
+            logits = chunk.dense(x)
+            logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+            return how.of_range(logits, start + first, labels)
+
+        chunks = list(self.chunks(x))
+        if len(chunks) > 1 and torch.is_grad_enabled():
+            parts = [checkpoint(of_chunk, *each, use_reentrant=False) for each in chunks]
+        else:
+            parts = [of_chunk(*each) for each in chunks]
+        return how.merge(torch.stack(parts))
+
+    def active(
+        self, selector: "Selector", x: Tensor, forced: Tensor | None, **options: Any
+    ) -> ActiveLogits:
+        return selector.active_logits(self, x, forced, **options)
+
+    def topk(
+        self, searcher: "Searcher | None", x: Tensor, k: int, only: "Restriction | None" = None
+    ) -> tuple[Tensor, Tensor]:
+        """Without a searcher, the dense logits' `topk(k)`."""
+        if searcher and (found := searcher.topk(self, x, k, only)):
+            return found
+        best = None
+        for first, chunk in self.chunks(x):
+            logits = only.apply_to_chunk(chunk.dense(x), first) if only else chunk.dense(x)
+            values, indices = logits.topk(min(k, logits.size(1)))
+            indices = indices + first
+            if best is not None:
+                values, indices = torch.cat([best[0], values], 1), torch.cat([best[1], indices], 1)
+                values, positions = values.topk(min(k, values.size(1)))
+                indices = indices.gather(1, positions)
+            best = values, indices
+        assert best is not None
+        return best
+
+    def total(self, value: Tensor) -> Tensor:
+        """The sum over the processes that share the layer."""
+        return value

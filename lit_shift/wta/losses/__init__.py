@@ -1,0 +1,1 @@
+"""Softmax, margins and several labels."""

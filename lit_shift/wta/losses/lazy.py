@@ -1,0 +1,246 @@
+"""The functions of lazy logits that need only the active classes.
+
+They are `cross_entropy`; and after `log_softmax`, `nll_loss`, a `gather` of one class for each row,
+the sum or mean over the classes that smoothing adds to those two, and the sum of a product with
+soft targets over them. Each handler declines what it does not know, which then is exact.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from lit_shift.functional.higher_order import keeping_own_tensors
+from lit_shift.functional.lazy.grad import Entries
+from lit_shift.functional.lazy.logits import LazyLogits
+from lit_shift.wta.losses.active import ActiveLogits, estimate_dot, estimate_mean
+from lit_shift.wta.losses.labels import class_indices, positions_among, soft_labels
+from lit_shift.wta.losses.margin import NEEDS_INDICES
+from lit_shift.wta.losses.softmax import CrossEntropy, in_loss_dtype
+
+NEEDS_TARGETS = (
+    "a margin needs the labels ahead of any loss but cross_entropy of the logits as the head gave "
+    "them. Call the model inside lit_shift.targets(model, labels), with the loss's labels"
+)
+
+
+def in_autograd_function() -> bool:
+    """As in the first pass of reentrant checkpointing, which trains though it records nothing."""
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+def _handles(*functions: Callable) -> Callable:
+    def register(handler: Callable) -> Callable:
+        LazyLogits.handlers.update(dict.fromkeys(functions, handler))
+        return handler
+
+    return register
+
+
+def _has_classes_on(logits: Any, dim: Any) -> bool:
+    if (
+        not isinstance(logits, LazyLogits)
+        or type(dim) is not int
+        or not -logits.dim() <= dim < logits.dim()
+    ):
+        return False
+    return logits.class_dim() == dim % logits.dim()
+
+
+def _pending_margin(logits: Any) -> Any:
+    """The margin of a head that was not given its labels."""
+    formula = isinstance(logits, LazyLogits) and logits.note and logits.note.source.formula
+    return formula.margin if formula and formula.labels is None else None
+
+
+def _trains(logits: LazyLogits) -> bool:
+    return (torch.is_grad_enabled() and logits.requires_grad) or in_autograd_function()
+
+
+def _hashable(logits: Any, dim: Any, normalised: bool = True) -> bool:
+    """Whether a loss of them is hashed. One that no gradient will come from is exact."""
+    if not (_has_classes_on(logits, dim) and _trains(logits)):
+        return False
+    note = logits.note
+    if note.has("weigh") or (normalised and not note.has("log_softmax")):
+        return False
+    if normalised and _pending_margin(logits):
+        raise ValueError(NEEDS_TARGETS)
+    return note.source.hashes and note.source.is_current
+
+
+def _last(tensor: Tensor, dim: Any) -> Any:
+    return tensor if dim % tensor.dim() == tensor.dim() - 1 else tensor.movedim(dim, -1)
+
+
+def _settings(logits: LazyLogits) -> Any:
+    return logits.note.source.selector.settings
+
+
+def _draw(logits: LazyLogits, dim: int, forced: Tensor) -> ActiveLogits:
+    """Draws active classes, and gives their values as [rows, active]."""
+    logits = _last(logits, dim)
+    pick = logits.note.source.pick(logits.flat_rows(), forced, **logits.note.affine())
+    return pick.active._replace(logits=Entries.apply(logits, pick))
+
+
+def _at_labels(log_probs: LazyLogits, dim: int, labels: Tensor) -> Tensor:
+    """[rows, 1]. The draw stays with the tensor, for the sum that smoothing takes next."""
+    active = _draw(log_probs, dim, labels)
+    vars(log_probs)["drawn"] = log_probs.cell.recipe, active
+    return active.logits.gather(1, positions_among(active.classes, labels).clamp_(min=0))
+
+
+def _soft_draw(logits: LazyLogits, dim: int, target: Tensor) -> tuple[ActiveLogits, Tensor]:
+    classes = logits.size(dim)
+    rows, room = _last(target, dim).reshape(-1, classes), _settings(logits).active_count(1, classes)
+    forced, probabilities = soft_labels(rows, room)
+    return _draw(logits, dim, forced), probabilities
+
+
+@_handles(F.cross_entropy, F.nll_loss)
+def _cross_entropy(func: Callable, logits: Any, target: Tensor, **options: Any) -> Any:
+    """torch passes all options by name."""
+    dim, is_nll = min(logits.dim() - 1, 1), func is F.nll_loss
+    leading = torch.Size(size for d, size in enumerate(logits.shape) if d != dim)
+    is_soft = target.is_floating_point() and target.shape == logits.shape and not is_nll
+    is_hard = target.dtype in (torch.int64, torch.uint8) and target.shape == leading
+    legacy = options.get("size_average") is not None or options.get("reduce") is not None
+    if (
+        not (is_soft or is_hard)
+        or target.device != logits.device
+        or not isinstance(logits, LazyLogits)
+    ):
+        return NotImplemented
+    margin = None if is_nll else _pending_margin(logits)
+    if margin and (is_soft or logits.note.steps or not _has_classes_on(logits, dim)):
+        raise ValueError(NEEDS_INDICES if is_soft else NEEDS_TARGETS)
+    hashed = _hashable(logits, dim, is_nll) and not (legacy or target.requires_grad)
+    if not (hashed or margin):
+        return NotImplemented
+    weight, smoothing = options.get("weight"), options.get("label_smoothing", 0.0)
+    criterion = CrossEntropy(logits.size(dim), leading, weight, options["reduction"], smoothing)
+    labels = target if is_soft else criterion.labels(target, None, options["ignore_index"])
+    if margin and not hashed:
+        lowered = margin.apply(_last(logits, dim).reshape(-1, criterion.classes), labels)
+        return func(
+            lowered.to(logits.dtype).view(*leading, criterion.classes).movedim(-1, dim),
+            target,
+            **options,
+        )
+    with keeping_own_tensors():
+        if is_soft:
+            loss = criterion.soft_loss(*_soft_draw(logits, dim, target))
+        elif is_nll:
+            loss = criterion.hard_loss(-_at_labels(logits, dim, labels), None, labels)
+        else:
+            active = _draw(logits, dim, labels)
+            active = margin.apply_to_active(active, labels) if margin else active
+            nll = criterion.estimated_nll(active, labels, bool(_settings(logits).num_sampled))
+            loss = criterion.hard_loss(*nll, labels)
+    return in_loss_dtype(loss, logits)
+
+
+@_handles(torch.gather, Tensor.gather)
+def _gather(
+    _: Callable, input: Any = None, dim: Any = None, index: Any = None, **other: Any
+) -> Any:
+    if other or not (
+        _has_classes_on(input, dim) and type(index) is Tensor and index.dtype == torch.int64
+    ):
+        return NotImplemented
+    if (
+        index.shape != input.narrow(dim, 0, 1).shape
+        or index.device != input.device
+        or not _hashable(input, dim)
+    ):
+        return NotImplemented
+    with keeping_own_tensors():
+        labels = class_indices(index.reshape(-1, 1), input.size(dim), None)
+        return _at_labels(input, dim, labels).to(input.dtype).view(index.shape)
+
+
+@_handles(torch.mul, Tensor.mul, Tensor.__mul__, Tensor.__rmul__)
+def _mul(func: Callable, *args: Any, **kwargs: Any) -> Any:
+    """A product with soft targets remembers the log-probabilities."""
+    product = func(*args, **kwargs)
+    if (
+        isinstance(product, LazyLogits)
+        and product.note
+        and product.note.has("weigh")
+        and len(args) == 2
+    ):
+        log_probs, target = args if isinstance(args[0], LazyLogits) else args[::-1]
+        if not target.requires_grad and target.is_floating_point():
+            vars(product)["factor"] = log_probs.cell.recipe, log_probs
+    return product
+
+
+def _soft_sums(log_probs: LazyLogits, dim: int, weights: Tensor) -> Any:
+    """timm multiplies by negative targets. Weights of both signs are none, as a CPU can tell."""
+    lowest, highest = weights.amin(dim, keepdim=True), weights.amax(dim, keepdim=True)
+    if weights.is_cpu and ((lowest < 0) & (highest > 0)).any():
+        return None
+    signs = torch.where(lowest < 0, -1, 1)
+    (values, classes, log_weights), target = _soft_draw(log_probs, dim, weights * signs)
+    total = target.sum(1, dtype=values.dtype)
+    return estimate_dot(values, target.gather(1, classes), total, log_weights) * signs.flatten()
+
+
+@_handles(torch.sum, Tensor.sum, torch.mean, Tensor.mean)
+def _sum(
+    func: Callable, input: Any = None, dim: Any = None, keepdim: bool = False, **other: Any
+) -> Any:
+    notes: Any = getattr(input, "__dict__", {})
+    recipe, held = notes.get("drawn", notes.get("factor", (None, None)))
+    log_probs, dtype = held if "factor" in notes else input, other.pop("dtype", None)
+    if other or not (recipe and _has_classes_on(input, dim) and log_probs.cell.recipe is recipe):
+        return NotImplemented
+    if not _hashable(log_probs, dim):
+        return NotImplemented
+    with keeping_own_tensors():
+        classes, has_draws = input.size(dim), bool(_settings(input).num_sampled)
+        if "drawn" in notes:
+            sums = classes * estimate_mean(held.logits, held.log_weights, classes, has_draws)
+        elif (sums := _soft_sums(log_probs, dim, input.note.steps[-1][1])) is None:
+            return NotImplemented
+    sums = sums / classes if func in (torch.mean, Tensor.mean) else sums
+    return func(sums.view(input.narrow(dim, 0, 1).shape).to(dtype or input.dtype), dim, keepdim)
+
+
+@_handles(torch.argmax, Tensor.argmax, torch.max, Tensor.max, torch.topk, Tensor.topk)
+def _best(func: Callable, logits: Any = None, *args: Any, **kwargs: Any) -> Any:
+    """With `exact_eval=False`, these search the logits of eval mode."""
+    is_topk, is_argmax = func.__name__ == "topk", func.__name__ == "argmax"
+    names = ("k", "dim") if is_topk else ("dim", "keepdim")
+    given = dict(zip(names, args, strict=False)) | kwargs
+    k, dim = given.get("k", 1), given.get("dim", -1 if is_topk else None)
+    if (
+        len(args) > 2
+        or {*given} - {*names}
+        or not _has_classes_on(logits, dim)
+        or logits.note.steps
+    ):
+        return NotImplemented
+    source, needs_grad = logits.note.source, _trains(logits) and not is_argmax
+    if (
+        not source.searcher
+        or source.built is not None
+        or not source.is_current
+        or needs_grad
+        or not 0 < k <= source.classes
+    ):
+        return NotImplemented
+    rows = _last(logits, dim)
+    values, classes = (
+        t.view(*rows.shape[:-1], k).movedim(-1, dim) for t in source.topk(rows.flat_rows(), k)
+    )
+    if not (is_topk or given.get("keepdim")):
+        values, classes = values.squeeze(dim), classes.squeeze(dim)
+    return (
+        classes
+        if is_argmax
+        else getattr(torch.return_types, func.__name__)((values.to(logits.dtype), classes))
+    )

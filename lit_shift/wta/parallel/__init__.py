@@ -1,0 +1,1 @@
+"""A head on several processes: DDP's exchange, and sharding."""

@@ -1,0 +1,1 @@
+"""`topk`, its index and its calibration."""
