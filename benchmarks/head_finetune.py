@@ -45,10 +45,10 @@ def load(variant: str, **config: float) -> Any:
     return model if settings is None else swap_head(model, **settings)
 
 
-@torch.no_grad()
 def mean_loss(model: Any, rows: Tensor, batch_size: int) -> float:
     batches = rows.split(batch_size)
-    return sum(model(x, labels=x).loss.item() * len(x) for x in batches) / len(rows)
+    with torch.set_grad_enabled(model.training):  # a loss without gradients is exact
+        return sum(model(x, labels=x).loss.item() * len(x) for x in batches) / len(rows)
 
 
 def samples_seen(model: Any) -> int:

@@ -62,6 +62,10 @@ class Lineage(NamedTuple):
         return {"scale": scale.clamp(min=0) if isinstance(scale, Tensor) else scale, "shift": shift}
 
 
+def _product(first: Tensor, second: Tensor, third: Tensor) -> Tensor:
+    return first * second * third
+
+
 def _by_row(numbers: tuple[int, ...], classes: int, inner: int) -> list[int]:
     """Strides or offsets in a block, as those among its rows."""
     return [n // (classes * inner) * inner + n % (classes * inner) for n in numbers]
@@ -135,7 +139,10 @@ class LazyLogits(Deferred):
             return None
         if (steps := self._steps(_STEPS[op], list(args[1:]), dim)) is None:
             return None
-        made = self._derived(op, *steps, {k: v for k, v in kwargs.items() if k != "device"}, dim)
+        derive = _product if len(steps[1]) == 2 and op is aten.mul else op
+        made = self._derived(
+            derive, *steps, {k: v for k, v in kwargs.items() if k != "device"}, dim
+        )
         if op is func.overloadpacket or made is None:
             return made
         if not self._is_laid_out_as(made) or made.dtype != self.dtype or self.cell.copy is not None:
@@ -161,15 +168,26 @@ class LazyLogits(Deferred):
         if name == "add":
             fits = last and given.shape[-1:] == (classes,) and given.numel() == classes
         else:
-            weighs = name == "mul" and normalised and given.shape == self.shape
+            weighs = (
+                name == "mul"
+                and normalised
+                and given.shape == self.shape
+                and given.is_floating_point()
+            )
             name, fits = ("weigh", True) if weighs else (name, given.numel() == 1)
         if not fits or given.is_complex() or given.device != self.device:
             return None
+        if name == "weigh":  # timm multiplies by negative targets; their copy gets positive sums
+            sums = given.sum(
+                dim, keepdim=True, dtype=torch.promote_types(given.dtype, torch.float32)
+            )
+            signs = torch.ones_like(sums, dtype=given.dtype).masked_fill_(sums < 0, -1)
+            return ((name, (copy := given * signs, sums)),), [copy, signs]
         given = given.detach().clone()
-        if name in ("mul", "div"):
-            number = given.reshape(()).to(torch.promote_types(self.dtype, torch.float32))
-            return (("mul", 1 / number if name == "div" else number),), [given]
-        return ((name, given),), [given]
+        if name == "add":
+            return ((name, given),), [given]
+        number = given.reshape(()).to(torch.promote_types(self.dtype, torch.float32))
+        return (("mul", 1 / number if name == "div" else number),), [given]
 
     def _derived(self, op: Any, steps: tuple, args: list, kwargs: dict, dim: int) -> Any:
         like, note, values = (

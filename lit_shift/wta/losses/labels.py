@@ -29,7 +29,9 @@ def positions_among(classes: Tensor, labels: Tensor) -> Tensor:
     return positions.masked_fill_(classes.gather(1, positions) != labels, -1)
 
 
-def soft_labels(probabilities: Tensor, num_active: int) -> tuple[Tensor, Tensor]:
+def soft_labels(
+    probabilities: Tensor, num_active: int, lowest: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
     """The classes to force, padded with -1, and the targets [rows, classes] to use with them.
 
     Those above a row's lowest value are forced, if they fit in half of the active classes. Of a
@@ -37,7 +39,8 @@ def soft_labels(probabilities: Tensor, num_active: int) -> tuple[Tensor, Tensor]
     seldom hit a wider set of labels, so a priority sample of it takes its place, without bias.
     """
     given, classes = probabilities.detach(), probabilities.size(1)
-    limit, lowest = max(num_active // 2, SOFT_LABELS), given.amin(1, keepdim=True)
+    lowest = given.amin(1, keepdim=True) if lowest is None else lowest
+    limit = max(num_active // 2, SOFT_LABELS)
     values, forced = given.topk(min(limit + 1, classes))
     forced = forced.masked_fill(values <= lowest, -1)[:, :limit].contiguous()
     overflows = values[:, limit:] > lowest

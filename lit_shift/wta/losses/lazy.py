@@ -93,10 +93,11 @@ def _at_labels(log_probs: LazyLogits, dim: int, labels: Tensor) -> Tensor:
     return active.logits.gather(1, positions_among(active.classes, labels).clamp_(min=0))
 
 
-def _soft_draw(logits: LazyLogits, dim: int, target: Tensor) -> tuple[ActiveLogits, Tensor]:
+def _soft_draw(logits: LazyLogits, dim: int, target: Tensor, *lowest: Tensor) -> tuple:
+    """The active values, and the targets as rows."""
     classes = logits.size(dim)
     rows, room = _last(target, dim).reshape(-1, classes), _settings(logits).active_count(1, classes)
-    forced, probabilities = soft_labels(rows, room)
+    forced, probabilities = soft_labels(rows, room, *lowest)
     return _draw(logits, dim, forced), probabilities
 
 
@@ -173,20 +174,18 @@ def _mul(func: Callable, *args: Any, **kwargs: Any) -> Any:
         and len(args) == 2
     ):
         log_probs, target = args if isinstance(args[0], LazyLogits) else args[::-1]
-        if not target.requires_grad and target.is_floating_point():
+        if not target.requires_grad:
             vars(product)["factor"] = log_probs.cell.recipe, log_probs
     return product
 
 
-def _soft_sums(log_probs: LazyLogits, dim: int, weights: Tensor) -> Any:
-    """timm multiplies by negative targets. Weights of both signs are none, as a CPU can tell."""
-    lowest, highest = weights.amin(dim, keepdim=True), weights.amax(dim, keepdim=True)
-    if weights.is_cpu and ((lowest < 0) & (highest > 0)).any():
+def _soft_sums(log_probs: LazyLogits, dim: int, target: Tensor, sums: Tensor) -> Any:
+    """Weights of both signs are no soft targets, as a CPU can tell without a wait."""
+    lowest, sums = target.amin(dim).reshape(-1, 1), sums.flatten()
+    if target.is_cpu and (lowest < 0).any():
         return None
-    signs = torch.where(lowest < 0, -1, 1)
-    (values, classes, log_weights), target = _soft_draw(log_probs, dim, weights * signs)
-    total = target.sum(1, dtype=values.dtype)
-    return estimate_dot(values, target.gather(1, classes), total, log_weights) * signs.flatten()
+    (values, classes, log_weights), rows = _soft_draw(log_probs, dim, target, lowest)
+    return estimate_dot(values, rows.gather(1, classes), sums.abs(), log_weights) * sums.sign()
 
 
 @_handles(torch.sum, Tensor.sum, torch.mean, Tensor.mean)
@@ -204,7 +203,7 @@ def _sum(
         classes, has_draws = input.size(dim), bool(_settings(input).num_sampled)
         if "drawn" in notes:
             sums = classes * estimate_mean(held.logits, held.log_weights, classes, has_draws)
-        elif (sums := _soft_sums(log_probs, dim, input.note.steps[-1][1])) is None:
+        elif (sums := _soft_sums(log_probs, dim, *input.note.steps[-1][1])) is None:
             return NotImplemented
     sums = sums / classes if func in (torch.mean, Tensor.mean) else sums
     return func(sums.view(input.narrow(dim, 0, 1).shape).to(dtype or input.dtype), dim, keepdim)
