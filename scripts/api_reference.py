@@ -38,6 +38,16 @@ CONFIG = {
 }
 
 
+def _method(owner: griffe.Class, name: str) -> griffe.Object:
+    """A class may take a method from another module, as in `loss = softmax.loss`."""
+    member = owner[name]
+    if member.is_attribute:
+        member = owner.modules_collection[member.value.canonical_path]
+        member.parent = owner
+        member.parameters[0].name = "self"
+    return member
+
+
 def public_calls() -> Iterator[tuple[str, griffe.Object]]:
     """Each public name and its definition. A class is followed by its methods."""
     package = griffe.load("lit_shift", search_paths=[ROOT], docstring_parser="google")
@@ -52,7 +62,7 @@ def public_calls() -> Iterator[tuple[str, griffe.Object]]:
                 seen.add(definition.path)
                 yield f"{path}.{name}", definition
                 for method in METHODS.get(name, "").split():
-                    yield f"{name}.{method}", definition[method]
+                    yield f"{name}.{method}", _method(definition, method)
 
 
 def _section(name: str, definition: griffe.Object) -> str:

@@ -6,7 +6,6 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors import SafetensorError
@@ -23,7 +22,7 @@ from lit_shift.storage.integrity import check_finite
 CALIBRATION_PHOTOS, BATCH = 512, 16
 
 
-def _caveats(record: Preprocessing, head: dict[str, Any], kind: str) -> Iterator[str]:
+def _caveats(record: Preprocessing, kind: str) -> Iterator[str]:
     """The ways in which the export may answer otherwise than validation did."""
     if gaps := record.gaps():
         yield (
@@ -40,8 +39,6 @@ def _caveats(record: Preprocessing, head: dict[str, Any], kind: str) -> Iterator
             "The model was trained with format 1's resizing, which decodes a large JPEG at a "
             "reduced scale. The library scales the pixels that it is given."
         )
-    if not head.get("exact_eval", True):
-        yield "Validation ranked classes by the hash, and the export ranks them exactly."
 
 
 def _calibration_batches(folder: Path, record: Preprocessing) -> list[Tensor]:
@@ -137,5 +134,5 @@ def run(args: list[str]) -> None:
     except (OSError, SafetensorError) as failure:
         raise InputError(f"cannot write {out}: {failure}") from failure
     print(f"Wrote {out}. {note}")
-    for caveat in _caveats(record, checkpoints.head_of(checkpoint), kind):
+    for caveat in _caveats(record, kind):
         print(f"lit-shift: warning: {caveat}", file=sys.stderr)

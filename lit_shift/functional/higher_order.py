@@ -1,6 +1,7 @@
 """Backward passes that take their gradients from the graph of another function."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -36,12 +37,9 @@ class Traced:
     def __init__(
         self, function: Callable[..., Tensor], inputs: Sequence[Any], needs_grad: Sequence[bool]
     ) -> None:
+        hooks = keeping_own_tensors() if any(needs_grad) else nullcontext()
         # Leaving inference mode also turns autograd on inside `__torch_dispatch__`.
-        with (
-            torch.inference_mode(False),
-            torch.set_grad_enabled(any(needs_grad)),
-            keeping_own_tensors(),
-        ):
+        with torch.inference_mode(False), torch.set_grad_enabled(any(needs_grad)), hooks:
             self.inputs = [
                 x.detach().requires_grad_() if needs else x
                 for x, needs in zip(inputs, needs_grad, strict=True)

@@ -94,15 +94,19 @@ def is_tracing(x: Tensor) -> bool:
     return isinstance(x, torch.fx.Proxy) or torch.jit.is_tracing() or exporting
 
 
+def is_transforming() -> bool:
+    """Whether `torch.func` or forward-mode differentiation is at work."""
+    forward_mode = torch.autograd.forward_ad._current_level >= 0
+    return torch._C._are_functorch_transforms_active() or forward_mode
+
+
 def has_kernels(x: Tensor) -> bool:
     """Whether an op on `x` goes to the native kernels.
 
     Graphs that will run elsewhere, and the transforms that a custom op does not support, get plain
     PyTorch.
     """
-    if is_tracing(x):
-        return False
-    if torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0:
+    if is_tracing(x) or is_transforming():
         return False
     if x.dtype not in (torch.float32, torch.bfloat16, torch.float16):
         return False

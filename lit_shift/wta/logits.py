@@ -15,13 +15,17 @@ from lit_shift.functional.higher_order import Traced, reference_backward
 from lit_shift.functional.lazy.grad import LogitGrad, Pick
 from lit_shift.functional.lazy.logits import LazyLogits, Lineage
 from lit_shift.functional.lazy.weight import HeldWeight, keep_unless_optimized
-from lit_shift.native import is_tracing
+from lit_shift.native.backend import is_tracing, is_transforming
 from lit_shift.wta.losses.active import ActiveLogits
 from lit_shift.wta.losses.lazy import in_autograd_function
 from lit_shift.wta.parallel.ddp import refuse_fsdp, under_fsdp
 
 if TYPE_CHECKING:
     from lit_shift.wta.head import WTAHashHead
+
+
+def _take(tensor: Tensor, rows: Tensor | None) -> Tensor:
+    return tensor if rows is None else tensor.index_select(0, rows)
 
 
 class Formula:
@@ -50,29 +54,20 @@ class ForwardPass(HeldWeight):
     """Has its own copy of the features and the bias, which are small."""
 
     def __init__(self, head: "WTAHashHead", formula: Formula, x: Tensor) -> None:
-        refuse_fsdp(head, head.selector.optimizer())
-        super().__init__(
-            head.weight, head.selector.optimizer, under_fsdp(head), bool(head.partition)
-        )
-        self.selector = head.selector
-        self.formula, self.classes, self.is_recorded = (
-            formula,
-            head.num_classes,
-            torch.is_grad_enabled(),
-        )
-        self.hashes, self.searcher = (
-            head.hashes and head.training,
-            None if head.training else head.searcher,
-        )
+        self.selector, optimizer = head.selector, head.selector.optimizer
+        refuse_fsdp(head, optimizer())
+        super().__init__(head.weight, optimizer, under_fsdp(head), bool(head.partition))
+        self.formula, self.classes = formula, head.num_classes
+        self.is_recorded, self.hashes = torch.is_grad_enabled(), head.hashes and head.training
+        self.searcher = None if head.training else head.searcher
         self.x, self.bias = (t if t is None else t.detach().clone() for t in (x, head.bias))
         # Reentrant checkpointing records nothing at first, and wants the features' gradient later.
         self.needs_grad = [t is not None and t.requires_grad for t in (x, head.weight, head.bias)]
         self.needs_grad[0] |= not self.is_recorded
 
     def _trace(self, function: Callable[..., Tensor], weight: Tensor, wanted: bool) -> Traced:
-        return Traced(
-            function, (self.x, weight, self.bias), [wanted and n for n in self.needs_grad]
-        )
+        needs_grad = [wanted and each for each in self.needs_grad]
+        return Traced(function, (self.x, weight, self.bias), needs_grad)
 
     def logits(self, reader: str = "") -> Tensor:
         """[rows, classes]. Their graph is kept only while a backward pass may want it."""
@@ -102,12 +97,10 @@ class ForwardPass(HeldWeight):
         drawn: list[Tensor] = []
 
         def of_active(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-            x, layer = x if rows is None else x[rows], formula.layer.holding(weight, bias)
-            active = layer.active(self.selector, x, forced, **affine)
-            if formula.margin and (labels := formula.labels) is not None:
-                active = formula.margin.apply_to_active(
-                    active, labels if rows is None else labels[rows]
-                )
+            layer = formula.layer.holding(weight, bias)
+            active = layer.active(self.selector, _take(x, rows), forced, **affine)
+            if formula.margin and formula.labels is not None:
+                active = formula.margin.apply_to_active(active, _take(formula.labels, rows))
             drawn.extend(active[1:])
             return active.logits.to(torch.promote_types(active.logits.dtype, torch.float32))
 
@@ -116,21 +109,16 @@ class ForwardPass(HeldWeight):
         return Pick(ActiveLogits(traced.output.detach(), *drawn), self.classes, traced, owner)
 
     def topk(self, rows: Tensor | None, k: int) -> tuple[Tensor, Tensor]:
-        x = self.x if rows is None else self.x[rows]
         layer = self.formula.layer.holding(self.weight, self.bias)
-        return layer.topk(self.searcher, x.to(self.weight.dtype), k)
+        return layer.topk(self.searcher, _take(self.x, rows).to(self.weight.dtype), k)
 
 
 class _Head(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, weight: Tensor, bias: Any, call: ForwardPass, shape: Any
-    ) -> Any:
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Any, call: Any, shape: tuple) -> Any:
         ctx.save_for_backward(x, weight, bias)
-        ctx.formula, like = (
-            call.formula,
-            torch.empty(shape, dtype=call.formula.dtype, device="meta"),
-        )
+        ctx.formula = call.formula
+        like = torch.empty(shape, dtype=call.formula.dtype, device="meta")
         return LazyLogits.of(like, x.device, lambda: call.logits().view(shape), Lineage(call))
 
     @staticmethod
@@ -159,17 +147,23 @@ def _is_compiling_one_graph() -> bool:
     return InstructionTranslator.current_tx().one_graph
 
 
-def _wants_lazy(head: "WTAHashHead", x: Tensor) -> bool:
+def _is_lazy(head: "WTAHashHead", x: Tensor) -> bool:
+    """Never among other kinds of tensor, under `torch.func`, or in `nn.DataParallel`'s threads."""
     settings = head.selector.settings
     if not head.training:
-        return head.hashes and not (
-            settings.exact_eval or settings.exact_inference or head.labels_for
-        )
-    if not (head.hashes or head.margin):
+        exact = settings.exact_eval or settings.exact_inference or head.labels_for
+        wanted = head.hashes and not exact
+    elif torch.is_grad_enabled():
+        wanted = any(t is not None and t.requires_grad for t in (x, head.weight, head.bias))
+    else:
+        wanted = not torch.compiler.is_compiling() and in_autograd_function()
+    if not (wanted and (head.hashes or head.margin)) or head.num_classes == 1:
         return False
-    if torch.is_grad_enabled():
-        return any(t is not None and t.requires_grad for t in (x, head.weight, head.bias))
-    return not torch.compiler.is_compiling() and in_autograd_function()
+    if torch.compiler.is_dynamo_compiling():
+        return bool(head.margin) or not _is_compiling_one_graph()
+    plain = all(type(t) in (Tensor, nn.Parameter) for t in (x, head.weight))
+    odd = x.is_meta or x.is_nested or x.is_complex() or hasattr(head, "_is_replica")
+    return plain and not (odd or is_transforming())
 
 
 def is_plain(head: "WTAHashHead", features: Tensor) -> bool:
@@ -177,26 +171,8 @@ def is_plain(head: "WTAHashHead", features: Tensor) -> bool:
     if is_tracing(features):
         return True
     head.check_features(features)
-    if head.partition or (head.labels_for and head.training and head.margin):
-        return False
-    if torch.compiler.is_dynamo_compiling() and _is_compiling_one_graph():
-        return True
-    return not _wants_lazy(head, features)
-
-
-def _can_defer(head: "WTAHashHead", x: Tensor) -> bool:
-    """Not among other kinds of tensor, under `torch.func`, or in `nn.DataParallel`'s threads."""
-    plain = all(
-        type(t) in (Tensor, nn.Parameter) and t.is_floating_point() for t in (x, head.weight)
-    )
-    transformed = (
-        torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
-    )
-    return (
-        plain
-        and head.num_classes > 1
-        and not (x.is_meta or transformed or hasattr(head, "_is_replica"))
-    )
+    has_labels = head.labels_for and head.training and head.margin
+    return not (head.partition or has_labels or _is_lazy(head, features))
 
 
 @torch.compiler.disable
@@ -204,7 +180,7 @@ def head_logits(head: "WTAHashHead", features: Tensor, class_dim: int = -1) -> T
     """Of features [..., width], for a call that is not plain."""
     x, shape = head.as_rows(features), (*features.shape[:-1], head.num_classes)
     formula = Formula(head, features)
-    if _wants_lazy(head, x) and _can_defer(head, x):
+    if _is_lazy(head, x):
         out = _Head.apply(x, head.weight, head.bias, ForwardPass(head, formula, x), shape)
         formula.awaits_backward = out.requires_grad
     else:

@@ -142,7 +142,10 @@ def test_a_factored_gradient_accumulates_as_factors_and_reads_as_the_dense_one()
     features.zero_()
     assert isinstance(weight.grad, RowGrad)
     assert len(weight.grad.factors().x) == 6
-    weight.grad.mul_(2)
+    weight.grad.mul_(-2)
+    assert_near(weight.grad.norm(), 2 * once.norm())
+    assert weight.grad.factors()
+    weight.grad.neg_()
     assert weight.grad.factors() is None
     sparse_linear(x, weight, bias, active, factored_grad=True).sum().backward()
     assert_near(weight.grad, 3 * once)

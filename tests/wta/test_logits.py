@@ -83,7 +83,8 @@ OTHERS = {
     "add_": lambda z: z.add_(ramp(z.size(-1))),
     "relu_": lambda z: z.relu_(),
     "masked_fill_": lambda z: z.masked_fill_(ramp(*z.shape) > 0.5, -1),
-    "unsqueeze_": lambda z: z.unsqueeze_(0),
+    "unsqueeze_": lambda z: z.clone().unsqueeze_(0),
+    "transpose_": lambda z: z[..., :].transpose_(0, -1),
     "set item": set_item,
     "data": replaced_data,
     "data in place": lambda z: z.data.sub_(1),
@@ -104,6 +105,7 @@ OTHERS = {
     "log_softmax of rows": lambda z: z.log_softmax(0),
     "negative": lambda z: -z,
     "weighted": lambda z: z * ramp(*z.shape),
+    "full_like": lambda z: torch.full_like(z, 2) * z,
     "square": lambda z: z * z,
     "sum": lambda z: z.sum(0, keepdim=True),
     "sorted": lambda z: z.sort(-1).values,
@@ -138,7 +140,8 @@ def run_chain(layer, seed, operations, finish):
 
 
 def assert_same_chain(found, expected):
-    assert found[0] == expected[0] and (found[3][0] == "refused") == (expected[3][0] == "refused")
+    """Where torch refuses the dense backward pass after a write, the head need not."""
+    assert found[0] == expected[0]
     if expected[3][0] != "refused":
         options = {"atol": 1e-4, "rtol": 1e-4, "msg": lambda text: f"{found[0]}: {text}"}
         torch.testing.assert_close(found[1:], expected[1:], **options)
@@ -186,6 +189,7 @@ def test_what_is_known_without_computing_and_the_one_warning():
     with profiled_ops() as log, torch.autocast(DEVICE, HALF):
         z = head(x)
         assert (z.shape, z.dtype, z.device, z.stride()) == ((2, 3, 12), HALF, x.device, (36, 12, 1))
+        assert torch.zeros_like(z).device == z.new_ones(2).device == x.device
         assert z.requires_grad and z.is_contiguous() and len(z) == 2
         expected = dense(x)
     assert products(log) == 1
@@ -203,6 +207,19 @@ def test_what_is_known_without_computing_and_the_one_warning():
         assert type(head(x)) is torch.Tensor
 
 
+def test_code_that_takes_their_pointer_behind_torchs_back_gets_an_error():
+    other = torch.zeros(2, CLASSES)
+    other.data = twins()[0](torch.randn(2, 8)).detach()
+    with pytest.raises(RuntimeError, match=r"Give it `logits \+ 0`"):
+        other.sum()
+
+
+def test_reshaping_in_place_under_a_view_is_refused():
+    logits = twins()[0](torch.randn(CLASSES, 8))
+    with pytest.raises(RuntimeError, match="a view or the graph refers to; use t"):
+        _ = logits[1:], logits.t_()
+
+
 def test_a_convolution_and_other_transforms():
     head, dense = twins(kind=partial(nn.Conv2d, kernel_size=1))
     x = torch.randn(2, 8, 3, 2)
@@ -211,6 +228,7 @@ def test_a_convolution_and_other_transforms():
     x = torch.randn(3, 8)
     assert_near(*(torch.func.jacrev(m)(x) for m in (head, dense)))
     assert_near(torch.vmap(head)(x), dense(x))
+    assert head.to("meta")(x.to("meta")).shape == (3, CLASSES)
 
 
 @pytest.mark.parametrize("loss", ["cross_entropy", "square"])
@@ -293,6 +311,16 @@ def test_any_other_write_to_the_weight_makes_reading_an_error(alias):
     alias(head.weight).mul_(2)
     with pytest.raises(ValueError, match="written to, and not by an optimizer"):
         logits.argmax(1)
+
+
+def test_logits_that_a_captured_graph_never_computed_cannot_be_read_after_it(monkeypatch):
+    head, x = twins()[0], torch.randn(3, 8)
+    with monkeypatch.context() as capture:
+        capture.setattr("lit_shift.functional.lazy.weight._is_capturing", lambda _: True)
+        unread, read = head(x), head(x) + 0
+    assert_near(read, head.to_linear()(x))
+    with pytest.raises(ValueError, match="inside the capture"):
+        unread.argmax(1)
 
 
 @pytest.mark.parametrize("context", [torch.no_grad, torch.inference_mode])

@@ -43,7 +43,7 @@ class Lineage(NamedTuple):
             if name == "log_softmax":
                 values = values - (values + log_weights).logsumexp(1, keepdim=True)
             elif name == "add":
-                values = values + operand.take(classes)
+                values = values + operand.flatten()[classes]
             else:
                 values = values.tanh() if name == "tanh" else values * operand
         return values
@@ -175,7 +175,7 @@ class LazyLogits(Deferred):
                 and given.is_floating_point()
             )
             name, fits = ("weigh", True) if weighs else (name, given.numel() == 1)
-        if not fits or given.is_complex() or given.device != self.device:
+        if not fits or given.is_complex() or (given.dim() and given.device != self.device):
             return None
         if name == "weigh":  # timm multiplies by negative targets; their copy gets positive sums
             sums = given.sum(
@@ -215,3 +215,26 @@ class LazyLogits(Deferred):
         like = torch.empty(*rows.shape[:-1], self.size(dim), dtype=self.dtype, device="meta")
         note = self.note._replace(rows=rows.flatten(), inner=1)
         return self.of(like, self.device, lambda: aten.index(values(), indices), note)
+
+
+def _reshaping(name: str) -> Callable:
+    """Autograd makes a subclass's views anew from their base, and would miss an `unsqueeze_`."""
+
+    def in_place(self: LazyLogits, *args: Any, **kwargs: Any) -> Tensor:
+        if self.requires_grad and self._use_count() > 1:  # type: ignore[attr-defined]
+            raise RuntimeError(
+                f"{name}_ cannot reshape lazy logits that a view or the graph refers to; use {name}"
+            )
+        if self._base is None or not self.requires_grad:
+            return getattr(Tensor, f"{name}_")(self, *args, **kwargs)
+        like = getattr(on_meta(self), name)(*args, **kwargs)
+        with torch.enable_grad():
+            view = self._base.as_strided(like.shape, like.stride(), like.storage_offset())
+        torch.utils.swap_tensors(self, view)
+        return self
+
+    return torch.compiler.disable(in_place)
+
+
+for _name in ("squeeze", "unsqueeze", "t", "transpose", "swapaxes", "swapdims", "as_strided"):
+    setattr(LazyLogits, f"{_name}_", _reshaping(_name))

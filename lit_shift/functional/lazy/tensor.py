@@ -14,6 +14,13 @@ from torch.utils._pytree import tree_map, tree_map_only
 
 aten = torch.ops.aten
 without_subclasses = torch._C.DisableTorchFunctionSubclass
+NO_MEMORY = (
+    "lazy logits have no memory that another tensor's .data or an extension outside torch's "
+    "dispatcher could take. Give it `logits + 0`"
+)
+# These take only the shape, the type and the device.
+_FACTORIES = {aten.empty_like, aten.zeros_like, aten.ones_like, aten.full_like}
+_FACTORIES |= {aten.new_empty, aten.new_zeros, aten.new_ones, aten.new_full}
 
 
 class Recipe:
@@ -79,6 +86,9 @@ class Deferred(Tensor):
         self = Tensor._make_wrapper_subclass(
             cls, shape, strides, offset, dtype=like.dtype, device=device
         )
+        with without_subclasses():  # a read of its null pointer would crash the process
+            storage = torch._C.TensorBase.untyped_storage(self)
+        torch._C._set_storage_data_ptr_access_error_msg(storage._cdata, NO_MEMORY)
         self.cell = cell
         return self
 
@@ -131,6 +141,9 @@ class Deferred(Tensor):
                 made = func.decompose(*args, **kwargs)
                 return args[0]._view(func, args[1:], kwargs) if made is NotImplemented else made
             made = cls.record(func, args, kwargs)
+            if made is None and func.overloadpacket in _FACTORIES and "out" not in kwargs:
+                device = kwargs.get("device") or args[0].device
+                made = func(on_meta(args[0]), *args[1:], **{**kwargs, "device": device})
             return _run(func, args, kwargs) if made is None else made
 
     def _view(self, func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
@@ -146,8 +159,10 @@ class Deferred(Tensor):
 
     @data.setter
     def data(self, new: Tensor) -> None:
-        self.cell = Cell(None, self.cell.size, self.memory("data").new_empty(self.cell.size))
-        self.memory("data").copy_(new.detach())
+        new = new.memory("data", writable=True) if isinstance(new, Deferred) else new.detach()
+        cell = Cell(None, new.untyped_storage().nbytes() // new.itemsize, new)
+        torch._C.TensorBase.data.__set__(self, type(self)(new, new.device, cell))  # type: ignore[attr-defined]
+        self.cell = cell
 
     def __deepcopy__(self, memo: dict) -> Tensor:
         if not self.is_leaf:
@@ -180,7 +195,7 @@ def _run(func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
         tensor = written.get(id(result), result)
         if _geometry(tensor) != _geometry(result):  # as after `squeeze_`
             with torch._C._DisableTorchDispatch():
-                tensor.as_strided_(*_geometry(result))
+                Tensor.as_strided_(tensor, *_geometry(result))
         return tensor
 
     schema = {argument.name: argument for argument in func._schema.arguments}

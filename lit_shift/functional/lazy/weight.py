@@ -26,8 +26,16 @@ CHANGED = (
     "the head's weight was written to, and not by an optimizer, after these logits were returned "
     "and before they were first read. Read them earlier, as with logits.detach().sum()"
 )
+CAPTURED = (
+    "these logits were returned while a CUDA graph was captured, and its replays do not compute "
+    "them. Read them inside the capture, as with logits.detach() + 0"
+)
 _passes: "weakref.WeakSet[HeldWeight]" = weakref.WeakSet()
 _optimizers: "weakref.WeakSet[Optimizer]" = weakref.WeakSet()  # those that have stepped
+
+
+def _is_capturing(weight: Tensor) -> bool:
+    return weight.is_cuda and torch.cuda.is_current_stream_capturing()
 
 
 def _fingerprint(weight: Tensor) -> Tensor:
@@ -51,6 +59,7 @@ class HeldWeight:
             self.weight = self.copy = self.weight.clone()
         self.overwritten: tuple[Tensor, Tensor] | None = None  # rows, and their values
         self.version, self.fingerprint = version_of(self.weight), _fingerprint(self.weight)
+        self.is_captured = _is_capturing(weight)
         _watch_optimizers()
         _passes.add(self)
 
@@ -65,6 +74,8 @@ class HeldWeight:
         return ~_fingerprint(weight).isclose(self.fingerprint, 0, 0, equal_nan=True)
 
     def weight_then(self) -> Tensor:
+        if self.is_captured and not _is_capturing(self.weight):
+            raise ValueError(CAPTURED)
         weight = self.weight if self.copy is None else self.copy
         if self.copy is None and self.version != version_of(weight):
             raise ValueError(CHANGED)
@@ -75,7 +86,8 @@ class HeldWeight:
     def needs_keeping(self) -> bool:
         """Called before the weight is written. A pass that has outlived a write is settled."""
         was_kept, self.is_kept, moved = self.is_kept, True, self.version != version_of(self.weight)
-        if self.built is not None or (self.copy is None and moved):  # or too late
+        too_late = (self.copy is None and moved) or self.is_captured > _is_capturing(self.weight)
+        if self.built is not None or too_late:
             _passes.discard(self)
             return False
         if self.is_shared:

@@ -40,13 +40,8 @@ def _handles(*functions: Callable) -> Callable:
 
 
 def _has_classes_on(logits: Any, dim: Any) -> bool:
-    if (
-        not isinstance(logits, LazyLogits)
-        or type(dim) is not int
-        or not -logits.dim() <= dim < logits.dim()
-    ):
-        return False
-    return logits.class_dim() == dim % logits.dim()
+    own = logits.class_dim() if isinstance(logits, LazyLogits) and type(dim) is int else None
+    return own is not None and dim in (own, own - logits.dim())
 
 
 def _pending_margin(logits: Any) -> Any:
@@ -109,28 +104,21 @@ def _cross_entropy(func: Callable, logits: Any, target: Tensor, **options: Any) 
     is_soft = target.is_floating_point() and target.shape == logits.shape and not is_nll
     is_hard = target.dtype in (torch.int64, torch.uint8) and target.shape == leading
     legacy = options.get("size_average") is not None or options.get("reduce") is not None
-    if (
-        not (is_soft or is_hard)
-        or target.device != logits.device
-        or not isinstance(logits, LazyLogits)
-    ):
+    if not (isinstance(logits, LazyLogits) and (is_soft or is_hard)):
         return NotImplemented
     margin = None if is_nll else _pending_margin(logits)
     if margin and (is_soft or logits.note.steps or not _has_classes_on(logits, dim)):
         raise ValueError(NEEDS_INDICES if is_soft else NEEDS_TARGETS)
     hashed = _hashable(logits, dim, is_nll) and not (legacy or target.requires_grad)
-    if not (hashed or margin):
+    if not (hashed or margin) or target.device != logits.device:
         return NotImplemented
     weight, smoothing = options.get("weight"), options.get("label_smoothing", 0.0)
     criterion = CrossEntropy(logits.size(dim), leading, weight, options["reduction"], smoothing)
     labels = target if is_soft else criterion.labels(target, None, options["ignore_index"])
     if margin and not hashed:
         lowered = margin.apply(_last(logits, dim).reshape(-1, criterion.classes), labels)
-        return func(
-            lowered.to(logits.dtype).view(*leading, criterion.classes).movedim(-1, dim),
-            target,
-            **options,
-        )
+        lowered = lowered.to(logits.dtype).view(*leading, criterion.classes)
+        return func(lowered.movedim(-1, dim), target, **options)
     with keeping_own_tensors():
         if is_soft:
             loss = criterion.soft_loss(*_soft_draw(logits, dim, target))
@@ -145,18 +133,11 @@ def _cross_entropy(func: Callable, logits: Any, target: Tensor, **options: Any) 
 
 
 @_handles(torch.gather, Tensor.gather)
-def _gather(
-    _: Callable, input: Any = None, dim: Any = None, index: Any = None, **other: Any
-) -> Any:
-    if other or not (
-        _has_classes_on(input, dim) and type(index) is Tensor and index.dtype == torch.int64
-    ):
+def _gather(_: Any, input: Any = None, dim: Any = None, index: Any = None, **other: Any) -> Any:
+    if other or type(index) is not Tensor or not _has_classes_on(input, dim):
         return NotImplemented
-    if (
-        index.shape != input.narrow(dim, 0, 1).shape
-        or index.device != input.device
-        or not _hashable(input, dim)
-    ):
+    one_for_each_row = input.narrow(dim, 0, 1).shape, torch.int64, input.device
+    if (index.shape, index.dtype, index.device) != one_for_each_row or not _hashable(input, dim):
         return NotImplemented
     with keeping_own_tensors():
         labels = class_indices(index.reshape(-1, 1), input.size(dim), None)
@@ -167,12 +148,8 @@ def _gather(
 def _mul(func: Callable, *args: Any, **kwargs: Any) -> Any:
     """A product with soft targets remembers the log-probabilities."""
     product = func(*args, **kwargs)
-    if (
-        isinstance(product, LazyLogits)
-        and product.note
-        and product.note.has("weigh")
-        and len(args) == 2
-    ):
+    note = product.note if isinstance(product, LazyLogits) and len(args) == 2 else None
+    if note and note.has("weigh"):
         log_probs, target = args if isinstance(args[0], LazyLogits) else args[::-1]
         if not target.requires_grad:
             vars(product)["factor"] = log_probs.cell.recipe, log_probs
@@ -216,30 +193,15 @@ def _best(func: Callable, logits: Any = None, *args: Any, **kwargs: Any) -> Any:
     names = ("k", "dim") if is_topk else ("dim", "keepdim")
     given = dict(zip(names, args, strict=False)) | kwargs
     k, dim = given.get("k", 1), given.get("dim", -1 if is_topk else None)
-    if (
-        len(args) > 2
-        or {*given} - {*names}
-        or not _has_classes_on(logits, dim)
-        or logits.note.steps
-    ):
+    if len(args) > 2 or {*given} - {*names} or not _has_classes_on(logits, dim):
         return NotImplemented
-    source, needs_grad = logits.note.source, _trains(logits) and not is_argmax
-    if (
-        not source.searcher
-        or source.built is not None
-        or not source.is_current
-        or needs_grad
-        or not 0 < k <= source.classes
-    ):
+    source, rows = logits.note.source, _last(logits, dim)
+    may_search = source.searcher and source.built is None and source.is_current
+    if not (may_search and 0 < k <= source.classes) or logits.note.steps:
         return NotImplemented
-    rows = _last(logits, dim)
-    values, classes = (
-        t.view(*rows.shape[:-1], k).movedim(-1, dim) for t in source.topk(rows.flat_rows(), k)
-    )
-    if not (is_topk or given.get("keepdim")):
-        values, classes = values.squeeze(dim), classes.squeeze(dim)
-    return (
-        classes
-        if is_argmax
-        else getattr(torch.return_types, func.__name__)((values.to(logits.dtype), classes))
-    )
+    if _trains(logits) and not is_argmax:  # the values would need a gradient
+        return NotImplemented
+    found = [t.view(*rows.shape[:-1], k).movedim(-1, dim) for t in source.topk(rows.flat_rows(), k)]
+    values, classes = found if is_topk or given.get("keepdim") else (t.squeeze(dim) for t in found)
+    pair = getattr(torch.return_types, func.__name__, None)
+    return pair((values.to(logits.dtype), classes)) if pair else classes
