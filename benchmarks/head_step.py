@@ -28,7 +28,9 @@ from lit_shift import HashedAdamW, HashedSGD, WTAHashHead, swap_head
 from lit_shift.native.backend import kernels
 from lit_shift.training import WTAHashCallback
 
-BATCH, TYPES = 256, ("float32", "bfloat16")
+BATCH = 256
+# Without the processor's instructions for it, bfloat16 is many times slower than float32.
+TYPES = ("float32", "bfloat16") if kernels().has_bfloat16() else ("float32",)
 
 
 def batches(width: int, classes: int, count: int = 64, size: int = BATCH) -> list[Batch]:
@@ -144,9 +146,7 @@ def own_loss(kind: str, rounds: int) -> dict[str, Any]:
     if kind == "HashedAdamW":
         turns["timm's smoothing"] = side(LabelSmoothingCrossEntropy())
         chunked = ["linear_cross_entropy"] if hasattr(F, "linear_cross_entropy") else []
-        # Without the processor's instructions for it, bfloat16 is many times slower than float32.
-        types = TYPES if kernels().has_bfloat16() else TYPES[:1]
-        turns |= {name: dense_turn(layer, data, name, adamw=True) for name in (*types, *chunked)}
+        turns |= {name: dense_turn(layer, data, name, adamw=True) for name in (*TYPES, *chunked)}
     return race(f"{width} × {classes}, a loss of the user's, {kind}", turns, rounds)
 
 
@@ -207,7 +207,8 @@ def whole_model(classes: int, rounds: int) -> dict[str, Any]:
 
     plain, sparse = torch.optim.SGD(dense.parameters(), **SGD, fused=True), HashedSGD(hashed, **SGD)
     turns = {kind: turn(partial(loss, dense, kind), plain, data, 2) for kind in TYPES}
-    for name, kind in (("hashed, float32", "float32"), ("hashed", "bfloat16")):
+    for kind in TYPES:
+        name = "hashed" if kind == TYPES[-1] else f"hashed, {kind}"
         turns[name] = turn(partial(loss, hashed, kind), sparse, data, 16)
     return race(f"ResNet-18, 64 pixels, batch 32, {classes} classes", turns, rounds)
 

@@ -169,9 +169,8 @@ class WTAHashHead(nn.Linear):
         Returns:
             A dense layer that shares this head's parameters.
         """
-        return _share_parameters(
-            nn.Linear(self.in_features, self.num_classes, device="meta"), self.whole()
-        )
+        linear = nn.Linear(self.in_features, self.num_classes, device="meta")
+        return _share_parameters(linear, self.whole())
 
     def whole(self) -> "WTAHashHead":
         """The head itself; or if it is sharded, a whole copy on the CPU, in every process."""

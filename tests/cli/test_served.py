@@ -167,7 +167,8 @@ def test_a_cosine_head(photos, seen, capsys):
     fit(f"--model.model_kwargs={json.dumps(TINY)}", head, *sizes)
     reported, module = seen[-1], Classifier.load_from_checkpoint(LAST)
     batch = torch.randn(4, 3, 8, 8), torch.arange(4) % 3
-    plain = torch.nn.functional.cross_entropy(module(batch[0]), batch[1])
+    with torch.no_grad():
+        plain = torch.nn.functional.cross_entropy(module(batch[0]), batch[1])
     assert module.compute_loss(batch) > plain + 0.5
     main(["export", LAST, "folder"])
     main(["export", LAST, "model.onnx"])

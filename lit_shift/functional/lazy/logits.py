@@ -62,10 +62,6 @@ class Lineage(NamedTuple):
         return {"scale": scale.clamp(min=0) if isinstance(scale, Tensor) else scale, "shift": shift}
 
 
-def _product(first: Tensor, second: Tensor, third: Tensor) -> Tensor:
-    return first * second * third
-
-
 def _by_row(numbers: tuple[int, ...], classes: int, inner: int) -> list[int]:
     """Strides or offsets in a block, as those among its rows."""
     return [n // (classes * inner) * inner + n % (classes * inner) for n in numbers]
@@ -107,9 +103,8 @@ class LazyLogits(Deferred):
         classes, rows = note.source.classes, note.rows
         if rows is None:
             rows = torch.arange(self.cell.size // classes, device=self.device)
-        *strides, offset = _by_row(
-            (*self.stride(), int(self.storage_offset())), classes, note.inner
-        )
+        steps = *self.stride(), int(self.storage_offset())
+        *strides, offset = _by_row(steps, classes, note.inner)
         return rows.as_strided(shape, strides, offset)
 
     def flat_rows(self) -> Tensor | None:
@@ -137,12 +132,13 @@ class LazyLogits(Deferred):
             return None
         if kwargs.get("device") not in (None, self.device) or kwargs.get("pin_memory"):
             return None
-        if (steps := self._steps(_STEPS[op], list(args[1:]), dim)) is None:
+        options = {key: value for key, value in kwargs.items() if key != "device"}
+        if op is aten.mul and self._takes_soft_targets(args[1]):
+            made = self._weighed(args[1], dim)
+        elif steps := self._steps(_STEPS[op], list(args[1:]), dim):
+            made = self._derived(op, *steps, options, dim)
+        else:
             return None
-        derive = _product if len(steps[1]) == 2 and op is aten.mul else op
-        made = self._derived(
-            derive, *steps, {k: v for k, v in kwargs.items() if k != "device"}, dim
-        )
         if op is func.overloadpacket or made is None:
             return made
         if not self._is_laid_out_as(made) or made.dtype != self.dtype or self.cell.copy is not None:
@@ -168,33 +164,32 @@ class LazyLogits(Deferred):
         if name == "add":
             fits = last and given.shape[-1:] == (classes,) and given.numel() == classes
         else:
-            weighs = (
-                name == "mul"
-                and normalised
-                and given.shape == self.shape
-                and given.is_floating_point()
-            )
-            name, fits = ("weigh", True) if weighs else (name, given.numel() == 1)
+            fits = given.numel() == 1
         if not fits or given.is_complex() or (given.dim() and given.device != self.device):
             return None
-        if name == "weigh":  # timm multiplies by negative targets; their copy gets positive sums
-            sums = given.sum(
-                dim, keepdim=True, dtype=torch.promote_types(given.dtype, torch.float32)
-            )
-            signs = torch.ones_like(sums, dtype=given.dtype).masked_fill_(sums < 0, -1)
-            return ((name, (copy := given * signs, sums)),), [copy, signs]
         given = given.detach().clone()
         if name == "add":
             return ((name, given),), [given]
         number = given.reshape(()).to(torch.promote_types(self.dtype, torch.float32))
         return (("mul", 1 / number if name == "div" else number),), [given]
 
-    def _derived(self, op: Any, steps: tuple, args: list, kwargs: dict, dim: int) -> Any:
-        like, note, values = (
-            op(on_meta(self), *map(on_meta, args), **kwargs),
-            self.note,
-            self.later(),
+    def _takes_soft_targets(self, given: Any) -> bool:
+        if not (isinstance(given, Tensor) and given.is_floating_point()):
+            return False
+        return (given.shape, given.device) == (self.shape, self.device) and self.note.has(
+            "log_softmax"
         )
+
+    def _weighed(self, given: Tensor, dim: int) -> Any:
+        """timm multiplies by negative targets, so their copy is made to have positive sums."""
+        sums = given.sum(dim, keepdim=True, dtype=torch.promote_types(given.dtype, torch.float32))
+        signs = torch.ones_like(sums, dtype=given.dtype).masked_fill_(sums < 0, -1)
+        steps = (("weigh", (targets := given * signs, sums)),)
+        return self._derived(lambda a, b, c: a * b * c, steps, [targets, signs], {}, dim)
+
+    def _derived(self, op: Any, steps: tuple, args: list, kwargs: dict, dim: int) -> Any:
+        like = op(on_meta(self), *map(on_meta, args), **kwargs)
+        note, values = self.note, self.later()
         if like.shape != self.shape or not like.is_floating_point():
             return None
         rows, inner = note.rows, like.stride(dim)
