@@ -49,7 +49,7 @@ def head(half: torch.dtype) -> Step:
 
 
 def selection(_: torch.dtype) -> Step:
-    """The head's choice of classes: with sampling, as in training, and without, as in `topk`."""
+    """The head's choice of classes: with sampling, and without."""
     # Here, so that the other parts run on a checkout without sampling.
     from lit_shift.functional import wta_hash, wta_sample, wta_select
 

@@ -12,9 +12,9 @@ from torch.utils._pytree import tree_map_only
 from lit_shift import native
 from lit_shift.functional import wta_hash, wta_sample, wta_select
 from lit_shift.functional.blocks import Operands, blocks_reference, by_name, fused_blocks
+from lit_shift.functional.bounded_topk import RowCodes, bounded_topk, encode
 from lit_shift.functional.moves import FOUR_WAYS, moves_for
 from lit_shift.functional.row_grad import Factors
-from lit_shift.functional.screened_topk import Int8Rows, screened_topk
 from lit_shift.functional.shift import shift_op, shift_reference
 from lit_shift.functional.shift_conv import shift_conv_op, shift_conv_reference, strided_size
 from lit_shift.functional.sparse_adamw import AdamWOptions, AdamWState, sparse_adamw
@@ -98,7 +98,7 @@ def kernel_errors(device: torch.device) -> dict[tuple[str, str], float]:
         for family in () if tf32 else (_selection_errors, _sparse_errors):
             errors |= {(op, name): error for op, error in family(random, dtype).items()}
     if not native.uses_cuda_kernels(probe):
-        errors["screened_topk", "float32"] = _screened_topk_error(random)
+        errors["bounded_topk", "float32"] = _bounded_topk_error(random)
         found = _shift_errors(random, torch.float32, WIDE, FOUR_WAYS[:2])
         errors |= {(op, "float32, wide"): error for op, error in found.items()}
         for kind, shape in (("ragged", SHAPES["ragged"]), ("wide", WIDE)):
@@ -107,12 +107,12 @@ def kernel_errors(device: torch.device) -> dict[tuple[str, str], float]:
     return errors
 
 
-def _screened_topk_error(random: Random) -> float:
-    x, weight, bias = random(11, 83), random(40, 83), random(40)
-    active = random(11, 40).argsort()[:, :20].contiguous()
-    values, _ = screened_topk(x, weight, bias, Int8Rows.of(weight, weight.mean(0)), active, 3)
-    expected = sparse_linear_reference(x, weight, bias, active).topk(3).values
-    return _distance(values, expected).item()
+def _bounded_topk_error(random: Random) -> float:
+    """Gaussian rows need no turn. Wrong bounds miss classes, or let too many through."""
+    x, weight, bias, mean = random(11, 84), random(2000, 84), random(2000), random(84)
+    rows = RowCodes(*encode(weight, mean), torch.zeros_like(mean), mean)
+    values = bounded_topk(x, x, (weight, bias, False), rows, 3, 4.0, 500).values
+    return _distance(values, torch.addmm(bias, x, weight.T).topk(3).values).item()
 
 
 def faults(device: torch.device) -> list[str]:

@@ -31,7 +31,8 @@ ENGINE = (
 TORCH_ONLY = {
     *("bindings.h", "micro.h", "gemm.h", "weight_grad.h", "row_passes.h"),
     *("nhwc.h", "nhwc_gemm.h", "nhwc_passes.h", "rounded_gemms.h"),
-    *("wta.h", "scan.h", "scan_vnni.h", "shortlist.h", "sparse_rows.h", "winners.h"),
+    *("wta.h", "scan.h", "scan_vnni.h", "search.h", "shortlist.h"),
+    *("sparse_rows.h", "winners.h"),
 }
 
 Section = int | bytes | Tensor

@@ -26,8 +26,9 @@ from lit_shift.wta.losses import active, multilabel, softmax
 from lit_shift.wta.losses.margin import Margin
 from lit_shift.wta.parallel.layer import ShardedLayer
 from lit_shift.wta.parallel.partition import NEEDS_EXACT_EVAL, Partition
-from lit_shift.wta.search import calibration
+from lit_shift.wta.search import calibration, lazy  # noqa: F401  (lazy registers its handlers)
 from lit_shift.wta.search import topk as search
+from lit_shift.wta.search.searcher import Searcher
 from lit_shift.wta.selection.selector import Selector
 from lit_shift.wta.settings import MAX_CLASSES, NAMES, check_int, merge_settings, resolve_settings
 
@@ -45,7 +46,7 @@ class WTAHashHead(nn.Linear):
     | `head(x)` | hashed in a cross-entropy, and exact in any other use | exact |
     | `head.loss(x, y)`, `head.multilabel_loss(x, y)` | hashed | exact |
     | `head.active_logits(x, y)` | hashed | exact |
-    | `head.topk(x, k)` | hashed unless `exact=True` | the same |
+    | `head.topk(x, k)` | searched unless `exact=True` | the same |
 
     The keywords from `num_hashes` on are its *settings*. Those left at None follow from its size.
 
@@ -73,7 +74,9 @@ class WTAHashHead(nn.Linear):
         seed: Of the coordinates, the draws, and the order among classes with equal scores.
         exact_eval: If False, `argmax`, `max` and `topk` of `head(x)` search in eval mode.
         exact_inference: Whether `topk` is exact too, whatever `exact_eval` says, so that only
-            training hashes. `calibrate` sets it where the dense layer is faster.
+            training hashes.
+        search_effort: Multiplies the margin within which `topk` computes a class; under `votes`,
+            its number of classes. `calibrate` sets it, and training never reads it.
 
     Attributes:
         settings (dict): The settings in force, as plain values. `num_active` is None in a head
@@ -113,6 +116,7 @@ class WTAHashHead(nn.Linear):
         seed: int = 0,
         exact_eval: bool = True,
         exact_inference: bool = False,
+        search_effort: float = 1.0,
     ) -> None:
         arguments = locals()
         width = check_int("in_features", in_features, 1)
@@ -234,10 +238,16 @@ class WTAHashHead(nn.Linear):
         self._settings, self._given = resolve_settings(*size, given), given
         self.rehash()
 
+    def tune_search(self, **settings: Any) -> None:
+        """Changes settings that only the search reads, and keeps both indexes."""
+        self._given |= settings
+        self._settings = dataclasses.replace(self._settings, **settings)
+        self.selector.settings = self.searcher.settings = self._settings
+
     def rehash(self) -> None:
-        """Has the next call hash all rows again. Needed only after editing rows through `.data`."""
+        """Drops both indexes. Needed only after writing to a few rows outside torch."""
         self.selector.settings, self.selector.index = self._settings, None
-        self.searcher = search.Searcher(self._settings, self.selector)
+        self.searcher = Searcher(self._settings, self.selector)
 
     def forward(self, input: Tensor) -> Tensor:
         """Gives the logits. In training they are lazy: a cross-entropy of them is hashed.
@@ -297,7 +307,8 @@ class WTAHashHead(nn.Linear):
         keep_weight(self.weight)
         super()._load_from_state_dict(state, prefix, metadata, *rest)
         stored = metadata.get(STORED_SETTINGS, {}) if keys else {}
-        self.configure(**stored) if stored.keys() == self.settings.keys() else self.rehash()
+        fits = stored.keys() | {"search_effort"} == self.settings.keys()  # format 2 may lack it
+        self.configure(**stored) if fits else self.rehash()
 
     def extra_repr(self) -> str:
         s = self._settings

@@ -20,7 +20,7 @@ from lit_shift.wta.losses.active import ActiveLogits
 
 if TYPE_CHECKING:
     from lit_shift.wta.search.restriction import Restriction
-    from lit_shift.wta.search.topk import Searcher
+    from lit_shift.wta.search.searcher import Searcher
     from lit_shift.wta.selection.selector import Selector
 
 # A chunk holds about this many logits, and at least so many classes.
@@ -105,8 +105,26 @@ class Layer:
         self, searcher: "Searcher | None", x: Tensor, k: int, only: "Restriction | None" = None
     ) -> tuple[Tensor, Tensor]:
         """Without a searcher, the dense logits' `topk(k)`."""
-        if searcher and (found := searcher.topk(self, x, k, only)):
-            return found
+        if only and len(x) and (candidates := only.candidates()) is not None:
+            return self._topk_among(x, k, only, candidates)
+        return (searcher and searcher.topk(self, x, k, only)) or self.dense_topk(x, k, only)
+
+    def _topk_among(
+        self, x: Tensor, k: int, only: "Restriction", candidates: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        candidates = F.pad(candidates, (0, max(k - candidates.size(1), 0)), value=-1)
+        rows, classes = candidates.clamp(min=0), candidates.expand(len(x), -1)
+        if len(rows) == 1:
+            bias = None if self.bias is None else self.bias[rows[0]]
+            logits = self.holding(self.weight[rows[0]], bias).dense(x)
+        else:
+            logits = self.sparse(x, rows)
+        values, positions = only.apply(logits, classes).topk(k)
+        return values, classes.gather(1, positions)
+
+    def dense_topk(self, x: Tensor, k: int, only: "Restriction | None") -> tuple[Tensor, Tensor]:
+        if only is None and x.size(0) * self.weight.size(0) <= CHUNK_LOGITS:
+            return self.dense(x).topk(k)
         best = None
         for first, chunk in self.chunks(x):
             logits = only.apply_to_chunk(chunk.dense(x), first) if only else chunk.dense(x)

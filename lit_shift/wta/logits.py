@@ -9,16 +9,18 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from lit_shift.functional.higher_order import Traced, reference_backward
 from lit_shift.functional.lazy.grad import LogitGrad, Pick
 from lit_shift.functional.lazy.logits import LazyLogits, Lineage
 from lit_shift.functional.lazy.weight import HeldWeight, keep_unless_optimized
 from lit_shift.native.backend import is_tracing, is_transforming
+from lit_shift.wta.layer import Layer
 from lit_shift.wta.losses.active import ActiveLogits
 from lit_shift.wta.losses.lazy import in_autograd_function
 from lit_shift.wta.parallel.ddp import refuse_fsdp, under_fsdp
+from lit_shift.wta.search.watch import can_watch
 
 if TYPE_CHECKING:
     from lit_shift.wta.head import WTAHashHead
@@ -108,9 +110,10 @@ class ForwardPass(HeldWeight):
         owner = formula if self.is_recorded else self.selector  # else the pass will be made again
         return Pick(ActiveLogits(traced.output.detach(), *drawn), self.classes, traced, owner)
 
-    def topk(self, rows: Tensor | None, k: int) -> tuple[Tensor, Tensor]:
-        layer = self.formula.layer.holding(self.weight, self.bias)
-        return layer.topk(self.searcher, _take(self.x, rows).to(self.weight.dtype), k)
+    def operands(self, rows: Tensor | None) -> tuple[Layer, Tensor]:
+        """For a search of these rows, while the weight is current."""
+        layer = self.formula.layer.holding(self.parameter, self.bias)
+        return layer, _take(self.x, rows).to(self.weight.dtype)
 
 
 class _Head(torch.autograd.Function):
@@ -161,7 +164,7 @@ def _is_lazy(head: "WTAHashHead", x: Tensor) -> bool:
         return False
     if torch.compiler.is_dynamo_compiling():
         return bool(head.margin) or not _is_compiling_one_graph()
-    plain = all(type(t) in (Tensor, nn.Parameter) for t in (x, head.weight))
+    plain = all(type(t) is Tensor or can_watch(t) for t in (x, head.weight))
     odd = x.is_meta or x.is_nested or x.is_complex() or hasattr(head, "_is_replica")
     return plain and not (odd or is_transforming())
 

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-_COORDINATES, _ORDER, _DRAWS = 0, 1, 2
+_COORDINATES, _ORDER, _DRAWS, _ROTATION = 0, 1, 2, 3
 
 
 def splitmix64(seed: int, count: int) -> np.ndarray:
@@ -41,6 +41,13 @@ def class_order(seed: int, classes: int) -> tuple[int, int]:
     while math.gcd(multiplier, classes) != 1:
         multiplier += 1
     return multiplier % classes, offset
+
+
+def rotation(seed: int, size: int) -> Tensor:
+    """An orthogonal matrix, drawn uniformly."""
+    uniform = ((_stream(seed, _ROTATION, size * size) >> np.uint64(11)) + 0.5) / 2**53
+    q, r = torch.linalg.qr(torch.special.ndtri(torch.from_numpy(uniform)).view(size, size).float())
+    return q * r.diagonal().sign()
 
 
 def sampling_seed(seed: int, rank: int) -> int:

@@ -1,8 +1,10 @@
 """The head's settings: their defaults for a layer's size, and their limits."""
 
 import dataclasses
+import math
 import operator
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any
 
 from lit_shift._errors import InputError
@@ -25,6 +27,7 @@ class Settings:
     seed: int
     exact_eval: bool
     exact_inference: bool
+    search_effort: float = 1.0
 
     @property
     def buckets(self) -> int:
@@ -55,6 +58,12 @@ def check_bool(name: str, value: Any) -> bool:
     if not isinstance(value, bool):
         raise InputError(f"{name} must be True or False, got {value!r}")
     return value
+
+
+def _check_effort(value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real) or not 0 <= float(value) < math.inf:
+        raise InputError(f"search_effort must be a number that is not negative, got {value!r}")
+    return float(value)
 
 
 def _default_active(width: int, classes: int) -> int | None:
@@ -129,6 +138,7 @@ def resolve_settings(width: int, classes: int, given: dict[str, Any]) -> Setting
         check_int("seed", given.get("seed", 0), 0, 2**63 - 1),
         check_bool("exact_eval", given.get("exact_eval", True)),
         check_bool("exact_inference", given.get("exact_inference", False)),
+        _check_effort(given.get("search_effort", 1.0)),
     )
     check_int("num_hashes * sections", settings.num_hashes * settings.sections, 1, MAX_SECTIONS)
     if scoring == "votes":

@@ -15,13 +15,13 @@ pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a C
 
 @pytest.mark.parametrize(("classes", "batch"), [(1_000_000, 70), (100_000, 5000)])
 def test_selection_matches_the_reference_when_the_batch_is_taken_in_pieces_or_not(classes, batch):
-    head = WTAHashHead(512, classes, device="cuda")
+    head = WTAHashHead(512, classes, device="cuda", num_sampled=0)
     x = torch.randn(batch, 512, device="cuda")
     x[3] = 0
     with torch.no_grad():
-        chosen = head.topk(x, 256)[1].sort().values
+        chosen, head.samples_seen = head.active_logits(x).classes, 0
         with using_backend("reference"):
-            assert torch.equal(chosen, head.topk(x, 256)[1].sort().values)
+            assert torch.equal(chosen, head.active_logits(x).classes)
 
 
 def drawing(classes, batch, prior="Zipf", min_probability=32e-6):

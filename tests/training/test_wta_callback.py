@@ -81,7 +81,9 @@ def test_calibrated_settings_survive_in_checkpoints(loader, tmp_path):
     module = Users()
     trainer = Trainer(max_epochs=1, callbacks=[WTAHashCallback(num_active=12)], **options)
     trainer.fit(module, loader)
-    settings = module.fc.calibrate(loader.dataset.tensors[0], 0.9, batch_size=None).settings
+    module.fc.configure(scoring="votes")
+    settings = module.fc.calibrate(loader.dataset.tensors[0], 0.9).settings
+    assert settings["search_effort"] != 1
     trainer.validate(module, loader, verbose=False)
     trainer.save_checkpoint(tmp_path / "a.ckpt")
     for given in ({}, {"seed": 4}):

@@ -1,4 +1,4 @@
-import time
+import copy
 
 import pytest
 import torch
@@ -6,27 +6,42 @@ from torch import nn
 
 import lit_shift
 from lit_shift import WTAHashHead
-from lit_shift.wta.search import calibration
-from tests.support import OpLog, clustered
+from tests.support import clustered
+from tests.wta.searching import indexed, recall, trained
 
 
-def noisy(rows):
-    layer, x, _ = clustered(2000, 128, rows)
-    return layer, x + torch.randn_like(x) * 2
-
-
-@pytest.mark.parametrize("scoring", ["lookup", "votes"])
-def test_the_recall_holds_on_new_rows_and_a_lower_one_is_cheaper(scoring):
-    layer, x = noisy(2000)
-    head, costs = WTAHashHead.from_linear(layer, scoring=scoring, seed=3), []
-    for recall in (0.5, 0.9):
-        result = head.calibrate(x[:1000], recall, batch_size=None)
-        found = (head.topk(x[1000:], 1)[1][:, 0] == layer(x[1000:]).argmax(1)).double().mean()
-        assert recall <= result.recall < recall + 0.12 and abs(found - result.recall) < 0.07
-        assert result.held_out_rows == 500
-        assert head.settings == result.settings and head.settings["seed"] == 3
+@pytest.mark.cpu_kernels
+@pytest.mark.parametrize(("scoring", "k", "low"), [("lookup", 30, 0.85), ("votes", 1, 0.7)])
+def test_the_recall_holds_on_new_rows_and_a_lower_one_is_cheaper(scoring, k, low):
+    (head, x), costs = trained(1200, scoring=scoring, seed=3), []
+    for goal in (low, 0.98):
+        result = head.calibrate(x[:800], goal, k)
+        assert head.searcher.index and result.held_out_rows == 400
+        found = recall(indexed(head, x[:400]).topk(x[800:], k)[1], head(x[800:]).topk(k).indices)
+        assert goal <= result.recall < goal + 0.14 and abs(found - result.recall) < 0.07
+        assert head.settings == result.settings == WTAHashHead(64, 16_384, **head.settings).settings
         costs.append(result.cost)
     assert costs[0] < costs[1] < 1
+
+
+@pytest.mark.cpu_kernels
+@pytest.mark.parametrize("scoring", ["lookup", "votes"])
+def test_training_never_sees_it(scoring):
+    head, x = trained(200, scoring=scoring)
+    twin, labels = copy.deepcopy(head.train()), torch.arange(200)
+    for each in (head, twin):
+        each.active_logits(x, labels)
+        each.weight.detach().neg_()  # so that a rehash would show
+    assert head.calibrate(x, 0.8).settings["search_effort"] != 1
+    assert head.settings | {"search_effort": 1} == twin.settings
+    torch.testing.assert_close(head.active_logits(x, labels), twin.active_logits(x, labels))
+
+
+@pytest.mark.cpu_kernels
+def test_too_few_rows_never_lower_the_effort():
+    head, x = trained(50)
+    with pytest.warns(UserWarning, match="50 rows cannot show"):
+        assert head.calibrate(x).settings["search_effort"] == 1
 
 
 def test_too_few_rows_and_bad_input():
@@ -35,52 +50,13 @@ def test_too_few_rows_and_bad_input():
     with pytest.warns(UserWarning, match="200 rows cannot show a recall of 0.999; that takes 2000"):
         head.calibrate(x, batch_size=None)
     before = head.settings
-    for features, recall in ((x, 1.5), (x[:1], 0.9), (x * torch.nan, 0.9)):
+    for features, goal in ((x, 1.5), (x[:1], 0.9), (x * torch.nan, 0.9)):
         with pytest.raises(ValueError, match=r"recall must be|two or more rows, all finite"):
-            head.calibrate(features, recall)
+            head.calibrate(features, goal)
     for name, value in (("k", 301), ("batch_size", 0)):
         with pytest.raises(ValueError, match=f"{name} must be"):
             head.calibrate(x, 0.9, **{name: value})
     assert head.settings == before
-
-
-def test_the_recall_of_the_top_k_holds_on_new_rows():
-    layer, x, _ = clustered(600, 128, 600)
-    head = WTAHashHead.from_linear(layer)
-    one, ten = (head.calibrate(x[:300], 0.8, k=k, batch_size=None) for k in (1, 10))
-    assert one.settings["num_active"] < 10 <= ten.settings["num_active"]
-    best = layer(x[300:]).topk(10).indices
-    found = (head.topk(x[300:], 10)[1][:, None] == best[..., None]).any(2).double().mean()
-    assert 0.8 <= ten.recall < 0.95 and abs(found - ten.recall) < 0.04
-
-
-def test_inference_is_exact_where_that_is_faster_and_training_still_hashes(monkeypatch):
-    def hashed(call):
-        with OpLog() as log:
-            call()
-        return any("sparse_linear" in name for name in log.names)
-
-    def slow_down(slow):
-        def topk(x, k, exact):
-            assert (len(x), k) == (500, 2)
-            time.sleep(0.01 * (exact == slow))
-
-        monkeypatch.setattr(head, "topk", topk)
-
-    monkeypatch.setattr(calibration, "TIMING_ROUNDS", 3)
-    layer, x, y = clustered()
-    head = WTAHashHead.from_linear(layer, exact_eval=False)
-    calls = [lambda: WTAHashHead.topk(head, x, 1), lambda: head.eval()(x).argmax(1)]
-    calls.append(lambda: head.train().loss(x, y))
-    slow_down(False)
-    with pytest.warns(UserWarning, match="batch of 500.*inference is now exact"):
-        report = head.calibrate(x, 0.5, k=2, batch_size=500)
-    assert report.settings == head.settings and report.settings["exact_inference"]
-    assert [hashed(call) for call in calls] == [False, False, True]
-    assert WTAHashHead(64, 300, **report.settings).settings == report.settings
-    slow_down(True)
-    assert not head.calibrate(x, 0.5, k=2, batch_size=500).settings["exact_inference"]
-    assert [hashed(call) for call in calls] == [True, True, True]
 
 
 @pytest.fixture
@@ -95,7 +71,7 @@ def test_a_models_heads_are_calibrated_and_the_model_is_left_as_it_was():
     lit_shift.swap_head(model)
     batches = iter(zip(x.split(50), y.split(50), strict=True))
     reports = lit_shift.calibrate(model, batches, 0.9, batch_size=None, max_rows=120)
-    assert reports["2"].settings == model[2].settings and model[2].hashes
+    assert reports["2"].settings == model[2].settings
     assert reports["2"].held_out_rows == 60 and len(list(batches)) == 1
     assert [module.training for module in model.modules()] == [True, True, False, True]
     assert not model[0].num_batches_tracked and not model[2]._forward_pre_hooks

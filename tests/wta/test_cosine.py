@@ -132,7 +132,6 @@ def test_the_choice_of_classes_ignores_the_rows_lengths():
     values, classes = head.topk(x, 1)
     assert (classes[:, 0] == torch.arange(0, 3000, 10)).float().mean() > 0.98
     assert_near(values, dense_logits(head, x).gather(1, classes))
-    assert head.calibrate(x, 0.9, batch_size=None).cost < 0.5 and head.scale == 32
 
 
 @pytest.mark.parametrize(

@@ -24,7 +24,8 @@ def hashed(call):
 
 
 def test_which_call_is_hashed():
-    head, x, y = WTAHashHead(32, 100, num_active=8), torch.randn(4, 32), torch.arange(4)
+    head = WTAHashHead(32, 100, num_active=8, scoring="votes")
+    x, y = torch.randn(4, 32), torch.arange(4)
 
     calls = [
         lambda: head(x).argmax(1),
@@ -134,11 +135,10 @@ def test_loss_and_topk_never_build_the_full_logits(training):
         torch.testing.assert_close(found, tuple(head(x).topk(3)))
 
 
-@pytest.mark.parametrize(("scoring", "least"), [("lookup", 0.99), ("votes", 0.9)])
-def test_it_finds_the_top_class(scoring, least):
+def test_votes_find_the_top_class():
     layer, x, _ = clustered()
-    found = WTAHashHead.from_linear(layer, num_active=8, scoring=scoring).topk(x, 1)[1]
-    assert (found[:, 0] == layer(x).argmax(1)).float().mean() >= least
+    found = WTAHashHead.from_linear(layer, num_active=8, scoring="votes").topk(x, 1)[1]
+    assert (found[:, 0] == layer(x).argmax(1)).float().mean() >= 0.9
 
 
 def test_a_class_with_nan_shows():
@@ -148,24 +148,11 @@ def test_a_class_with_nan_shows():
 
 
 @pytest.mark.parametrize(("scale", "outsized"), [(1.5, False), (10, True)])
-def test_inference_favours_large_rows_and_unsampled_training_only_outsized_ones(scale, outsized):
+def test_unsampled_training_favours_only_outsized_rows(scale, outsized):
     head, x = WTAHashHead(64, 400, bias=False, num_active=20, num_sampled=0), torch.randn(200, 64)
     head.weight.data[:100] *= scale
     share = (head.active_logits(x, torch.full((200,), 399)).classes < 100).float().mean()
     assert share > 0.6 if outsized else share < 0.3
-    assert (head.topk(x, 20)[1] < 100).float().mean() > 0.5
-
-
-@pytest.mark.parametrize(("uneven", "least"), [("biases", 0.97), ("norms", 0.75)])
-def test_lookup_heeds_strong_biases_and_uneven_norms_which_votes_miss(uneven, least):
-    layer, x, _ = clustered()
-    if uneven == "biases":
-        layer.bias.data.normal_(0, 3)
-    else:
-        layer.weight.data *= torch.randn(300, 1).exp()
-    heads = [WTAHashHead.from_linear(layer, num_active=16, scoring=name) for name in SCORINGS]
-    lookup, votes = ((h.topk(x, 1)[1][:, 0] == layer(x).argmax(1)).float().mean() for h in heads)
-    assert lookup > least > votes + 0.2
 
 
 @pytest.mark.parametrize(
@@ -212,7 +199,7 @@ CHANGES = {
 @pytest.mark.parametrize("training", [True, False])
 def test_inference_never_uses_stale_tables(change, training):
     new, x, y = clustered()
-    head = WTAHashHead(64, 300, num_active=8).train(training)
+    head = WTAHashHead(64, 300, num_active=16, scoring="votes").train(training)
     with torch.inference_mode():
         head.topk(x, 1)
     CHANGES[change](head, new)
@@ -356,11 +343,10 @@ def test_the_gradients_of_16_bit_parameters_are_summed_in_float32(dtype):
     assert head.bias.grad[0] < -0.97 and head.weight.grad[0].max() < -0.97
 
 
-@pytest.mark.parametrize("scoring", SCORINGS)
 @pytest.mark.parametrize("scale", [0, 1e-9, 1e-5])
-def test_the_bias_ranks_rows_that_are_alike(scoring, scale):
+def test_under_votes_the_bias_ranks_rows_that_are_alike(scale):
     layer, x, _ = clustered(rows=5)
-    head = WTAHashHead(64, 300, num_active=8, scoring=scoring, exact_eval=False).eval()
+    head = WTAHashHead(64, 300, num_active=8, scoring="votes", exact_eval=False).eval()
     head.weight.data.mul_(scale)
     head.bias.data.normal_(-3, 2)
     dense = head.to_linear()(x)
@@ -392,21 +378,6 @@ def test_num_sampled_follows_num_active_and_never_blocks_a_copy_of_the_settings(
 def test_a_pickled_head_without_the_newer_settings_gets_their_defaults():
     head = WTAHashHead(32, 500, num_active=64)
     expected = head.settings
-    for name in ("num_sampled", "exact_inference"):
+    for name in ("num_sampled", "exact_inference", "search_effort"):
         del vars(head._settings)[name], head._given[name]
     assert pickle.loads(pickle.dumps(head)).settings == expected
-
-
-@pytest.mark.cpu_kernels
-@pytest.mark.parametrize("odd", [0.0, torch.nan, -torch.inf])
-def test_screening_rows_in_eight_bits_changes_no_answer(odd):
-    head, x = WTAHashHead(37, 2000, num_active=200), torch.randn(40, 37) * torch.arange(37) ** 2
-    head.bias.data[7] = head.weight.data[9, 3] = odd
-    expected = head.topk(x, 5)
-    with OpLog() as log, torch.no_grad():
-        found = [
-            torch.cat(part) for part in zip(*(head.topk(r, 5) for r in x.split(2)), strict=True)
-        ]
-    assert 0 < log.names.count("lit_shift_kernels::screened_topk") < 20
-    torch.testing.assert_close(found[0], expected[0], equal_nan=True, atol=1e-3, rtol=1e-5)
-    assert torch.equal(found[1].sort().values, expected[1].sort().values)

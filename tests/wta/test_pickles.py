@@ -24,8 +24,9 @@ def test_a_released_pickle_gives_its_answers_and_trains_on(commit):
     (head,), (conv,), x, y = saved["linear"], saved["conv"], saved["x"], torch.arange(3)
     assert saved["settings"].items() <= head.settings.items() and head.samples_seen == 3
     values, classes = head.topk(x, 2)
-    assert torch.equal(classes, saved["topk"][1])
-    assert_near(values, saved["topk"][0])
+    then, logits = saved["topk"], head.to_linear()(x)  # that search missed some classes
+    assert_near(logits.gather(1, then[1]), then[0])
+    torch.testing.assert_close((values, classes), tuple(logits.topk(2)))
 
     before = copy.deepcopy(head.state_dict())
     head.loss(x, y).backward()
@@ -42,7 +43,8 @@ def test_a_released_cosine_head_and_a_language_model_with_a_wrapped_forward():
     saved, y = load("dc8c57b"), torch.arange(3)
     (head,), x = saved["cosine"], saved["x"]
     assert (
-        head.settings == saved["cosine_settings"] and saved["cosine_optimizer"].state[head.weight]
+        head.settings.items() >= saved["cosine_settings"].items()
+        and saved["cosine_optimizer"].state[head.weight]
     )
     assert_near(head.eval()(x), saved["cosines"])
     for model in (saved["language"], pickle.loads(pickle.dumps(saved["language"]))):

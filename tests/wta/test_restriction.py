@@ -5,7 +5,7 @@ import torch
 
 from lit_shift import WTAHashHead
 from lit_shift.wta import layer as layers
-from tests.support import DEVICE, HALF, OpLog, assert_near, clustered
+from tests.support import DEVICE, HALF
 
 CLASSES, ROWS = 300, 6
 
@@ -40,32 +40,6 @@ def test_with_every_class_active_it_is_the_masked_dense_topk(mode, monkeypatch):
         assert torch.equal(classes, expected.indices.masked_fill(expected.values.isneginf(), -1))
 
 
-@pytest.mark.parametrize("scoring", ["lookup", "votes"])
-@pytest.mark.parametrize("form", ["lists", "mask", "allowed", "shared"])
-def test_excluding_all_that_a_sample_would_activate_leaves_it_others(scoring, form):
-    layer, x, _ = clustered(rows=1 if form == "shared" else ROWS)
-    head = WTAHashHead.from_linear(layer, num_active=8, scoring=scoring)
-    first = head.topk(x, 8)[1]
-    mask = torch.zeros(len(x), CLASSES, dtype=torch.bool).scatter(1, first, True)
-    options = {"exclude": {"lists": first, "mask": mask, "shared": first[0]}.get(form)}
-    with OpLog() as log:
-        values, classes = head.topk(x, 8, **options, allow=~mask if form == "allowed" else None)
-    assert any("sparse_linear" in name for name in log.names)
-    assert_near(values, layer(x).gather(1, classes))
-    both = torch.cat([first, classes], 1).sort().values
-    assert torch.equal(both, head.topk(x, 16)[1].sort().values)
-
-
-def test_a_filter_for_all_samples_keeps_the_recall_and_few_candidates_are_exact():
-    layer, x, y = clustered()
-    head, in_stock = WTAHashHead.from_linear(layer, num_active=8), torch.arange(CLASSES) % 3 == 0
-    classes = head.topk(x, 8, allow=in_stock)[1]
-    assert (classes % 3 == 0).all() and (classes[:, 0] == y)[in_stock[y]].float().mean() > 0.98
-    allow, allowed = some(30, (len(x),), False)
-    best = layer(x).masked_fill(~allowed, -torch.inf).topk(3).indices
-    assert torch.equal(head.topk(x, 3, allow=allow)[1], best)
-
-
 @pytest.mark.parametrize("size", [10, 280])
 @pytest.mark.parametrize("rows", [(), (ROWS,)])
 def test_autocast_gradients_and_no_samples(size, rows):
@@ -94,3 +68,5 @@ def test_wrong_sets_are_refused(name):
     for message, given in cases.items():
         with pytest.raises((ValueError, TypeError), match=f"{name} must.*{message}"):
             head.topk(x, 1, **{name: given})
+    with pytest.raises(TypeError, match=rf"uint8, which could be a mask or class.*{name}\.bool"):
+        head.topk(x, 1, **{name: torch.ones(30, dtype=torch.uint8)})

@@ -184,24 +184,3 @@ def _sum(
             return NotImplemented
     sums = sums / classes if func in (torch.mean, Tensor.mean) else sums
     return func(sums.view(input.narrow(dim, 0, 1).shape).to(dtype or input.dtype), dim, keepdim)
-
-
-@_handles(torch.argmax, Tensor.argmax, torch.max, Tensor.max, torch.topk, Tensor.topk)
-def _best(func: Callable, logits: Any = None, *args: Any, **kwargs: Any) -> Any:
-    """With `exact_eval=False`, these search the logits of eval mode."""
-    is_topk, is_argmax = func.__name__ == "topk", func.__name__ == "argmax"
-    names = ("k", "dim") if is_topk else ("dim", "keepdim")
-    given = dict(zip(names, args, strict=False)) | kwargs
-    k, dim = given.get("k", 1), given.get("dim", -1 if is_topk else None)
-    if len(args) > 2 or {*given} - {*names} or not _has_classes_on(logits, dim):
-        return NotImplemented
-    source, rows = logits.note.source, _last(logits, dim)
-    may_search = source.searcher and source.built is None and source.is_current
-    if not (may_search and 0 < k <= source.classes) or logits.note.steps:
-        return NotImplemented
-    if _trains(logits) and not is_argmax:  # the values would need a gradient
-        return NotImplemented
-    found = [t.view(*rows.shape[:-1], k).movedim(-1, dim) for t in source.topk(rows.flat_rows(), k)]
-    values, classes = found if is_topk or given.get("keepdim") else (t.squeeze(dim) for t in found)
-    pair = getattr(torch.return_types, func.__name__, None)
-    return pair((values.to(logits.dtype), classes)) if pair else classes

@@ -22,7 +22,7 @@ from lit_shift.wta.parallel import collectives
 from lit_shift.wta.parallel.collectives import Batches
 from lit_shift.wta.parallel.partition import Partition
 from lit_shift.wta.search.restriction import Restriction
-from lit_shift.wta.search.topk import Searcher
+from lit_shift.wta.search.searcher import Searcher
 from lit_shift.wta.selection.selector import Selector
 
 

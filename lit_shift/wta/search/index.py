@@ -1,88 +1,110 @@
-"""The index of `topk`. Methods take the weight as [classes, width], detached."""
+"""The index of `topk`: two bits for each weight, from which each query bounds its logits."""
+
+from collections.abc import Generator
+from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from lit_shift.functional.checks import version_of
-from lit_shift.functional.screened_topk import Int8Rows
-from lit_shift.functional.wta_select import Selection
-from lit_shift.wta.selection.index import Index
-from lit_shift.wta.settings import Settings
+from lit_shift.functional.bounded_topk import Found, RowCodes, bounded_topk, encode
+from lit_shift.functional.cosine_linear import safe_norms
+from lit_shift.functional.wta_hash import BLOCK
+from lit_shift.wta import seeded
+from lit_shift.wta.layer import Layer
+from lit_shift.wta.search import turn
+from lit_shift.wta.search.restriction import Restriction
 
-FINGERPRINT_SIZE = 256
-# Biases this many times the weights' spread would saturate the integer scores.
-DOMINANT_BIAS = 4096
+# A class at the very edge of the top k is missed once in 30,000 times. Three would do on average,
+# but like queries have like errors, so one unlucky class would then spoil a whole text.
+DEVIATIONS = 4.0
+# Statistics come from so many rows for each coordinate of a block, and rows are coded in pieces of
+# about so many weights.
+SAMPLE_ROWS, PIECE = 8, 1 << 18
 
 
-def _versions(weight: Tensor, bias: Tensor | None, samples_seen: int) -> tuple:
-    return weight.data_ptr(), version_of(weight), version_of(bias), samples_seen
+class SearchIndex(NamedTuple):
+    turn: turn.Turn  # of the queries
+    rows: RowCodes
 
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in (*self.turn, *self.rows))
 
-class SearchIndex(Index):
-    """For inference, which never uses stale codes. `fingerprint` is a few of the weights."""
-
-    @torch.inference_mode(False)
-    def __init__(
+    def bounded(
         self,
-        settings: Settings,
-        weight: Tensor,
-        bias: Tensor | None,
-        unit_rows: bool,
-        samples_seen: int = 0,
-    ) -> None:
-        super().__init__(settings, weight, bias, unit_rows, settings.num_hashes * settings.sections)
-        i, width = torch.arange(FINGERPRINT_SIZE, device=weight.device), weight.size(1)
-        self.fingerprint_at = self.subset[i % len(self.subset)] * width + i * 37 % width
-        self._rehash(weight, bias, samples_seen)
+        layer: Layer,
+        x: Tensor,
+        k: int,
+        effort: float,
+        limit: int,
+        only: Restriction | None = None,
+    ) -> Found:
+        if torch.is_autocast_enabled("cpu"):
+            with torch.autocast("cpu", enabled=False):
+                return self.bounded(layer, x, k, effort, limit, only)
+        x, bias = x.detach().float().contiguous(), layer.bias
+        parts = layer.weight.flatten(1), bias if bias is None else bias.float()
+        options = k, DEVIATIONS * effort, limit, *(only.for_search() if only else ())
+        unit_rows = layer.product.unit_rows
+        return bounded_topk(x, self.turn(x), (*parts, unit_rows), self.rows, *options)
 
-    def _rehash(self, weight: Tensor, bias: Tensor | None, samples_seen: int) -> None:
-        self.scoring.rehash(weight, None, self.subset)
-        self.scoring.update_terms(bias, training=False)
-        self.versions = _versions(weight, bias, samples_seen)
-        self.fingerprint = self._fingerprint(weight, bias)
-        self._bias_dominates: bool | None = None
-        self._int8_weight: Int8Rows | None = None
-        self._rows_read = 0
+    def topk(
+        self, layer: Layer, x: Tensor, k: int, effort: float, only: Restriction | None
+    ) -> tuple[Tensor, Tensor]:
+        """The dense layer takes the samples whose bounds rule out too few classes."""
+        limit = most_computed(layer.weight.size(0), x.size(0))
+        values, classes, computed = self.bounded(layer, x, k, effort, limit, only)
+        values, counts = values.to(layer.logits_dtype()), computed.tolist()
+        # Under k computed, the other biases are -inf, or the restriction leaves no more.
+        if left := [row for row, n in enumerate(counts) if n < (0 if only else k)]:
+            rows = classes.new_tensor(left)
+            with torch.no_grad():
+                values[rows], classes[rows] = layer.dense_topk(
+                    x[rows], k, only and only.of_rows(rows)
+                )
+        tensors = x, layer.weight, layer.bias
+        if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors):
+            logits = layer.sparse(x, classes.clamp(min=0)).to(values.dtype)
+            values = values + (logits - logits.detach()).masked_fill(~values.isfinite(), 0)
+        return values, classes
 
-    def _fingerprint(self, weight: Tensor, bias: Tensor | None) -> Tensor:
-        values = weight.take(self.fingerprint_at)
-        return values if bias is None else torch.cat([values, bias.take(self.subset)])
 
-    def rehash_if_changed(self, weight: Tensor, bias: Tensor | None, samples_seen: int) -> None:
-        """Fused optimizers and writes through `.data` bump no version, hence the fingerprint."""
-        same = self.versions == _versions(weight, bias, samples_seen)
-        if not (same and torch.equal(self.fingerprint, self._fingerprint(weight, bias))):
-            self._rehash(weight, bias, samples_seen)
+def most_computed(classes: int, rows: int) -> int:
+    """Beyond so many scattered rows for one sample, its share of a dense product is faster."""
+    return classes // min(3 + rows // 4, 16)
 
-    def bias_dominates(self, weight: Tensor, bias: Tensor | None) -> bool:
-        """Whether the rows are too alike, beside the biases, for scores to rank the classes.
 
-        It waits for the device once after each rehash, so it is for inference alone.
-        """
-        if bias is not None and self._bias_dominates is None:
-            rows = weight.detach()[self.subset].float()
-            spread = (rows - rows[0]).square().mean().sqrt()
-            highest = bias.detach().topk(min(16, self.classes)).values.nan_to_num(0, 0, 0)
-            self._bias_dominates = bool(spread * DOMINANT_BIAS <= highest.abs().max())
-        return bool(self._bias_dominates)
+def build(layer: Layer, queries: Tensor, seed: int) -> Generator[None, None, SearchIndex | None]:
+    """For queries like these. It pauses after each piece of the work.
 
-    def int8_weight(self, weight: Tensor, rows_to_read: int) -> Int8Rows | None:
-        """The weight in 8 bits, for a top-k that would otherwise read so many float32 rows.
+    It ends with no index if a weight is not finite.
+    """
+    weight = layer.detached()[0]
+    classes, width = weight.shape
 
-        It is None until such calls have read as many rows as quantizing the weight does.
-        """
-        self._rows_read += rows_to_read
-        if self._int8_weight is None and self._rows_read > self.classes:
-            weight = weight.detach()
-            self._int8_weight = Int8Rows.of(
-                weight, weight[self.subset].nan_to_num_(0, 0, 0).mean(0)
-            )
-        return self._int8_weight
+    def as_used(rows: Tensor) -> Tensor:
+        return rows / safe_norms(rows)[:, None] if layer.product.unit_rows else rows.float()
 
-    def active_count(self, at_least: int) -> int:
-        return self.settings.active_count(at_least, self.classes)
-
-    def select(self, x: Tensor, count: int, excluded: Tensor | None = None) -> Tensor:
-        """The [batch, count] best-scoring classes. Lookup ranks the mask `excluded` last."""
-        selection = Selection(self.classes, count, None, *self.tie_order, 0)
-        return self.scoring.select(x.detach().float().contiguous(), selection, excluded)
+    multiplier, offset = seeded.class_order(seed, classes)
+    count = min(SAMPLE_ROWS * turn.block_shape(classes, width)[1], classes)
+    chosen = (torch.arange(count, device=weight.device) * multiplier + offset) % classes
+    sample = as_used(weight[chosen])
+    norms = safe_norms(sample)
+    if not norms.isfinite().all():
+        return None
+    centre = sample[norms <= 4 * norms.median()].mean(0)
+    yield
+    queries = queries.float().nan_to_num(0, 0, 0)
+    queries = queries / safe_norms(queries)[:, None]
+    mean = F.normalize(queries.mean(0, keepdim=True))
+    rests = queries - queries @ mean.T * mean if len(queries) > 1 else queries * 0
+    of_rows, of_queries = turn.fit(sample - centre, rests, classes, seed)
+    turned_mean, pieces = of_queries(mean)[0], []
+    for rows in weight.split(max(PIECE // width // BLOCK, 1) * BLOCK):
+        yield
+        pieces.append(encode(of_rows(as_used(rows) - centre), turned_mean))
+    codes, scales, anchors = map(torch.cat, zip(*pieces, strict=True))
+    if not (scales.view(torch.bfloat16).isfinite().all() and anchors.isfinite().all()):
+        return None
+    return SearchIndex(of_queries, RowCodes(codes, scales, anchors, centre, turned_mean))

@@ -55,7 +55,7 @@ def calibrate(
         batches: Each is the model's input, a sequence that starts with it, or a mapping of keyword
             arguments. They are moved to the model's device. Positions where a mapping's
             `attention_mask` is 0 are left out.
-        recall: The share of the exact top `k` classes that must be active.
+        recall: The share of the exact top `k` classes that must be found.
         k: As `topk` will be called.
         batch_size: The rows of features in one call at inference; see `WTAHashHead.calibrate`.
         max_rows: No more batches are read once each head has this many rows.

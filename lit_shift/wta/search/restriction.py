@@ -29,6 +29,11 @@ class ClassSet(NamedTuple):
         if not isinstance(given, Tensor) or given.is_floating_point() or given.is_complex():
             kind = given.dtype if isinstance(given, Tensor) else type(given).__name__
             raise TypeError(f"{name} must be a tensor of class indices or a bool mask, got {kind}")
+        if given.dtype == torch.uint8:
+            raise TypeError(
+                f"{name} is uint8, which could be a mask or class indices; pass {name}.bool() for "
+                f"the one, or {name}.long() for the other"
+            )
         leading, is_mask = features.shape[:-1], given.dtype == torch.bool
         sizes = given.shape[:-1]
         fits = not sizes or (
@@ -123,6 +128,10 @@ class Restriction:
     def to(self, device: torch.device | str) -> "Restriction":
         return self._mapped(lambda each: ClassSet(each.members.to(device)))
 
+    def of_rows(self, rows: slice | Tensor) -> "Restriction":
+        """For these of the samples."""
+        return self._mapped(lambda s: s if len(s.members) == 1 else ClassSet(s.members[rows]))
+
     def within(self, classes: range) -> "Restriction":
         """For a layer that has only this range of the classes."""
         made = self._mapped(lambda each: each.within(classes))
@@ -139,11 +148,16 @@ class Restriction:
         return logits.masked_fill(excluded, -math.inf)
 
     def apply_to_chunk(self, logits: Tensor, first: int) -> Tensor:
-        """The logits of the classes from `first` on, with -inf for those not permitted."""
+        """Writes -inf for those not permitted into the logits of the classes from `first` on."""
+        count, exclude = logits.size(1), self.exclude
         if self.allow:
-            logits = logits.masked_fill(~self.allow.mask(first, logits.size(1)), -math.inf)
-        if self.exclude:
-            logits = logits.masked_fill(self.exclude.mask(first, logits.size(1)), -math.inf)
+            logits.masked_fill_(~self.allow.mask(first, count), -math.inf)
+        if exclude and logits.is_cpu and not exclude.is_mask:  # a GPU would wait for their number
+            places = (exclude.members - first).expand(len(logits), -1)
+            rows, columns = ((places >= 0) & (places < count)).nonzero(as_tuple=True)
+            logits[rows, places[rows, columns]] = -math.inf
+        elif exclude:
+            logits.masked_fill_(exclude.mask(first, count), -math.inf)
         return logits
 
     def candidates(self) -> Tensor | None:
@@ -152,23 +166,12 @@ class Restriction:
             return self.allow.to_indices(size)
         return None
 
-    def hashing_plan(self, can_mask: bool) -> tuple[Tensor | None, int] | None:
-        """How a hashed search keeps to the restriction, or None if it excludes too many classes.
-
-        Returns a mask [classes] of those that are excluded for all samples, if `can_mask`; and the
-        most further classes that are excluded for any one sample.
-        """
-        excluded, extra = None, 0
-        for class_set, is_allow in ((self.allow, True), (self.exclude, False)):
-            if class_set is None:
-                continue
-            if can_mask and len(class_set.members) == 1:
-                mask = class_set.mask(0, self.classes)[0] ^ is_allow
-                excluded = mask if excluded is None else excluded | mask
-            elif not is_allow:
-                extra += class_set.max_size()
-            elif class_set.is_mask:
-                extra += ClassSet(~class_set.members).max_size()
-            else:
-                return None
-        return (excluded, extra) if extra * MIN_SPARSITY <= self.classes else None
+    def for_search(self) -> tuple[Tensor | None, Tensor | None]:
+        """A mask of the permitted classes, and lists of further ones to leave out."""
+        permitted, excluded = self.allow and self.allow.mask(0, self.classes), None
+        if self.exclude and self.exclude.is_mask:
+            others = ~self.exclude.members
+            permitted = others if permitted is None else permitted & others
+        elif self.exclude and self.exclude.members.size(1):
+            excluded = self.exclude.members.contiguous()
+        return None if permitted is None else permitted.contiguous(), excluded

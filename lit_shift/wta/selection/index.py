@@ -89,7 +89,7 @@ class TrainingIndex(Index):
             if self.sampler:
                 self.sampler.refresh(x.detach().float(), weight, bias)
             else:
-                self.scoring.update_terms(bias, training=True)
+                self.scoring.update_terms(bias)
             self.dirty.zero_()
             self.partial_rehashes = self.partial_rehashes + 1 if partial else 0
             self.steps_since_rehash = 0
@@ -119,7 +119,7 @@ class TrainingIndex(Index):
             unforced = count - (0 if forced is None else forced.size(1))
             drawn = min(self.settings.num_sampled, unforced)
             return self.sampler.draw(x, selection, drawn, samples_seen, **affine)
-        return self.scoring.select(x, selection, None), x.new_zeros(len(x), count)
+        return self.scoring.select(x, selection), x.new_zeros(len(x), count)
 
     def _mutable_tensors(self) -> dict[str, Tensor]:
         """The tensors that depend on earlier steps. Tables follow from the codes."""

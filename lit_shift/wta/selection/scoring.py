@@ -32,11 +32,10 @@ class Votes:
         wta_hash.hash_into(self.codes, weight, self.hasher, dirty=dirty)
         wta_hash.fill_tables(self.tables, self.codes)
 
-    def update_terms(self, bias: Tensor | None, training: bool) -> None:
+    def update_terms(self, bias: Tensor | None) -> None:
         """Votes see neither norm nor bias."""
 
-    def select(self, x: Tensor, selection: Selection, excluded: Tensor | None) -> Tensor:
-        assert excluded is None
+    def select(self, x: Tensor, selection: Selection) -> Tensor:
         return wta_select.select_by_votes(x, self.hasher, self.codes, self.tables, selection)
 
 
@@ -63,7 +62,7 @@ class Lookup:
         """[classes]: the factor with which each row enters its logits, as of the last rehash."""
         return self.rms.new_ones(()).expand_as(self.rms)
 
-    def update_terms(self, bias: Tensor | None, training: bool) -> None:
+    def update_terms(self, bias: Tensor | None) -> None:
         """Sets each class's gain from its row's norm, and its prior from its bias.
 
         With them, `gain * lookup + prior` is proportional to an estimate of the logit.
@@ -77,16 +76,11 @@ class Lookup:
         prior = torch.zeros_like(rms) if bias is None else bias.float() * per_logit
         # A class with NaN is always chosen, so that it shows in the result.
         prior.masked_fill_((self.rms + prior).isnan(), math.inf)
-        gains = rms * unit
-        if training:
-            gains = (gains / LARGE_NORM).clamp_(min=TYPICAL_GAIN)
+        gains = (rms * unit / LARGE_NORM).clamp_(min=TYPICAL_GAIN)
         torch.stack([gains, prior], out=self.terms)
 
-    def select(self, x: Tensor, selection: Selection, excluded: Tensor | None) -> Tensor:
-        terms = self.terms
-        if excluded is not None:
-            terms = torch.stack([terms[0], terms[1].masked_fill(excluded, -math.inf)])
-        return wta_select.select_by_lookup(x, self.hasher, self.codes, terms, selection)
+    def select(self, x: Tensor, selection: Selection) -> Tensor:
+        return wta_select.select_by_lookup(x, self.hasher, self.codes, self.terms, selection)
 
 
 class UnitLookup(Lookup):

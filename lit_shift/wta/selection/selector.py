@@ -107,5 +107,5 @@ def index_state(head: "WTAHashHead") -> dict[str, Any] | None:
 
 def load_index_state(head: "WTAHashHead", state: dict[str, Any] | None) -> None:
     """Takes what `index_state` gave. Under other settings, the next step hashes afresh."""
-    if state and state["settings"] == head.settings:
+    if state and state["settings"] | (own := {"search_effort": 1}) == head.settings | own:
         head.selector.index_for(head.layer).load_state_dict(state["index"], head.weight)

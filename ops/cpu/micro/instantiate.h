@@ -65,6 +65,7 @@ namespace {
 #include "scan_vnni.h"
 #endif
 #include "scan.h"
+#include "search.h"
 #include "sparse_rows.h"
 #include "winners.h"
 #endif
@@ -143,7 +144,11 @@ const MicroKernels kMicro = {
             .gather_weighted_sum = gather_weighted_sum,
             .sgd_step = sgd_step,
             .adamw_step = adamw_step,
-            .int8_dots = int8_dots}};
+            .query_luts = query_luts,
+            .upper_bounds = upper_bounds,
+            .block_maxima = block_maxima,
+            .reaching = reaching,
+            .scattered_dots = scattered_dots}};
 #endif
 
 }  // namespace lit_shift::cpu::LIT_SHIFT_ISA

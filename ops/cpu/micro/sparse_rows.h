@@ -105,37 +105,3 @@ void adamw_step(const WeightedSum& args, const AdamWRow& options, float* w, floa
     }
   });
 }
-
-LIT_SHIFT_INLINE Vec load_int8(const std::int8_t* p) {
-#if LIT_SHIFT_LANES == 16
-  return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128((const __m128i*)p)));
-#elif LIT_SHIFT_LANES == 8
-  return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i*)p)));
-#else
-  return Vec{float(p[0]), float(p[1]), float(p[2]), float(p[3])};
-#endif
-}
-
-// Four rows at a time, while those three turns ahead are fetched.
-void int8_dots(const float* x, const std::int8_t* rows, const Index* classes, Index count,
-               Index width, float* out) {
-  const Index whole = width / kLanes * kLanes;
-  const auto row = [&](Index i)
-                       LIT_SHIFT_LAMBDA { return rows + classes[std::min(i, count - 1)] * width; };
-  for (Index first = 0; first < count; first += 4) {
-    const std::int8_t *own[4], *ahead[4];
-    LIT_SHIFT_UNROLL for (int r = 0; r < 4; ++r) own[r] = row(first + r), ahead[r] = row(first + r + 12);
-    Vec acc[4] = {};
-    for (Index i = 0; i < whole; i += kLanes) {
-      LIT_SHIFT_UNROLL for (int r = 0; r < 4; ++r) {
-        if (i % 64 == 0) __builtin_prefetch(ahead[r] + i, 0, 2);
-        acc[r] += Unmasked().load(x + i) * load_int8(own[r] + i);
-      }
-    }
-    const Vec4 sums = sum_four(acc[0], acc[1], acc[2], acc[3]);
-    for (Index r = 0; r < std::min<Index>(4, count - first); ++r) {
-      out[first + r] = sums[r];
-      for (Index i = whole; i < width; ++i) out[first + r] += x[i] * own[r][i];
-    }
-  }
-}

@@ -1,7 +1,7 @@
 // The hashed head's micro-kernels, a part of the `MicroKernels` table.
 #pragma once
 
-#include "../../wta_shapes.h"
+#include "../wta/search_shapes.h"
 
 namespace lit_shift::cpu {
 
@@ -52,6 +52,22 @@ struct ScanArgs {
   Shortlist* lists;
 };
 
+// bound = (the sum of a class's levels, less those of 0) * step * gain + margin * deviation + along * anchor + bias
+struct QueryTerms {
+  float step, margin, along;
+};
+
+// Writes those bounds of the blocks [first, last), as [samples, pitch]. NaN becomes infinity.
+struct BoundArgs {
+  RowCodes rows;
+  const float* bias;  // may be null
+  Index samples, first, last;
+  const std::uint8_t* luts;  // as in `ScanArgs`
+  const QueryTerms* terms;
+  float* out;
+  Index pitch;
+};
+
 // sum_i factors[i] * rows[i], over `width` columns
 struct WeightedSum {
   const float* const* rows;
@@ -83,9 +99,16 @@ struct WtaKernels {
   void (*sgd_step)(const WeightedSum&, SgdOptions, float* w, float* m, Index next);
   // Likewise of AdamW.
   void (*adamw_step)(const WeightedSum&, const AdamWRow&, float* w, float* m, float* v, Index next);
-  // out[i] = x . rows[classes[i]], for rows of `width` int8 values.
-  void (*int8_dots)(const float* x, const std::int8_t* rows, const Index* classes, Index count,
-                    Index width, float* out);
+
+  // A sample's tables: each pair of coordinates' products with `kCodeValues`, times `per_level`, about kZeroLevel.
+  void (*query_luts)(const float* query, Index width, float per_level, std::uint8_t* luts);
+  void (*upper_bounds)(const BoundArgs&);
+  // Of each block of classes.
+  void (*block_maxima)(const float* values, Index blocks, float* out);
+  // Bit i is set where value i of the block reaches the threshold.
+  std::uint64_t (*reaching)(const float* block, float threshold);
+  // out[i] = x . row classes[i], over that row's norm if the rows are unit vectors.
+  void (*scattered_dots)(const float* x, const ExactRows&, const std::int32_t* classes, Index count, float* out);
 };
 
 }  // namespace lit_shift::cpu

@@ -1,7 +1,7 @@
 // The hashed head's CPU kernels, on raw pointers. wta_shapes.h has the layouts.
 #pragma once
 
-#include "../../wta_shapes.h"
+#include "search_shapes.h"
 
 namespace lit_shift::cpu {
 
@@ -31,14 +31,7 @@ void sparse_sgd(const ActivePairs&, const float* grad, const float* x, SgdOption
 void sparse_adamw(const ActivePairs&, const float* grad, const float* x, AdamWOptions, float* weight,
                   float* exp_avg, float* exp_avg_sq, bool* dirty);
 
-// screen.cpp. Row n of the weight, less a row that is common to all, is within scales[n] / 2 of
-// scales[n] * quantized[n].
-struct Int8Rows {
-  const std::int8_t* quantized;  // [classes, width]
-  const float* scales;           // [classes]
-};
-// The `k` highest of sparse_linear's logits and their classes, as [batch, k]. NaN is the highest.
-void screened_topk(const ActivePairs&, const float* x, const float* weight, const float* bias, Int8Rows,
-                   Index k, float* values, Index* classes);
+// search.cpp
+void bounded_topk(const Search&);
 
 }  // namespace lit_shift::cpu

@@ -1,0 +1,50 @@
+// The head's one op that only the CPU has. It follows wta_bindings.h, whose helpers it uses.
+#pragma once
+
+namespace lit_shift {
+namespace {
+
+template <class T>
+cpu::PerSample<T> one_or_each(const OptionalTensor& tensor, const char* name, Index batch) {
+  if (!tensor) return {};
+  const Matrix<T> given(*tensor, name);
+  STD_TORCH_CHECK(given.rows == 1 || given.rows == batch, name, " must have 1 or ", batch, " rows");
+  return {given.data, given.columns, given.rows == 1};
+}
+
+void bounded_topk(Tensor x, Tensor turned, Tensor weight, OptionalTensor bias, bool unit_rows, Tensor codes,
+                  Tensor scales, Tensor anchors, Tensor centre, Tensor turned_mean, OptionalTensor permitted,
+                  OptionalTensor excluded, double deviations, Index limit, Tensor values, Tensor classes,
+                  Tensor computed) {
+  const Matrix<float> queries(x, "x"), best(values, "values");
+  check_rank(weight, "weight", 2);
+  const Index batch = queries.rows, width = queries.columns, rows = weight.size(0), coded = turned_mean.numel();
+  STD_TORCH_CHECK(coded > 0 && coded % 4 == 0 && coded <= 1 << 20, "codes must have a multiple of 4 coordinates");
+  STD_TORCH_CHECK(best.columns <= rows && rows <= 1 << 30, "k must be from 1 to ", rows, ", got ", best.columns);
+  const CodeLayout layout{rows, coded / 4, 2, 16};
+  const Index padded = layout.blocks() * CodeLayout::kBlock;
+  const bool is_bfloat16 = weight.scalar_type() == ScalarType::BFloat16;
+  const void* exact = is_bfloat16 ? static_cast<void*>(checked<c10::BFloat16>(weight, "weight", {rows, width}))
+                                  : checked<float>(weight, "weight", {rows, width});
+  if (permitted) checked<bool>(*permitted, "permitted", {Matrix<bool>(*permitted, "permitted").rows, rows});
+  const cpu::Search search{
+      .batch = batch, .k = best.columns, .limit = std::clamp<Index>(limit, 0, rows),
+      .deviations = float(deviations),
+      .x = queries.data,
+      .turned = checked<float>(turned, "turned", {batch, coded}),
+      .centre = checked<float>(centre, "centre", {width}),
+      .turned_mean = checked<float>(turned_mean, "turned_mean", {coded}),
+      .bias = checked<float>(bias, "bias", {rows}),
+      .rows = {layout, codes_of<std::uint8_t>(codes, layout), checked<std::int32_t>(scales, "scales", {padded}),
+               checked<float>(anchors, "anchors", {padded})},
+      .exact = {exact, width, is_bfloat16, unit_rows},
+      .permitted = one_or_each<bool>(permitted, "permitted", batch),
+      .excluded = one_or_each<Index>(excluded, "excluded", batch),
+      .values = checked<float>(values, "values", {batch, best.columns}),
+      .classes = checked<Index>(classes, "classes", {batch, best.columns}),
+      .computed = checked<Index>(computed, "computed", {batch})};
+  if (batch) cpu::bounded_topk(search);
+}
+
+}  // namespace
+}  // namespace lit_shift
