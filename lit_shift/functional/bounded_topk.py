@@ -22,9 +22,9 @@ from lit_shift.functional import wta_hash
 
 # Lloyd's best four values for a unit Gaussian, and the edge between the two positive ones.
 CODE_VALUES, EDGE = (-1.5104, -0.4528, 0.4528, 1.5104), 0.9816
-# A query's products are rounded to so many steps on each side of 0. That adds under 1% to the
+# A query's products are rounded to so many steps on each side of 0. That adds under 2% to the
 # deviation, and rounding it to bfloat16 may take under 1% off, so it is raised to cover both.
-ZERO_LEVEL, SLACK = 63, 1.02
+ZERO_LEVEL, SLACK = 31, 1.03
 
 
 class RowCodes(NamedTuple):
@@ -46,7 +46,7 @@ class Found(NamedTuple):
 
 
 def encode(rows: Tensor, turned_mean: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The codes, scales and anchors of these turned rows."""
+    """The codes, scales and anchors of these turned rows, whose width is a multiple of 8."""
     rows = (
         F.pad(rows, (0, 0, 0, -len(rows) % wta_hash.BLOCK)) if len(rows) % wta_hash.BLOCK else rows
     )

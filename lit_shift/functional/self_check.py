@@ -109,7 +109,7 @@ def kernel_errors(device: torch.device) -> dict[tuple[str, str], float]:
 
 def _bounded_topk_error(random: Random) -> float:
     """Gaussian rows need no turn. Wrong bounds miss classes, or let too many through."""
-    x, weight, bias, mean = random(11, 84), random(2000, 84), random(2000), random(84)
+    x, weight, bias, mean = random(11, 88), random(2000, 88), random(2000), random(88)
     rows = RowCodes(*encode(weight, mean), torch.zeros_like(mean), mean)
     values = bounded_topk(x, x, (weight, bias, False), rows, 3, 4.0, 500).values
     return _distance(values, torch.addmm(bias, x, weight.T).topk(3).values).item()

@@ -14,7 +14,7 @@ pytestmark = pytest.mark.cpu_kernels
 
 def coded(weight):
     """Gaussian rows need no turn, but only padding."""
-    padding = (0, -weight.size(1) % 4)
+    padding = (0, -weight.size(1) % 8)
     centre, mean = weight.mean(0), F.pad(torch.randn(weight.size(1)), padding)
     rows = bounded.encode(F.pad(weight - centre, padding), mean)
     return bounded.RowCodes(*rows, centre, mean), padding
@@ -48,7 +48,7 @@ def test_it_finds_the_classes_whose_bounds_hold(data, width, batch, threads):
     logits = F.linear(x, weight, bias).masked_fill(out, -torch.inf)
     bounds = bounded.bounds_reference(turned, rows, classes, deviations)
     bounds += (x @ rows.centre)[:, None] + (0 if bias is None else bias)
-    slack, is_found = 0.01 * width**0.5, found.classes >= 0  # a table's level may round otherwise
+    slack, is_found = 0.3, found.classes >= 0  # a table's level may round otherwise
     assert torch.equal(is_found.sum(1), (~out).sum(1).clamp(max=k))
     assert_near(found.values[is_found], logits.gather(1, found.classes.clamp(min=0))[is_found])
     assert (found.values >= logits.minimum(bounds - slack).topk(k).values - 1e-3).all()

@@ -37,8 +37,8 @@ class Turn(NamedTuple):
 
 def block_shape(classes: int, width: int) -> tuple[int, int]:
     """The blocks, and their size. The queries' matrices hold at most a hundredth of the weights."""
-    blocks = -(-width // min(MAX_BLOCK, classes // 400 * 4))
-    return blocks, -(-width // (4 * blocks)) * 4
+    blocks = -(-width // min(MAX_BLOCK, classes // 800 * 8))
+    return blocks, -(-width // (8 * blocks)) * 8
 
 
 def _covariance(vectors: Tensor, blocks: int, size: int, ridge: float) -> Tensor:

@@ -79,22 +79,27 @@ LIT_SHIFT_INLINE IntVec term(Vec y) {
   return __builtin_convertvector(y, IntVec);
 }
 
-// Adds to sums[s][16*t + lane + i], for t < 4 and i < kLanes, over a block's codes [begin, end).
-template <int kSamples>
+// Adds to sums[s][16*t + lane + i], for t < 4 and i < kLanes, over a block's codes [begin, end). `begin` is even.
+// The levels of kCodes codes add within a byte, and the tables are laid out for kGroup samples.
+template <int kSamples, int kCodes = 1, Index kGroup = kScanSamples>
 LIT_SHIFT_INLINE void add_levels(const std::uint8_t* codes, const std::uint8_t* luts, Index lane,
                                  Index begin, Index end, BlockSums sums) {
   Shorts both[kSamples] = {}, odd[kSamples] = {};
-  const std::uint8_t* lut = luts + lut_offset(0, 2 * begin);
-  // `begin` is even, and the steps to the next code's tables alternate.
-  constexpr Index kShort = lut_offset(0, 2), kLong = lut_offset(0, 4) - kShort;
-  for (Index c = begin, step = kShort; c < end; ++c, lut += step, step ^= kShort ^ kLong) {
-    __builtin_prefetch(codes + (c + 48) * 64);
-    const Bytes code = *reinterpret_cast<const Bytes*>(codes + c * 64 + 4 * lane);
-    const Bytes low = code & 15, high = Bytes(Shorts(code) >> 4) & 15;
+  const std::uint8_t* lut = luts + lut_offset(0, 2 * begin, kGroup);
+  // The steps to the next tables alternate, unless two codes are taken at a time.
+  constexpr Index kFirst = lut_offset(0, 2 * kCodes, kGroup), kSecond = lut_offset(0, 4 * kCodes, kGroup) - kFirst;
+  for (Index c = begin, step = kFirst; c < end; c += kCodes, lut += step, step ^= kFirst ^ kSecond) {
+    Bytes places[2 * kCodes];
+    LIT_SHIFT_UNROLL for (int i = 0; i < kCodes; ++i) {
+      __builtin_prefetch(codes + (c + i + 48) * 64);
+      const Bytes code = *reinterpret_cast<const Bytes*>(codes + (c + i) * 64 + 4 * lane);
+      places[2 * i] = code & 15, places[2 * i + 1] = Bytes(Shorts(code) >> 4) & 15;
+    }
     LIT_SHIFT_UNROLL for (int s = 0; s < kSamples; ++s) {
       const std::uint8_t* own = lut + lut_offset(s, 0);
-      const Shorts found = Shorts(look_up(own, low) + look_up(own + 16, high));
-      both[s] += found, odd[s] += found >> 8;
+      Bytes levels = look_up(own, places[0]);
+      LIT_SHIFT_UNROLL for (int i = 1; i < 2 * kCodes; ++i) levels += look_up(own + 16 * i, places[i]);
+      both[s] += Shorts(levels), odd[s] += Shorts(levels) >> 8;
     }
   }
   LIT_SHIFT_UNROLL for (int s = 0; s < kSamples; ++s) {
@@ -175,9 +180,17 @@ LIT_SHIFT_INLINE void add_block_candidates(const ScanArgs& args, Index block, Bl
   }
 }
 
+LIT_SHIFT_INLINE bool sums_with_vnni(Index samples) {
+#if LIT_SHIFT_LANES == 16
+  return samples >= kMinVnniSamples && has_vnni();
+#else
+  return false;
+#endif
+}
+
 LIT_SHIFT_INLINE void sum_block(const ScanArgs& args, const std::uint8_t* codes, BlockSums sums) {
 #if LIT_SHIFT_LANES == 16
-  if (args.samples >= kMinVnniSamples && has_vnni()) return add_levels_vnni(args, codes, sums);
+  if (sums_with_vnni(args.samples)) return add_levels_vnni(args, codes, sums);
 #endif
   const Index codes_per_row = args.layout.codes_per_row;
   for (Index begin = 0; begin < codes_per_row; begin += kScanSpan)

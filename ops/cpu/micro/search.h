@@ -1,6 +1,13 @@
 // The loops of ../wta/search.cpp; `WtaKernels` has each one's formula. The sums are those of scan.h.
+//
+// A query's tables are several times as long as in training. So without VNNI, four queries keep theirs in the L1
+// cache while they pass over a span of codes, which stays in L2 for the next four.
 
-void query_luts(const float* query, Index width, float per_level, std::uint8_t* luts) {
+constexpr Index kGroup = 4, kSpanBytes = 128 << 10;
+
+void query_luts(const float* query, Index width, float per_level, Index sample, Index samples, std::uint8_t* luts) {
+  const Index group = sums_with_vnni(samples) ? kScanSamples : kGroup;
+  luts += sample / group * lut_offset(0, width / 2, group);
   constexpr int kVectors = 16 / kLanes;
   Vec firsts[kVectors], seconds[kVectors];
   for (int i = 0; i < 16; ++i) {
@@ -12,33 +19,53 @@ void query_luts(const float* query, Index width, float per_level, std::uint8_t* 
     LIT_SHIFT_UNROLL for (int v = 0; v < kVectors; ++v) {
       const Vec levels = query[2 * section] * firsts[v] + query[2 * section + 1] * seconds[v] + (kZeroLevel + 0.5f);
       const ByteLanes bytes = __builtin_convertvector(__builtin_convertvector(levels, IntVec), ByteLanes);
-      std::memcpy(luts + lut_offset(0, section) + v * kLanes, &bytes, kLanes);
+      std::memcpy(luts + lut_offset(sample % group, section, group) + v * kLanes, &bytes, kLanes);
     }
   }
 }
 
-void upper_bounds(const BoundArgs& args) {
-  constexpr Index kBlock = CodeLayout::kBlock;
-  alignas(64) std::int32_t sums[kScanSamples][kBlock];
+LIT_SHIFT_INLINE void store_bounds(const BoundArgs& args, Index block, Index first, Index samples, BlockSums sums) {
   const RowCodes& rows = args.rows;
-  const ScanArgs scan{.layout = rows.layout, .samples = args.samples, .luts = args.luts};
   const std::int32_t zero_sum = 2 * rows.layout.codes_per_row * kZeroLevel;
   const Vec infinity = splat(__builtin_inff());
-  for (Index block = args.first; block < args.last; ++block) {
-    sum_block(scan, rows.codes + block * rows.layout.codes_per_row * kBlock, sums);
-    for (Index i = 0, n = block * kBlock; i < kBlock; i += kLanes, n += kLanes) {
-      const UintVec words = UintVec(load_scores(rows.scales + n));
-      const Vec gains = Vec(words & 0xffff0000), deviations = Vec(words << 16);
-      const Vec anchors = Unmasked().load(rows.anchors + n);
-      const Vec biases = args.bias ? Masked(rows.layout.rows - n).load(args.bias + n) : Vec{};
-      for (Index s = 0; s < args.samples; ++s) {
-        const QueryTerms& q = args.terms[s];
-        const Vec estimate = __builtin_convertvector(load_scores(sums[s] + i) - zero_sum, Vec) * (q.step * gains);
-        const Vec bound = estimate + (q.margin * deviations + (q.along * anchors + biases));
-        Unmasked().store(args.out + s * args.pitch + n, bound < infinity ? bound : infinity);
-      }
+  for (Index i = 0, n = block * CodeLayout::kBlock; i < CodeLayout::kBlock; i += kLanes, n += kLanes) {
+    const UintVec words = UintVec(load_scores(rows.scales + n));
+    const Vec gains = Vec(words & 0xffff0000), deviations = Vec(words << 16);
+    const Vec anchors = Unmasked().load(rows.anchors + n);
+    const Vec biases = args.bias ? Masked(rows.layout.rows - n).load(args.bias + n) : Vec{};
+    for (Index s = 0; s < samples; ++s) {
+      const QueryTerms& q = args.terms[first + s];
+      const Vec estimate = __builtin_convertvector(load_scores(sums[s] + i) - zero_sum, Vec) * (q.step * gains);
+      const Vec bound = estimate + (q.margin * deviations + (q.along * anchors + biases));
+      Unmasked().store(args.out + (first + s) * args.pitch + n, bound < infinity ? bound : infinity);
     }
   }
+}
+
+void upper_bounds(const BoundArgs& given) {
+  const BoundArgs args = given;  // which no store can change
+  const Index count = args.rows.layout.codes_per_row, block_bytes = count * CodeLayout::kBlock;
+  alignas(64) std::int32_t sums[kScanSamples][CodeLayout::kBlock];
+  if (sums_with_vnni(args.samples)) {
+    const ScanArgs scan{.layout = args.rows.layout, .samples = args.samples, .luts = args.luts};
+    for (Index block = args.first; block < args.last; ++block) {
+      sum_block(scan, args.rows.codes + block * block_bytes, sums);
+      store_bounds(args, block, 0, args.samples, sums);
+    }
+    return;
+  }
+  for (Index span = ceil_div(kSpanBytes, block_bytes), start = args.first; start < args.last; start += span)
+    for (Index first = 0; first < args.samples; first += kGroup)
+      with_constant<kGroup, 1>(args.samples - first, [&](auto samples) LIT_SHIFT_LAMBDA {
+        const std::uint8_t* luts = args.luts + first / kGroup * lut_offset(0, 2 * count, kGroup);
+        for (Index block = start; block < std::min(start + span, args.last); ++block) {
+          for (Index begin = 0; begin < count; begin += kScanSpan)
+            for (Index lane = 0; lane < 16; lane += kLanes)
+              add_levels<decltype(samples)::value, 2, kGroup>(args.rows.codes + block * block_bytes, luts, lane, begin,
+                                                              std::min(begin + kScanSpan, count), sums);
+          store_bounds(args, block, first, samples, sums);
+        }
+      });
 }
 
 void block_maxima(const float* values, Index blocks, float* out) {

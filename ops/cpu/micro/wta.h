@@ -33,8 +33,8 @@ struct Shortlist {
 };
 
 // Where a sample's look-up table for a section lies: its 16 levels. Those of four sections share a cache line.
-constexpr Index lut_offset(Index sample, Index section) {
-  return ((section >> 2) * kScanSamples + sample) * 64 + (section & 3) * 16;
+constexpr Index lut_offset(Index sample, Index section, Index samples = kScanSamples) {
+  return ((section >> 2) * samples + sample) * 64 + (section & 3) * 16;
 }
 
 using BlockSums = std::int32_t (*)[CodeLayout::kBlock];  // for each sample
@@ -62,7 +62,7 @@ struct BoundArgs {
   RowCodes rows;
   const float* bias;  // may be null
   Index samples, first, last;
-  const std::uint8_t* luts;  // as in `ScanArgs`
+  const std::uint8_t* luts;  // from `query_luts`
   const QueryTerms* terms;
   float* out;
   Index pitch;
@@ -100,8 +100,9 @@ struct WtaKernels {
   // Likewise of AdamW.
   void (*adamw_step)(const WeightedSum&, const AdamWRow&, float* w, float* m, float* v, Index next);
 
-  // A sample's tables: each pair of coordinates' products with `kCodeValues`, times `per_level`, about kZeroLevel.
-  void (*query_luts)(const float* query, Index width, float per_level, std::uint8_t* luts);
+  // The tables of one of so many samples: each pair of coordinates' products with `kCodeValues`, times `per_level`,
+  // about kZeroLevel. `luts` has room for kScanSamples.
+  void (*query_luts)(const float* query, Index width, float per_level, Index sample, Index samples, std::uint8_t* luts);
   void (*upper_bounds)(const BoundArgs&);
   // Of each block of classes.
   void (*block_maxima)(const float* values, Index blocks, float* out);

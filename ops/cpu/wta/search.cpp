@@ -24,7 +24,10 @@ constexpr Index kBlock = CodeLayout::kBlock;
 
 double dot(const float* a, const float* b, Index n) {
   double sums[4] = {};
-  for (Index i = 0; i < n; ++i) sums[i % 4] += double(a[i]) * b[i];
+  Index i = 0;
+  for (; i + 4 <= n; i += 4)
+    for (int j = 0; j < 4; ++j) sums[j] += double(a[i + j]) * b[i + j];
+  for (; i < n; ++i) sums[0] += double(a[i]) * b[i];
   return (sums[0] + sums[1]) + (sums[2] + sums[3]);
 }
 
@@ -39,8 +42,8 @@ class Tile {
  public:
   Tile(const Search& s, Index samples)
       : s_(s), width_(4 * s.rows.layout.codes_per_row), pitch_(s.rows.layout.blocks() * kBlock + 16),
-        lut_bytes_(lut_offset(0, round_up(width_ / 2, 4))), luts_(lut_bytes_), bounds_(samples * pitch_), query_(width_) {
-    std::memset(luts_.at(), 0, lut_bytes_);
+        lut_bytes_(lut_offset(0, width_ / 2)), luts_(lut_bytes_), bounds_(samples * pitch_), query_(width_) {
+    if (samples >= 4) std::memset(luts_.at(), 0, lut_bytes_);  // VNNI takes the samples in fours
   }
 
   void prepare(Index first, Index samples) {
@@ -55,7 +58,7 @@ class Tile {
       float step = std::max(largest * kCodeValues[3] / kZeroLevel, std::numeric_limits<float>::min());
       const float norm = std::sqrt(dot(query_.data(), query_.data(), width_));
       if (!std::isfinite(norm + step)) std::fill(query_.begin(), query_.end(), 0), step = 1;  // its bounds are infinite
-      micro().wta.query_luts(query_.data(), width_, 1 / step, luts_.at(lut_offset(i, 0)));
+      micro().wta.query_luts(query_.data(), width_, 1 / step, i, samples, luts_.at());
       terms_[i] = {.step = step, .margin = s_.deviations * norm, .along = along};
     }
   }

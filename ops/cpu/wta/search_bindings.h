@@ -19,7 +19,7 @@ void bounded_topk(Tensor x, Tensor turned, Tensor weight, OptionalTensor bias, b
   const Matrix<float> queries(x, "x"), best(values, "values");
   check_rank(weight, "weight", 2);
   const Index batch = queries.rows, width = queries.columns, rows = weight.size(0), coded = turned_mean.numel();
-  STD_TORCH_CHECK(coded > 0 && coded % 4 == 0 && coded <= 1 << 20, "codes must have a multiple of 4 coordinates");
+  STD_TORCH_CHECK(coded > 0 && coded % 8 == 0 && coded <= 1 << 20, "codes must have a multiple of 8 coordinates");
   STD_TORCH_CHECK(best.columns <= rows && rows <= 1 << 30, "k must be from 1 to ", rows, ", got ", best.columns);
   const CodeLayout layout{rows, coded / 4, 2, 16};
   const Index padded = layout.blocks() * CodeLayout::kBlock;

@@ -7,8 +7,8 @@ namespace lit_shift::cpu {
 
 // What a coordinate's two bits stand for; CODE_VALUES has the same.
 constexpr float kCodeValues[] = {-1.5104f, -0.4528f, 0.4528f, 1.5104f};
-// A look-up table's level for a product of 0.
-constexpr int kZeroLevel = kLevels / 2 - 1;
+// A look-up table's level for a product of 0. Four levels add within a byte.
+constexpr int kZeroLevel = 31;
 
 // The last two arrays are padded to whole blocks.
 struct RowCodes {
