@@ -1,4 +1,4 @@
-"""Hashes ResNet-50's own classifier, over a grid of hash counts and active classes.
+"""Searches ResNet-50's own classifier by the paper's votes, over a grid of hash counts and active classes.
 
 python -m benchmarks.head_resnet FOLDER
 
@@ -34,14 +34,14 @@ def features(folder: Path) -> tuple[nn.Linear, Tensor, Tensor]:
 
 
 def measure(layer: nn.Linear, x: Tensor, labels: Tensor, **settings: Any) -> dict[str, Any]:
-    heads = [WTAHashHead.from_linear(layer, seed=seed, **settings) for seed in SEEDS]
+    heads = [WTAHashHead.from_linear(layer, seed=seed, scoring="votes", **settings) for seed in SEEDS]
     found = torch.cat([head.topk(x, 1)[1] for head in heads], 1)
     best = layer(x).argmax(1)
     runners = {"dense": lambda: layer(x).topk(1), "hashed": lambda: heads[0].topk(x, 1)}
     times = harness.race(runners, 7)
     kept = (found == labels[:, None]).double().mean() / (best == labels).double().mean()
     return {
-        **{key: heads[0].settings[key] for key in ("scoring", "num_hashes", "num_active")},
+        **{key: heads[0].settings[key] for key in ("num_hashes", "num_active")},
         "accuracy_kept": round(100 * kept.item(), 2),
         "agreement": round(100 * (found == best[:, None]).double().mean().item(), 2),
         "time_share": round(1 / statistics.median(harness.speed_up(*times.values())), 3),
@@ -49,17 +49,15 @@ def measure(layer: nn.Linear, x: Tensor, labels: Tensor, **settings: Any) -> dic
 
 
 def plot(grid: list[dict[str, Any]], path: Path) -> None:
-    figure, panels = harness.figure(2, 2, sharex=True, sharey="row")
+    figure, panels = harness.figure(1, 2)
     quantities = {"accuracy_kept": "dense accuracy kept, %", "time_share": "time, dense = 1"}
-    for row, (key, label) in zip(panels, quantities.items(), strict=True):
-        for axes, scoring in zip(row, ("lookup", "votes"), strict=True):
-            for active in ACTIVE:
-                cells = [c for c in grid if (c["scoring"], c["num_active"]) == (scoring, active)]
-                axes.plot(HASHES, [c[key] for c in cells], marker=".", label=f"{active} active")
-            axes.set_xscale("log", base=2)
-            axes.set(title=scoring, xlabel="hashes", ylabel=label)
-            axes.label_outer()
-    panels[0][0].legend()
+    for axes, (key, label) in zip(panels, quantities.items(), strict=True):
+        for active in ACTIVE:
+            cells = [cell[key] for cell in grid if cell["num_active"] == active]
+            axes.plot(HASHES, cells, marker=".", label=f"{active} active")
+        axes.set_xscale("log", base=2)
+        axes.set(xlabel="hashes", ylabel=label)
+    panels[0].legend()
     figure.savefig(path)
 
 
@@ -72,17 +70,12 @@ def main() -> None:
     harness.restart_with_tuned_allocator()
     layer, x, labels = features(args.folder)
     dense = round(100 * (layer(x).argmax(1) == labels).double().mean().item(), 2)
-    default = measure(layer, x, labels, num_active=32)
-    print(f"{len(x)} photos, dense top-1 {dense}%\ndefault: {default}")
+    print(f"{len(x)} photos, dense top-1 {dense}%")
     grid = []
-    for scoring, hashes, active in itertools.product(("lookup", "votes"), HASHES, ACTIVE):
-        grid.append(
-            measure(layer, x, labels, scoring=scoring, num_hashes=hashes, num_active=active)
-        )
+    for hashes, active in itertools.product(HASHES, ACTIVE):
+        grid.append(measure(layer, x, labels, num_hashes=hashes, num_active=active))
         print(grid[-1])
-    harness.save(
-        {"photos": len(x), "dense_top1": dense, "default": default, "grid": grid}, args.out
-    )
+    harness.save({"photos": len(x), "dense_top1": dense, "grid": grid}, args.out)
     if args.plot:
         plot(grid, args.plot)
 
