@@ -15,6 +15,7 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from lit_shift.functional.huge_pages import new_large
 from lit_shift.functional.lazy.tensor import Deferred, aten, on_meta, without_subclasses
 
 _STEPS = {aten.mul: "mul", aten.div: "div", aten.add: "add", aten.neg: "neg", aten.tanh: "tanh"}
@@ -184,7 +185,8 @@ class LazyLogits(Deferred):
         """timm multiplies by negative targets, so their copy is made to have positive sums."""
         sums = given.sum(dim, keepdim=True, dtype=torch.promote_types(given.dtype, torch.float32))
         signs = torch.ones_like(sums, dtype=given.dtype).masked_fill_(sums < 0, -1)
-        steps = (("weigh", (targets := given * signs, sums)),)
+        targets = torch.mul(given.detach(), signs, out=new_large(given, given.shape))
+        steps = (("weigh", (targets, sums)),)
         return self._derived(lambda a, b, c: a * b * c, steps, [targets, signs], {}, dim)
 
     def _derived(self, op: Any, steps: tuple, args: list, kwargs: dict, dim: int) -> Any:

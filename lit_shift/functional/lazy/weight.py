@@ -21,6 +21,7 @@ from torch import Tensor
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
 from lit_shift.functional.checks import raise_if_any, version_of
+from lit_shift.functional.huge_pages import new_large
 
 CHANGED = (
     "the head's weight was written to, and not by an optimizer, after these logits were returned "
@@ -36,6 +37,10 @@ _optimizers: "weakref.WeakSet[Optimizer]" = weakref.WeakSet()  # those that have
 
 def _is_capturing(weight: Tensor) -> bool:
     return weight.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
+def _copy_of(weight: Tensor) -> Tensor:
+    return new_large(weight, weight.shape).copy_(weight.detach())
 
 
 def _fingerprint(weight: Tensor) -> Tensor:
@@ -56,7 +61,7 @@ class HeldWeight:
         self.built: Tensor | None = None  # the logits
         self.copy: Tensor | None = None
         if transient:
-            self.weight = self.copy = self.weight.clone()
+            self.weight = self.copy = _copy_of(weight)
         self.overwritten: tuple[Tensor, Tensor] | None = None  # rows, and their values
         self.version, self.fingerprint = version_of(self.weight), _fingerprint(self.weight)
         self.is_captured = _is_capturing(weight)
@@ -106,7 +111,7 @@ def _waiting_for(weight: Tensor) -> list[HeldWeight]:
 
 def keep_weight(weight: Tensor) -> None:
     waiting = _waiting_for(weight)
-    copy = weight.detach().clone() if waiting else None
+    copy = _copy_of(weight) if waiting else None
     for each in waiting:
         each.copy = copy
 
@@ -131,7 +136,8 @@ def overwriting(weight: Tensor, rows: Tensor | None) -> Iterator[None]:
         if rows.is_cpu:  # a GPU would have to wait for their number
             mask = rows.new_zeros(len(weight), dtype=torch.bool)
             rows = mask.index_fill_(0, rows.flatten(), True).nonzero()
-        kept = rows.flatten(), weight.index_select(0, rows.flatten())
+        out = new_large(weight, (rows.numel(), *weight.shape[1:]))
+        kept = rows.flatten(), torch.index_select(weight.detach(), 0, rows.flatten(), out=out)
     yield
     for each in waiting:
         each.overwritten, each.version = kept, version_of(each.weight)
