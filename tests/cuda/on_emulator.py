@@ -137,7 +137,7 @@ def test_a_whole_step_under_autocast_is_as_precise_as_plain_pytorch(dtype):
         model = timm.create_model("addressnet_20", num_classes=40, **TINY)
         optimizer = lit_shift.HashedSGD(lit_shift.swap_head(model, num_active=40), 1, 0.9)
         with using_backend(name), OpLog() as log:
-            with torch.autocast("cpu", dtype, cast), lit_shift.targets(model, y):
+            with torch.autocast("cpu", dtype, cast):
                 features = model.forward_features(x)
                 loss = F.cross_entropy(model.forward_head(features), y)
             loss.backward()

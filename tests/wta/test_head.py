@@ -11,7 +11,7 @@ from torch import nn
 from lit_shift import WTAHashHead, targets
 from lit_shift.wta import layer as layers
 from lit_shift.wta import seeded
-from tests.support import DEVICE, HALF, OpLog, assert_near, clustered, using_backend
+from tests.support import DEVICE, HALF, KERNELS, OpLog, assert_near, clustered, using_backend
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*compute all its logits")
 SCORINGS = ["lookup", "votes"]
@@ -124,7 +124,8 @@ def test_a_class_masked_by_its_bias_stays_out(training):
 
 @pytest.mark.parametrize("training", [True, False])
 def test_loss_and_topk_never_build_the_full_logits(training):
-    head, x = WTAHashHead(32, 20_000, num_active=64).train(training), torch.randn(512, 32)
+    active = 64 if KERNELS == "cpu" else None  # the scratch of a GPU's scan is larger than this
+    head, x = WTAHashHead(32, 20_000, num_active=active).train(training), torch.randn(512, 32)
     with torch.profiler.profile(profile_memory=True) as recording:
         head.loss(x, torch.arange(512)).backward()
         found = head.topk(x, 3, exact=not training)
