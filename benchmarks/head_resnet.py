@@ -1,4 +1,4 @@
-"""Searches ResNet-50's own classifier by the paper's votes, over a grid of hash counts and active classes.
+"""Searches ResNet-50's own classifier by the paper's votes, over hashes and active classes.
 
 python -m benchmarks.head_resnet FOLDER
 
@@ -34,7 +34,9 @@ def features(folder: Path) -> tuple[nn.Linear, Tensor, Tensor]:
 
 
 def measure(layer: nn.Linear, x: Tensor, labels: Tensor, **settings: Any) -> dict[str, Any]:
-    heads = [WTAHashHead.from_linear(layer, seed=seed, scoring="votes", **settings) for seed in SEEDS]
+    heads = [
+        WTAHashHead.from_linear(layer, seed=seed, scoring="votes", **settings) for seed in SEEDS
+    ]
     found = torch.cat([head.topk(x, 1)[1] for head in heads], 1)
     best = layer(x).argmax(1)
     runners = {"dense": lambda: layer(x).topk(1), "hashed": lambda: heads[0].topk(x, 1)}

@@ -68,9 +68,9 @@ class NoActivation(nn.Identity):
 
     absent: Tensor
 
-    def __init__(self, device: torch.device | str | None = None) -> None:
+    def __init__(self, device: Any = None, dtype: torch.dtype | None = None) -> None:
         super().__init__()
-        self.register_buffer("absent", torch.ones((), dtype=torch.long, device=device))
+        self.register_buffer("absent", torch.ones((), device=device, dtype=dtype))
 
     def reset_parameters(self) -> None:
         self.absent.fill_(1)
@@ -131,34 +131,36 @@ class AddressBlock(nn.Module):
         self.bn2 = nn.BatchNorm2d(branch, **factory)
         self.drop_path = DropPath(0.0 if self.concat else drop_path)
         self.shortcut = nn.AvgPool2d(3, 2, 1) if stride == 2 else nn.Identity()
-        self.act2 = nn.ReLU(inplace=True) if output_relu else NoActivation(factory.get("device"))
+        self.act2 = nn.ReLU(inplace=True) if output_relu else NoActivation(**factory)
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
         """Takes the last activation with which the weights were trained, before its key is read."""
-        weights = (f"{prefix}bn2.weight", f"{prefix}conv2.weight")
-        if type(self.act2) in (nn.ReLU, NoActivation) and any(key in state for key in weights):
-            had_relu = self._was_trained_with_relu(state, prefix)
-            if had_relu != isinstance(self.act2, nn.ReLU):
-                if not self.follows_weights:
-                    raise RuntimeError(
-                        f"the model was built with output_relu={not had_relu}, and these weights "
-                        f"were trained with output_relu={had_relu}. Leave that argument out, and "
-                        "the model follows the weights"
-                    )
-                device = self.bn2.weight.device
-                act = nn.ReLU(inplace=True) if had_relu else NoActivation(device)
-                self.act2 = act.train(self.training)
+        had_relu = self._was_trained_with_relu(state, prefix)
+        if (had_relu, type(self.act2)) in ((True, NoActivation), (False, nn.ReLU)):
+            if not self.follows_weights:
+                raise RuntimeError(
+                    f"the model was built with output_relu={not had_relu}, and these weights were "
+                    f"trained with output_relu={had_relu}. Leave that argument out, and the model "
+                    "follows the weights"
+                )
+            like = self.bn2.weight
+            act = nn.ReLU(inplace=True) if had_relu else NoActivation(like.device, like.dtype)
+            self.act2 = act.train(self.training)
         super()._load_from_state_dict(state, prefix, *rest)
 
-    def _was_trained_with_relu(self, state: dict[str, Any], prefix: str) -> bool:
-        mark, own = f"{prefix}act2.absent", self.state_dict(prefix=prefix)
-        witnesses = (mark, f"{prefix}bn2.num_batches_tracked", f"{prefix}conv2.weight")
+    def _was_trained_with_relu(self, state: dict[str, Any], prefix: str) -> bool | None:
+        """None if the state does not say: without buffers, it would lack the mark in any case."""
+        mark, statistics = f"{prefix}act2.absent", f"{prefix}bn2.running_mean"
+        own, witnesses = self.state_dict(prefix=prefix), (mark, statistics, f"{prefix}conv2.weight")
         # `model.state_dict() | other` has our own mark beside weights that came without one.
         if all(type(state.get(key)) is type(own.get(key)) is Tensor for key in witnesses):
             is_own = [state[key].data_ptr() == own[key].data_ptr() for key in witnesses]
             if is_own == [True, False, False]:
                 del state[mark]
-        return mark not in state
+        if mark in state:
+            return False
+        has_weights = any(key.startswith(f"{prefix}conv2.") for key in state)
+        return True if statistics in state and has_weights else None
 
     def forward(self, x: Tensor) -> Tensor:
         if not torch.jit.is_scripting():  # noqa: SIM102  (TorchScript skips only this exact form)

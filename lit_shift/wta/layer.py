@@ -25,6 +25,8 @@ if TYPE_CHECKING:
 
 # A chunk holds about this many logits, and at least so many classes.
 CHUNK_LOGITS, MIN_CHUNK_CLASSES = 1 << 21, 1024
+# `topk` takes so many rows at a time. Merging costs little if a chunk has so many times k classes.
+TOPK_ROWS, CLASSES_PER_BEST = 512, 256
 
 
 class Product(NamedTuple):
@@ -72,9 +74,9 @@ class Layer:
     def sparse(self, x: Tensor, classes: Tensor, *grad_options: Any) -> Tensor:
         return self.product.sparse(x, self.weight, self.bias, classes, *grad_options)
 
-    def chunks(self, x: Tensor) -> Iterator[tuple[int, "Layer"]]:
+    def chunks(self, x: Tensor, least: int = 0) -> Iterator[tuple[int, "Layer"]]:
         """Ranges of the classes whose logits take little memory, each with its first class."""
-        size = max(CHUNK_LOGITS // max(len(x), 1), MIN_CHUNK_CLASSES)
+        size = max(CHUNK_LOGITS // max(len(x), 1), MIN_CHUNK_CLASSES, least)
         weights = self.weight.split(size)
         biases: Any = [None] * len(weights) if self.bias is None else self.bias.split(size)
         return zip(
@@ -105,7 +107,12 @@ class Layer:
         self, searcher: "Searcher | None", x: Tensor, k: int, only: "Restriction | None" = None
     ) -> tuple[Tensor, Tensor]:
         """Without a searcher, the dense logits' `topk(k)`."""
-        if only and len(x) and (candidates := only.candidates()) is not None:
+        if (count := x.size(0)) > TOPK_ROWS and count * self.weight.size(0) > CHUNK_LOGITS:
+            pieces = (slice(first, first + TOPK_ROWS) for first in range(0, count, TOPK_ROWS))
+            found = [self.topk(searcher, x[own], k, only and only.of_rows(own)) for own in pieces]
+            values, classes = map(torch.cat, zip(*found, strict=True))
+            return values, classes
+        if only and count and (candidates := only.candidates()) is not None:
             return self._topk_among(x, k, only, candidates)
         return (searcher and searcher.topk(self, x, k, only)) or self.dense_topk(x, k, only)
 
@@ -126,7 +133,7 @@ class Layer:
         if only is None and x.size(0) * self.weight.size(0) <= CHUNK_LOGITS:
             return self.dense(x).topk(k)
         best = None
-        for first, chunk in self.chunks(x):
+        for first, chunk in self.chunks(x, CLASSES_PER_BEST * k):
             logits = only.apply_to_chunk(chunk.dense(x), first) if only else chunk.dense(x)
             values, indices = logits.topk(min(k, logits.size(1)))
             indices = indices + first

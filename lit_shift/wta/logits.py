@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from lit_shift.functional.higher_order import Traced, reference_backward
 from lit_shift.functional.lazy.grad import LogitGrad, Pick
@@ -20,7 +20,6 @@ from lit_shift.wta.layer import Layer
 from lit_shift.wta.losses.active import ActiveLogits
 from lit_shift.wta.losses.lazy import in_autograd_function
 from lit_shift.wta.parallel.ddp import refuse_fsdp, under_fsdp
-from lit_shift.wta.search.watch import can_watch
 
 if TYPE_CHECKING:
     from lit_shift.wta.head import WTAHashHead
@@ -61,7 +60,8 @@ class ForwardPass(HeldWeight):
         super().__init__(head.weight, optimizer, under_fsdp(head), bool(head.partition))
         self.formula, self.classes = formula, head.num_classes
         self.is_recorded, self.hashes = torch.is_grad_enabled(), head.hashes and head.training
-        self.searcher = None if head.training else head.searcher
+        self.searcher = None if head.training or formula.casts else head.searcher
+        self.shown: list[tuple[Tensor, Tensor, Tensor]] = []  # rows, classes, and their logits
         self.x, self.bias = (t if t is None else t.detach().clone() for t in (x, head.bias))
         # Reentrant checkpointing records nothing at first, and wants the features' gradient later.
         self.needs_grad = [t is not None and t.requires_grad for t in (x, head.weight, head.bias)]
@@ -79,6 +79,8 @@ class ForwardPass(HeldWeight):
             traced = self._trace(self.formula, self.weight_then(), wanted)
             self.built, self.formula.traced = traced.output.detach(), traced if wanted else None
             self.copy = self.overwritten = None
+            for rows, classes, values in self.shown:  # or `z == z.max()` could be false everywhere
+                self.built.data[rows, classes] = values
         return self.built
 
     def announce(self, reader: str) -> None:
@@ -114,6 +116,14 @@ class ForwardPass(HeldWeight):
         """For a search of these rows, while the weight is current."""
         layer = self.formula.layer.holding(self.parameter, self.bias)
         return layer, _take(self.x, rows).to(self.weight.dtype)
+
+    def show(self, rows: Tensor | None, classes: Tensor) -> Tensor:
+        """The logits of [rows, any] classes. All logits will have these very values."""
+        layer, x = self.operands(rows)
+        values = layer.sparse(x, classes).to(self.formula.dtype)
+        rows = torch.arange(len(x), device=x.device) if rows is None else rows
+        self.shown.append((rows[:, None], classes, values))
+        return values.clone()
 
 
 class _Head(torch.autograd.Function):
@@ -155,7 +165,7 @@ def _is_lazy(head: "WTAHashHead", x: Tensor) -> bool:
     settings = head.selector.settings
     if not head.training:
         exact = settings.exact_eval or settings.exact_inference or head.labels_for
-        wanted = head.hashes and not exact
+        wanted = head.hashes and not exact and (x.is_cpu or settings.scoring == "votes")
     elif torch.is_grad_enabled():
         wanted = any(t is not None and t.requires_grad for t in (x, head.weight, head.bias))
     else:
@@ -164,7 +174,7 @@ def _is_lazy(head: "WTAHashHead", x: Tensor) -> bool:
         return False
     if torch.compiler.is_dynamo_compiling():
         return bool(head.margin) or not _is_compiling_one_graph()
-    plain = all(type(t) is Tensor or can_watch(t) for t in (x, head.weight))
+    plain = all(type(t) in (Tensor, nn.Parameter) for t in (x, head.weight))
     odd = x.is_meta or x.is_nested or x.is_complex() or hasattr(head, "_is_replica")
     return plain and not (odd or is_transforming())
 

@@ -1,5 +1,7 @@
 """The ReLU after a block's shortcut, and how a state dict says whether there is one."""
 
+import re
+
 import pytest
 import timm
 import torch
@@ -58,6 +60,13 @@ def test_a_part_of_a_state_dict_and_an_edited_one_change_no_kind():
     model.load_state_dict({k: v for k, v in other.items() if "stages" not in k}, strict=False)
     halved = {k: v / 2 if v.is_floating_point() else v for k, v in model.state_dict().items()}
     model.load_state_dict(halved)
+    assert model.state_dict().keys() == keys
+    for kept in ("running|bias|weight|absent", "weight|bias", "bn"):
+        part = {k: v.clone() for k, v in model.state_dict().items() if re.search(kept, k)}
+        model.load_state_dict(part, strict=False)
+        assert model.state_dict().keys() == keys
+    model.load_state_dict({k: v for k, v in halved.items() if v.is_floating_point()}, strict=False)
+    assert model.state_dict().keys() == keys
     model.load_state_dict(model.state_dict() | create().state_dict())
     assert model.state_dict().keys() == keys
 

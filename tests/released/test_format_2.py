@@ -31,7 +31,7 @@ def from_safetensors():
 
 def merged(model, stored):
     own = model.state_dict()
-    return own | {key: value for key, value in stored.items() if key in own}
+    return own | {key: value for key, value in stored.items() if key in own and value.dim()}
 
 
 ROUTES = {

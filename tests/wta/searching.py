@@ -20,6 +20,7 @@ def trained(rows=64, **settings):
 
 def indexed(head, x):
     head.searcher.rebuild(head.layer, head.as_rows(x).detach())
+    head.searcher.least_work = 0
     head.searcher.accounts.default_factory = lambda: searcher.Account(9, 1e9, 0.0)
     return head
 
@@ -39,6 +40,7 @@ class Clock:
         self.now, self.prices, self.counts = 0.0, {}, dict.fromkeys(["dense", "search", "piece"], 0)
         self.prices.update(dense=dense, search=search, piece=piece)
         monkeypatch.setattr(searcher, "time", SimpleNamespace(perf_counter=lambda: self.now))
+        monkeypatch.setattr(searcher.Searcher, "least_work", 0)
         owners = searcher.Layer, index, index
         names = ["dense_topk", "bounded_topk", "encode"]
         for owner, name, kind in zip(owners, names, self.counts, strict=True):

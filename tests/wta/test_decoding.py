@@ -79,6 +79,29 @@ def test_any_edits_give_the_dense_layers_results(head_and_features, names, in_in
     torch.testing.assert_close(*results, equal_nan=True, atol=1e-4, rtol=1e-5)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("name", ["copied", "cooled", "capped", "shifted"])
+@torch.no_grad()
+def test_the_values_that_a_search_gave_are_those_of_all_logits(name, dtype):
+    head, x = trained(24, exact_eval=False)
+    head.bias -= 40
+    head, x = indexed(head.to(dtype), x.to(dtype)), x.to(dtype)
+    for row in x.split(1):
+        z = EDITS[name](head(row).float())
+        first, (values, classes) = z.gather(1, torch.tensor([[3]])), z.topk(2)
+        assert torch.equal((z + 0).gather(1, classes), values) and (z + 0)[0, 3] == first
+        assert (z == values[:, :1]).any()
+
+
+@torch.no_grad()
+def test_a_search_does_not_read_a_weight_that_has_changed_since():
+    head, x = trained(2, exact_eval=False)
+    z = indexed(head, x)(x)
+    head.weight.data.normal_()
+    with pytest.raises(ValueError, match="weight was written to"):
+        z.argmax(1)
+
+
 @pytest.fixture(scope="module")
 def models():
     torch.manual_seed(0)

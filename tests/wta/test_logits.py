@@ -325,7 +325,8 @@ def test_logits_that_a_captured_graph_never_computed_cannot_be_read_after_it(mon
 
 @pytest.mark.parametrize("context", [torch.no_grad, torch.inference_mode])
 def test_without_exact_eval_the_best_classes_are_searched_and_all_else_is_exact(context):
-    head, x = WTAHashHead(16, 500, num_active=6, exact_eval=False).eval(), torch.randn(2, 9, 16)
+    head = WTAHashHead(16, 500, num_active=6, scoring="votes", exact_eval=False).eval()
+    x = torch.randn(2, 9, 16)
     with context():
         values, classes = head.topk(x, 3)
         with profiled_ops() as log:

@@ -28,6 +28,8 @@ def forms(sizes, absent):
 def test_with_every_class_active_it_is_the_masked_dense_topk(mode, monkeypatch):
     monkeypatch.setattr(layers, "CHUNK_LOGITS", 1)
     monkeypatch.setattr(layers, "MIN_CHUNK_CLASSES", 128)
+    monkeypatch.setattr(layers, "CLASSES_PER_BEST", 1)
+    monkeypatch.setattr(layers, "TOPK_ROWS", 4)
     scoring = "votes" if mode == "votes" else "lookup"
     head = WTAHashHead(17, CLASSES, num_active=CLASSES, scoring=scoring, num_hashes=8)
     x = torch.randn(2, 3, 17)

@@ -125,12 +125,14 @@ def test_restrictions_and_their_padding():
     assert values[:, 2:].isneginf().all() and classes.sort().values.tolist() == [[-1, -1, 0, 1]] * 2
 
 
-def step_of(kind, **options):
-    def change(head, x):
-        head.train().loss(100 * x, torch.arange(1001, 1011)).backward()
-        kind(head if kind is HashedSGD else head.parameters(), 1.0, **options).step()
+def hashed_step(head, x):
+    head.train().loss(100 * x, torch.arange(1001, 1011)).backward()
+    HashedSGD(head, 1.0).step()
 
-    return change
+
+def fused_step_on_few_rows(head, x):
+    head.weight.grad = torch.zeros_like(head.weight).index_copy_(0, torch.arange(1001, 1011), -x)
+    torch.optim.SGD([head.weight], 1.0, fused=True).step()
 
 
 CHANGES = {
@@ -143,8 +145,8 @@ CHANGES = {
     "all through numpy": lambda head, x: head.weight.detach().numpy().__imul__(-1),
     "load_state_dict": lambda head, x: head.load_state_dict(trained()[0].state_dict()),
     "a new parameter": lambda head, x: setattr(head, "weight", trained()[0].weight),
-    "a fused step": step_of(torch.optim.SGD, fused=True),
-    "a hashed step": step_of(HashedSGD),
+    "a fused step": fused_step_on_few_rows,
+    "a hashed step": hashed_step,
     "new classes": lambda head, x: head.add_classes(x),
 }
 
@@ -168,12 +170,21 @@ def test_a_write_to_one_row_behind_torch_shows_within_a_turn_of_the_slices():
     assert [head.topk(x, 1)[1].item() for _ in range(CLASSES // 256)][-1] == 77
 
 
-def test_a_watched_weight_is_saved_and_compiled_as_a_plain_one():
+def test_a_watched_weight_is_an_ordinary_parameter_and_is_let_go_when_it_is_cast():
     head, x = trained(2)
     expected = indexed(head, x)(x)
     assert_near(torch.compile(head, backend="aot_eager", fullgraph=True)(x), expected)
-    assert type(pickle.loads(pickle.dumps(head)).weight) is nn.Parameter
-    assert torch.equal(copy.deepcopy(indexed(head, x))(x), expected)
+    assert type(head.weight) is nn.Parameter and torch.equal(nn.Parameter(head.weight), head.weight)
+    for other in (pickle.loads(pickle.dumps(head)), copy.deepcopy(head)):
+        assert torch.equal(other(x), expected)
+    assert not indexed(head, x).half().searcher.watch.slices
+
+
+def test_a_weight_without_a_version_is_not_searched():
+    with torch.inference_mode():
+        head, x = trained(1)
+        indexed(head, x).weight[777] = x[0]
+        assert head.topk(x, 1)[1] == 777
 
 
 @pytest.mark.parametrize(
@@ -182,10 +193,10 @@ def test_a_watched_weight_is_saved_and_compiled_as_a_plain_one():
 def test_no_run_of_calls_takes_a_tenth_longer_than_dense(search, least_share, monkeypatch):
     head, x = trained(1)
     clock = Clock(monkeypatch, dense=0.01, search=search, piece=0.015)
-    for calls in range(1, 401):
+    for calls in range(1, 501):
         head.topk(x, 1)
         assert clock.now < 1.1 * 0.01 * calls
-    assert clock.counts["search"] > least_share * 400 and clock.counts["piece"] == 4
+    assert clock.counts["search"] > least_share * 500 and clock.counts["piece"] == 4
 
 
 def test_a_loop_that_changes_the_weight_builds_nothing(monkeypatch):

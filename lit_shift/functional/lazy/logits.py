@@ -27,13 +27,15 @@ class Lineage(NamedTuple):
     """How a block of lazy values follows from a forward pass.
 
     The block's memory is [outer, classes, inner]. `rows`, [outer * inner], has each one's row of
-    the features, and is None if those are in order. A step is a name and an operand.
+    the features, and is None if those are in order. A step is a name and an operand. `calls`
+    are the operations themselves, casts too, each with its other arguments.
     """
 
     source: Any  # the pass, which has the number of its `classes`, and can `announce` a reader
     rows: Tensor | None = None
     inner: int = 1
     steps: tuple[tuple[str, Any], ...] = ()
+    calls: tuple[tuple[Callable, list, dict[str, Any]], ...] = ()
 
     def has(self, step: str) -> bool:
         return any(name == step for name, _ in self.steps)
@@ -199,7 +201,9 @@ class LazyLogits(Deferred):
             own = self.rows(dim)
             rows = own.new_empty(own.numel())
             rows.as_strided(own.shape, _by_row(like.stride(), self.size(dim), inner)).copy_(own)
-        note = Lineage(note.source, rows, inner, note.steps + steps)
+        note = Lineage(
+            note.source, rows, inner, note.steps + steps, (*note.calls, (op, args, kwargs))
+        )
         return self.of(like, self.device, lambda: op(values(), *args, **kwargs), note)
 
     def _chosen_rows(self, indices: list, dim: int) -> Tensor | None:

@@ -75,6 +75,11 @@ class HeldWeight:
     def is_current(self) -> bool:
         return not self.is_kept and self.version == version_of(self.weight)
 
+    def is_unchanged(self) -> bool:
+        """`is_current`, and as far as a sample of its values shows. It waits for the device."""
+        same = self.is_current and self.parameter.data_ptr() == self.weight.data_ptr()
+        return same and torch.equal(_fingerprint(self.weight), self.fingerprint)
+
     def _differs_from(self, weight: Tensor) -> Tensor:
         return ~_fingerprint(weight).isclose(self.fingerprint, 0, 0, equal_nan=True)
 

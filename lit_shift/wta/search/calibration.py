@@ -123,7 +123,7 @@ def calibrate(
     x = x[shuffle.to(x.device)].to(layer.weight.dtype)
     searcher.rebuild(layer, x[half:])
     with plain_math():
-        best, index = layer.dense_topk(x, k, None)[1], searcher.index
+        best, index = layer.topk(None, x, k)[1], searcher.index
         held_out, tuning = (
             _Trial(index, layer, x[rows], best[rows], batch_size)
             for rows in (slice(half), slice(half, None))

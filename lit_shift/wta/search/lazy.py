@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lit_shift.functional.lazy.logits import LazyLogits
-from lit_shift.functional.lazy.tensor import Deferred, without_subclasses
+from lit_shift.functional.lazy.tensor import Deferred, aten, without_subclasses
 from lit_shift.wta.search.restriction import Restriction
 
 FEW = 16  # one class in so many is worth computing by itself
@@ -32,19 +32,19 @@ class Edits(NamedTuple):
         base = F.pad(self.base.later()(), (0, self.known.size(1) - self.base.size(1)))
         return torch.where(self.known.isnan(), base, self.known)
 
-    def _after_steps(self, values: Tensor, classes: Tensor) -> Tensor:
-        return self.base.note.apply(values, classes, values).to(self.base.dtype)
-
     def at(self, classes: Tensor) -> Tensor:
-        """The exact logits of [rows, any] classes."""
-        layer, x = self.base.note.source.operands(self.base.flat_rows())
-        own = classes.clamp(max=self.base.size(-1) - 1)
-        values = self._after_steps(
-            layer.sparse(x, own).to(self.base.note.source.formula.dtype), own
-        )
+        """The exact logits of [rows, any] classes, rounded as all logits would be."""
+        note, own = self.base.note, classes.clamp(0, self.base.size(-1) - 1)
+        values = note.source.show(self.base.flat_rows(), own)
+        for op, args, kwargs in note.calls:
+            if op is aten.add:
+                values = op(values, args[0].flatten()[own])
+            elif op is not aten.clone:
+                scalars = (a.flatten() if isinstance(a, Tensor) and a.dim() else a for a in args)
+                values = op(values, *scalars, **{k: v for k, v in kwargs.items() if k == "dtype"})
         if self.known is None:
             return values
-        known = self.known.gather(1, classes)
+        known = self.known.gather(1, classes.clamp(min=0))
         return torch.where(known.isnan(), values, known)
 
     def topk(self, k: int) -> tuple[Tensor, Tensor]:
@@ -53,18 +53,17 @@ class Edits(NamedTuple):
         if note.has("add"):
             shift = note.steps[0][1].flatten()
             layer = layer.holding(layer.weight, shift + (0 if layer.bias is None else layer.bias))
-            note = note._replace(steps=note.steps[1:])
         edited = None if known is None else ~known.isnan()
         only = None if edited is None else Restriction(None, edited[:, :count], x, count)
-        values, classes = layer.topk(note.source.searcher, x, k, only)
-        dtype = note.source.formula.dtype
-        values = note.apply(values.to(dtype), classes, values).to(self.base.dtype)
-        if known is None or edited is None:
-            return values, classes
-        columns = edited.any(0).nonzero()[:, 0]
-        others = known[:, columns].nan_to_num(-math.inf, math.inf, -math.inf)
-        values, places = torch.cat([values, others], 1).topk(k)
-        return values, torch.cat([classes, columns.expand(len(x), -1)], 1).gather(1, places)
+        found, classes = layer.topk(note.source.searcher, x, k, only)
+        values = self.at(classes).masked_fill_(found.isneginf(), -math.inf)
+        if known is not None and edited is not None:
+            columns = edited.any(0).nonzero()[:, 0]
+            others = known[:, columns].nan_to_num(-math.inf, math.inf, -math.inf)
+            values = torch.cat([values, others], 1)
+            classes = torch.cat([classes, columns.expand(len(x), -1)], 1)
+        values, places = values.topk(k)
+        return values, classes.gather(1, places)
 
 
 class EditedLogits(Deferred):
@@ -96,13 +95,18 @@ def _edits_of(logits: Any, needs_values: bool = True) -> Edits | None:
     else:
         return None
     source, steps = edits.base.note.source, edits.base.note.steps
-    keep_order = all(
-        name == "tanh" or (name == "mul" and given > 0) or (name == "add" and not number)
-        for number, (name, given) in enumerate(steps)
-    )
-    if edits.base.note.has("add") and source.formula.layer.product.unit_rows:
+    if not source.searcher or source.built is not None or not logits.numel():
         return None
-    may_search = source.searcher and source.built is None and source.is_current and keep_order
+    layer = source.formula.layer
+
+    def keeps_order(number: int, name: str, given: Any) -> bool:
+        if name == "add":  # as a part of the bias
+            return not (number or layer.product.unit_rows) and given.dtype == layer.weight.dtype
+        return name == "tanh" or (name == "mul" and bool(given > 0))
+
+    may_search = (
+        all(keeps_order(n, *step) for n, step in enumerate(steps)) and source.is_unchanged()
+    )
     needs_grad = needs_values and logits.requires_grad and torch.is_grad_enabled()
     return edits if may_search and not needs_grad else None
 
@@ -143,7 +147,7 @@ def _best(func: Callable, logits: Any = None, *args: Any, **kwargs: Any) -> Any:
     # With one more it shows where equal values leave the answer to their order, or to `<`.
     with torch.no_grad():
         values, classes = edits.topk(k + 1)
-    if not (values[:, k - 1] > values[:, k]).all():
+    if not (values[:, 0] >= values[:, k - 1]).logical_and_(values[:, k - 1] > values[:, k]).all():
         return NotImplemented
     vars(logits)["best"] = logits.cell.recipe, values, classes
     found = [t[:, :k].reshape(*rows.shape[:-1], k).movedim(-1, dim) for t in (values, classes)]

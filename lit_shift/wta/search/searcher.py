@@ -13,24 +13,23 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from lit_shift import native
 from lit_shift.wta.layer import Layer
 from lit_shift.wta.search.index import SearchIndex, build, most_computed
 from lit_shift.wta.search.restriction import Restriction
 from lit_shift.wta.search.votes import VotesIndex
-from lit_shift.wta.search.watch import Watch, can_watch, stamp_of
+from lit_shift.wta.search.watch import Watch, stamp_of
 from lit_shift.wta.selection.selector import Selector
 from lit_shift.wta.settings import Settings
 
 MIN_CLASSES, MIN_WIDTH, MIN_WEIGHTS = 4096, 64, 1 << 20
-ALLOWANCE = 1 / 16  # of the dense calls' time
+ALLOWANCE = 1 / 25  # of the dense calls' time
 # Building starts with a piece that may take about so long, and so waits until that is earned.
 FIRST_PIECE_SECONDS = 0.02
 KEPT_CALLS, KEPT_ROWS = 64, 64  # of the queries for which the index is then made
 TIMED_CALLS, MOST_SAVED_CALLS = 2, 16
-MAX_ROWS = 512  # a larger call is taken in pieces, so that it pays for an index on its way
 Best = tuple[Tensor, Tensor]
 
 
@@ -64,7 +63,8 @@ def can_search(layer: Layer) -> bool:
         and classes * width >= MIN_WEIGHTS
         and weight.is_cpu
         and weight.dtype in (torch.float32, torch.bfloat16)
-        and can_watch(weight)
+        and type(weight) is nn.Parameter
+        and not weight.is_inference()  # which has no version
         and weight.is_contiguous()
         and native.has_kernels(weight)
         and not native.uses_cuda_kernels(weight)
@@ -80,6 +80,9 @@ def plain_math() -> Iterator[None]:
 class Searcher:
     """Has an index of its own, so that inference and training do not disturb each other."""
 
+    # In weights read by one sample. A smaller product is over before a search has started.
+    least_work = 1 << 22
+
     def __init__(self, settings: Settings, selector: Selector) -> None:
         self.settings, self.selector, self.lock = settings, selector, threading.RLock()
         self._forget(())
@@ -93,8 +96,8 @@ class Searcher:
         self.queries: deque[Tensor] = deque(maxlen=KEPT_CALLS)
 
     def _follow(self, weight: Tensor) -> None:
-        stamp = stamp_of(weight, self.selector.samples_seen)
-        if stamp != self.stamp or (self.watch and not self.watch.is_intact(weight)):
+        stamp = stamp_of(weight), self.selector.samples_seen
+        if stamp != self.stamp or (self.watch and not self.watch.is_intact()):
             with self.lock:
                 self._forget(stamp)
 
@@ -104,9 +107,9 @@ class Searcher:
     def rebuild(self, layer: Layer, queries: Tensor) -> None:
         """Builds the index at once, for queries like these."""
         with self.lock, plain_math():
-            self._forget(stamp_of(layer.weight, self.selector.samples_seen))
+            self._forget((stamp_of(layer.weight), self.selector.samples_seen))
             if self.uses_votes():
-                self.watch, self.index = Watch(layer.weight), VotesIndex(self.settings, layer)
+                self.watch, self.index = Watch.of(layer.weight), VotesIndex(self.settings, layer)
             elif can_search(layer):
                 self.queries.append(queries)
                 self._build(layer, float("inf"))
@@ -115,7 +118,7 @@ class Searcher:
         """Goes on for about so long, and returns the time that it took."""
         began = time.perf_counter()
         if not self.watch:
-            self.watch, queries = Watch(layer.weight), torch.cat([*self.queries])
+            self.watch, queries = Watch.of(layer.weight), torch.cat([*self.queries])
             self.builder = build(layer, queries, self.settings.seed)
             self.queries.clear()
         try:
@@ -127,18 +130,19 @@ class Searcher:
 
     def topk(self, layer: Layer, x: Tensor, k: int, only: Restriction | None) -> Best | None:
         """The values and classes as [rows, k]; or None, which leaves it to the dense layer."""
-        if self.settings.exact_inference or not len(x):
+        rows, weight = x.size(0), layer.weight
+        if self.settings.exact_inference or not rows:
             return None
         if self.uses_votes():
             return None if only else self._by_votes(layer, x, k)
-        if not can_search(layer) or torch.are_deterministic_algorithms_enabled():
+        if weight.numel() * (1 + rows // 8) < self.least_work or not can_search(layer):
             return None
-        if len(x) <= MAX_ROWS:
-            return self._piece(layer, x, k, only)
-        pieces = [slice(first, first + MAX_ROWS) for first in range(0, len(x), MAX_ROWS)]
-        found = [self._piece(layer, x[rows], k, only and only.of_rows(rows)) for rows in pieces]
-        values, classes = map(torch.cat, zip(*found, strict=True))
-        return values, classes
+        if (
+            4 * k > most_computed(weight.size(0), rows)
+            or torch.are_deterministic_algorithms_enabled()
+        ):
+            return None
+        return self._timed(layer, x, k, only)
 
     def _by_votes(self, layer: Layer, x: Tensor, k: int) -> Best | None:
         self._follow(layer.weight)
@@ -148,11 +152,9 @@ class Searcher:
             return index.topk(layer, x, k, self.settings.search_effort)
         return None
 
-    def _piece(self, layer: Layer, x: Tensor, k: int, only: Restriction | None) -> Best:
+    def _timed(self, layer: Layer, x: Tensor, k: int, only: Restriction | None) -> Best:
         self._follow(layer.weight)
         rows, index, began = x.size(0), self.index, time.perf_counter()
-        if 4 * k > most_computed(layer.weight.size(0), rows):
-            return layer.dense_topk(x, k, only)
         account = self.accounts[rows.bit_length(), k.bit_length(), only is None]
         if isinstance(index, SearchIndex) and account.may_search():
             best = index.topk(layer, x, k, self.settings.search_effort, only)

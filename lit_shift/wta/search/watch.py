@@ -1,39 +1,28 @@
-"""Notices that a weight has changed, without reading all of it."""
+"""Notices that a weight has changed, without reading all of it.
 
+Most writes bump the weight's version. Fused optimizers and writes through `.data` do not, and torch
+has a hook for the first kind alone. So the first watch also gives `nn.Parameter` a `data` property,
+which does what the inherited one does, and ends the watch on that parameter.
+"""
+
+import weakref
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 
 from lit_shift.functional.checks import version_of
 
 SLICE_ROWS = 256
+# By the weight's id, since a weak reference to a tensor would stop `swap_tensors`.
+_watches: "weakref.WeakValueDictionary[int, Watch]" = weakref.WeakValueDictionary()
 
 
-class WatchedParameter(nn.Parameter):
-    """Turns back into a plain parameter at any use of `.data`, whose writes bump no version."""
-
-    @property
-    def data(self) -> Tensor:
-        self.__class__ = nn.Parameter  # type: ignore[assignment]
-        return self.data
-
-    @data.setter
-    def data(self, new: Tensor) -> None:
-        self.__class__ = nn.Parameter  # type: ignore[assignment]
-        self.data = new
-
-    def __repr__(self) -> str:  # type: ignore[override]
-        return repr(nn.Parameter(self.detach(), self.requires_grad))
-
-
-def can_watch(weight: Tensor) -> bool:
-    return type(weight) is nn.Parameter or isinstance(weight, WatchedParameter)
-
-
-def stamp_of(weight: Tensor, steps: int) -> tuple[Any, ...]:
-    """What changes with an ordinary write. A fused optimizer bumps no version, hence `steps`."""
-    return weight.data_ptr(), weight.shape, weight.dtype, version_of(weight), steps
+def stamp_of(weight: Tensor) -> tuple[Any, ...]:
+    """What changes with an ordinary write."""
+    return id(weight), weight.data_ptr(), weight.shape, weight.dtype, version_of(weight)
 
 
 class Watch:
@@ -43,15 +32,55 @@ class Watch:
     """
 
     def __init__(self, weight: Tensor) -> None:
-        if type(weight) is nn.Parameter and weight.is_cpu:
-            # A class of its own for each spell, so that a later one cannot be taken for this.
-            weight.__class__ = type("Parameter", (WatchedParameter,), {})
-        self.kind, self.calls = type(weight), 0
         rows, count = weight.detach().flatten(1), -(-len(weight) // SLICE_ROWS)
-        self.slices = [rows[first::count, first % rows.size(1)] for first in range(count)]
-        self.sums = torch.stack([each.sum(dtype=torch.float32) for each in self.slices]).tolist()
+        slices = [rows[first::count, first % rows.size(1)] for first in range(count)]
+        sums = torch.stack([each.sum(dtype=torch.float32) for each in slices]).tolist()
+        self.slices, self.calls = list(zip(slices, sums, strict=True)), 0
+        self.stamp = stamp_of(weight)
 
-    def is_intact(self, weight: Tensor) -> bool:
-        self.calls = at = (self.calls + 1) % len(self.slices)
-        found = self.slices[at].sum(dtype=torch.float32).item()
-        return type(weight) is self.kind and found == self.sums[at]
+    @staticmethod
+    def of(weight: Tensor) -> "Watch":
+        """Heads that share a weight share its watch."""
+        _hook_torch()
+        watch = _watches.get(id(weight))
+        if not (watch and watch.stamp == stamp_of(weight) and watch.is_intact()):
+            _end(weight)
+            watch = _watches[id(weight)] = Watch(weight)
+        return watch
+
+    def is_intact(self) -> bool:
+        if slices := self.slices:
+            self.calls += 1
+            values, total = slices[self.calls % len(slices)]
+            if values.sum(dtype=torch.float32).item() != total:
+                self.slices = []
+        return bool(self.slices)
+
+
+def _end(weight: Tensor) -> None:
+    if watch := _watches.get(id(weight)):
+        watch.slices = []
+
+
+@torch.compiler.disable
+def _after_step(optimizer: Optimizer, *_: Any) -> None:
+    for group in optimizer.param_groups if _watches else ():
+        for parameter in group["params"]:
+            if id(parameter) in _watches and parameter.grad is not None:
+                _end(parameter)
+
+
+@cache
+def _hook_torch() -> None:
+    inherited: Any = nn.Parameter.data
+
+    def read(parameter: Tensor) -> Tensor:
+        _end(parameter)
+        return inherited.__get__(parameter)
+
+    def write(parameter: Tensor, new: Tensor) -> None:
+        _end(parameter)
+        inherited.__set__(parameter, new)
+
+    nn.Parameter.data = property(read, write)  # type: ignore[assignment]
+    register_optimizer_step_post_hook(_after_step)
