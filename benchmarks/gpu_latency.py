@@ -17,7 +17,7 @@ from benchmarks import devices, harness, runtimes
 from benchmarks.plain import plain_variants
 from lit_shift import optimize_for_inference
 
-MODEL, TARGET = "enhanced_addressnet_a", 2.0
+MODEL, TARGET = "enhanced_addressnet_a", 3.0
 TYPES = ["float32", "float16", "bfloat16"]
 
 

@@ -36,7 +36,7 @@ FULL = Sizes(
 )
 SMALL = Sizes({**FULL.batches, "enhanced_addressnet_a": 32}, FULL.classes[:-1])
 TOY = Sizes({"addressnet_20": 2, "enhanced_addressnet_a": 2, "head": 16}, FULL.classes[:1])
-TARGETS = {"addressnet_20": 1.5, "enhanced_addressnet_a": 1.5, "head": 5.0}
+TARGETS = {"addressnet_20": 2.0, "enhanced_addressnet_a": 2.0, "head": 10.0}
 
 FORMS = ["reference", "sliced", "sliced, matmul", "channels-last"]
 COMPILED_FORMS = [f"compiled {form}" for form in FORMS]

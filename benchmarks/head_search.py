@@ -93,7 +93,8 @@ def faiss_peer(kind: str, head: WTAHashHead, x: Tensor, k: int) -> tuple[Search,
 
 def measure(path: Path, kinds: list[str], rounds: int) -> dict[str, Any]:
     head, features = load(path)
-    first, x = itertools.cycle(features[:FIRST_ROWS].split(1)), features[FIRST_ROWS:]
+    rows_in_a_call = 1 if head.weight.numel() >= head.searcher.least_work else 16
+    first, x = itertools.cycle(features[:FIRST_ROWS].split(rows_in_a_call)), features[FIRST_ROWS:]
     calls = 0
     while not head.searcher.index:
         head.topk(next(first), 1)

@@ -21,7 +21,7 @@ class Case(NamedTuple):
     k: int = 10
     width: int = 256
     classes: int = 50_000
-    calls: int = 3000
+    calls: int = 2000
     rows: Callable[[Tensor], Any] | None = None  # edits the weight, once
     changes: bool = False
     restriction: str = ""
@@ -35,7 +35,7 @@ CASES = {
     "the same, at batch 256": Case(256, calls=60, rows=lambda w: w.copy_(w[:1].clone())),
     "k = 1,000": Case(k=1000, calls=2000),
     "k = 1,000 at batch 256": Case(batch=256, k=1000, calls=40),
-    "one call of 4,096 rows": Case(batch=4096, calls=1),
+    "three calls of 4,096 rows": Case(batch=4096, calls=3),
     "300 excluded for each of 64 samples": Case(batch=64, calls=200, restriction="exclude"),
     "a mask for each of 64 samples": Case(batch=64, calls=200, restriction="allow"),
     "width 64, 20,000 classes": Case(width=64, classes=20_000, calls=10_000),

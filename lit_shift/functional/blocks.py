@@ -92,6 +92,14 @@ def fused_blocks(operands: Operands) -> Results:
     return Results(*blocks_op(*operands))
 
 
+def for_pooling(x: Tensor) -> Tensor:
+    """On CUDA, torch 2.11 gives a channels-last map a wrong gradient through padded pooling.
+
+    See https://github.com/pytorch/pytorch/issues/188344.
+    """
+    return x.contiguous() if isinstance(x, Tensor) and x.is_cuda else x
+
+
 def blocks_reference(a: Operands) -> Tensor:
     """The last block's output."""
     x = a.x
@@ -105,7 +113,7 @@ def blocks_reference(a: Operands) -> Tensor:
         if a.branch_scale is not None:
             y = y * a.branch_scale[i].to(y.dtype).view(-1, 1, 1, 1)
         if stride == 2:
-            x = F.avg_pool2d(x, 3, 2, 1)
+            x = F.avg_pool2d(for_pooling(x), 3, 2, 1)
         x = torch.cat([x, y], 1) if a.concats[i] else x + y
         if a.relus[i]:
             x = x.relu()

@@ -5,7 +5,7 @@ import os
 import threading
 import warnings
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -24,7 +24,6 @@ from lit_shift.preprocessing.inputs import samples
 from lit_shift.preprocessing.record import Preprocessing
 from lit_shift.storage import checkpoint as checkpoints
 from lit_shift.storage.integrity import check_finite
-from lit_shift.wta import swap_head
 
 
 class Prediction(NamedTuple):
@@ -83,22 +82,18 @@ class Predictor:
             raise InputError(f"dtype must be torch.float32, bfloat16 or float16, got {dtype}")
         if batch_size < 1:
             raise InputError(f"batch_size must be at least 1, got {batch_size}")
-        path, head = os.path.expanduser(path), {}
+        path = os.path.expanduser(path)
         if os.path.isdir(path):
             model, record = read_timm(Path(path))
         else:
             stored = checkpoints.read(path)
             model, record = checkpoints.model_of(stored), checkpoints.preprocessing_of(stored)
-            head = checkpoints.head_of(stored)
         check_finite(model, path)
         self.classes = [str(name) for name in record.classes or range(model.num_classes)]
         self._record = record = _completed(record, model)
         self._width = (record.shape() or [model.num_features])[0] if record.takes_features else None
         self._device, self._batch_size = torch.device(device), batch_size
         self._extractor_lock = threading.Lock()
-        self._model_lock: AbstractContextManager = nullcontext()
-        if not head.get("exact_eval", True):  # validation ranked by the hash, so we do too
-            model, self._model_lock = swap_head(model, **head), threading.Lock()
         self._model, self._autocast = model.to(device), dtype if dtype != torch.float32 else None
         with suppress(InputError):  # it refuses other networks than ours
             self._model = optimize_for_inference(model, dtype=dtype or torch.float32)
@@ -160,7 +155,7 @@ class Predictor:
         else:
             x = record.inputs(batch)
         autocast = torch.autocast(self._device.type, self._autocast, self._autocast is not None)
-        with self._model_lock, autocast:
+        with autocast:
             logits = self._model(x.to(self._device))
         probabilities = logits[:, : len(self.classes)].float().softmax(1).cpu()
         for sample, is_nan in zip(batch, probabilities.isnan().any(1).tolist(), strict=True):

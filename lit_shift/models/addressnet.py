@@ -50,6 +50,10 @@ class SlidingBlock(nn.Module):
 
 default_cfgs = generate_default_cfgs(
     {
+        "addressnet_20.paper_cifar100": {
+            **CIFAR100,
+            **bundled_weights("addressnet_20.paper_cifar100"),
+        },
         "addressnet_20.short_cifar100": {
             **CIFAR100,
             **bundled_weights("addressnet_20.short_cifar100"),

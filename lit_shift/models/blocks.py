@@ -15,7 +15,7 @@ from timm.layers import DropPath
 from timm.models import checkpoint_seq
 from torch import Tensor, nn
 
-from lit_shift.functional.blocks import Operands, fused_blocks
+from lit_shift.functional.blocks import Operands, for_pooling, fused_blocks
 from lit_shift.functional.stem import stem_op
 from lit_shift.models import fusion
 from lit_shift.models.layers import Shift, check_widths
@@ -163,9 +163,10 @@ class AddressBlock(nn.Module):
         return True if statistics in state and has_weights else None
 
     def forward(self, x: Tensor) -> Tensor:
-        if not torch.jit.is_scripting():  # noqa: SIM102  (TorchScript skips only this exact form)
+        if not torch.jit.is_scripting():
             if fusion.is_fusable_input(x) and self.can_fuse(x.shape, x):
                 return _run_fused([self], x)
+            x = for_pooling(x) if self.stride > 1 else x
         y = self.shift(self.act1(self.bn1(self.conv1(x))))
         y = self.drop_path(self.bn2(self.conv2(y)))
         x = self.shortcut(x)

@@ -25,8 +25,9 @@ if TYPE_CHECKING:
 
 # A chunk holds about this many logits, and at least so many classes.
 CHUNK_LOGITS, MIN_CHUNK_CLASSES = 1 << 21, 1024
-# `topk` takes so many rows at a time. Merging costs little if a chunk has so many times k classes.
-TOPK_ROWS, CLASSES_PER_BEST = 512, 256
+# `topk` takes so many rows at a time. Merging costs little if a chunk has so many times k classes,
+# but that takes no more than so many logits.
+TOPK_ROWS, CLASSES_PER_BEST, MOST_LOGITS = 4096, 1024, 1 << 26
 
 
 class Product(NamedTuple):
@@ -133,7 +134,9 @@ class Layer:
         if only is None and x.size(0) * self.weight.size(0) <= CHUNK_LOGITS:
             return self.dense(x).topk(k)
         best = None
-        for first, chunk in self.chunks(x, CLASSES_PER_BEST * k):
+        for first, chunk in self.chunks(
+            x, min(CLASSES_PER_BEST * k, MOST_LOGITS // max(len(x), 1))
+        ):
             logits = only.apply_to_chunk(chunk.dense(x), first) if only else chunk.dense(x)
             values, indices = logits.topk(min(k, logits.size(1)))
             indices = indices + first

@@ -14,7 +14,7 @@ from lit_shift.training import Classifier
 from tests.samples import write_features, write_photos
 
 RECIPES = {name: yaml.safe_load(path.read_text()) for name, path in shipped().items()}
-OURS = ("_short", "_augmented")
+OURS = ("_short", "_augmented", "_muon")
 PAPERS_CIFAR = [n for n in RECIPES if n.startswith("cifar100/") and not n.endswith(OURS)]
 IMAGENET = [name for name in RECIPES if name.startswith("imagenet/")]
 LAST = "runs/version_0/checkpoints/last.ckpt"

@@ -68,7 +68,8 @@ def test_weights_and_multiply_adds(name):
 @pytest.mark.parametrize(
     ("name", "top", "logits"),
     [
-        ("addressnet_20", [16, 22, 1], [16.818, 12.066, 8.194]),
+        ("addressnet_20", [23, 16, 71], [25.503, 22.792, 20.240]),
+        ("addressnet_20.short_cifar100", [16, 22, 1], [16.818, 12.066, 8.194]),
         ("enhanced_addressnet_44", [60, 23, 82], [9.132, 4.372, 3.266]),
     ],
 )

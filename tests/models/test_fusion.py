@@ -66,7 +66,7 @@ def test_training_on_a_single_value_per_channel_is_batch_norms_error():
 
 def test_float64_keeps_its_precision():
     model, x = tiny().double().eval(), torch.randn(1, 3, 3, 3).double().requires_grad_()
-    assert torch.autograd.gradcheck(model, x)
+    assert torch.autograd.gradcheck(model, x, nondet_tol=1e-12)  # a GPU's gather adds atomically
 
 
 @pytest.mark.cpu_kernels

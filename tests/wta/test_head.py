@@ -229,7 +229,9 @@ def test_other_precisions(kind):
         x = x.to(HALF) if kind == "autocast" else x
         pairs = [(head(x), layer(x)), (head.loss(x, y), F.cross_entropy(layer(x), y))]
         pairs.append((F.cross_entropy(head(x), y), F.cross_entropy(layer(x), y)))
-        pairs.append((head.topk(x, 2)[0], layer(x).topk(2).values))
+        values, classes = head.topk(x, 2)  # in 16 bits, equal logits may come in either order
+        assert_near(values, layer(x).topk(2).values, 2e-2)
+        pairs.append((values, layer(x).gather(1, classes)))
     for ours, theirs in pairs:
         assert ours.dtype == theirs.dtype
         assert_near(ours, theirs, 2e-2)

@@ -197,9 +197,10 @@ def test_torch_compile(compiled):
         return model(x.sin())[:, 1:].float() / 2
 
     def loss(model, x, forward=forward):
-        return F.cross_entropy(forward(model, x).reshape(-1, CLASSES), torch.arange(4))
+        return F.cross_entropy(forward(model, x).reshape(-1, CLASSES), labels)
 
     torch.compiler.reset()
+    labels = torch.arange(4)
     model = nn.Sequential(nn.Linear(16, 16), WTAHashHead(16, CLASSES, num_active=8))
     twin, x = copy.deepcopy(model), torch.randn(2, 3, 16, requires_grad=True)
     fast = torch.compile(loss, backend="aot_eager")

@@ -236,7 +236,8 @@ def test_hooks_and_second_derivatives(loss):
     def grads(layer):
         x = ramp(3, 8).requires_grad_()
         (z := layer(x)).retain_grad()
-        z.register_hook(lambda grad: grad * ramp(CLASSES))
+        factors = ramp(CLASSES)  # a GPU's hooks run in a thread that has no default device
+        z.register_hook(lambda grad: grad * factors)
         value = z.square().sum() if loss == "square" else F.cross_entropy(z, torch.arange(3))
         (first,) = torch.autograd.grad(value, x, create_graph=True)
         (value + first.square().sum()).backward()

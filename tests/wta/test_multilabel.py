@@ -73,6 +73,7 @@ def test_an_empty_batch_and_a_masked_class(training):
     assert head.multilabel_loss(torch.randn(4, 32), LABELS).isfinite()
 
 
+@pytest.mark.cpu_kernels  # a GPU asserts on the device
 @pytest.mark.parametrize(
     ("labels", "options", "error", "cause"),
     [

@@ -80,7 +80,7 @@ def test_the_index_takes_under_a_tenth_of_the_weight(shape):
 
 @pytest.mark.parametrize("kind", ["float32", "bfloat16", "autocast", "cosine", "many rows"])
 def test_values_and_gradients_are_the_dense_layers(kind):
-    head, x = trained(600 if kind == "many rows" else 5)
+    head, x = trained(4200 if kind == "many rows" else 5)
     if kind == "cosine":
         head = CosineHashHead.from_linear(head)
     elif kind == "bfloat16":
@@ -109,7 +109,7 @@ def test_what_is_not_finite_shows_as_in_the_dense_layer(where, odd):
 
 @torch.no_grad()
 def test_restrictions_and_their_padding():
-    head, x = trained(600)
+    head, x = trained(200)
     logits, seen = indexed(head, x)(x), head(x).topk(3).indices
     mask, in_stock = (
         torch.zeros_like(logits).bool().scatter_(1, seen, True),
@@ -120,7 +120,7 @@ def test_restrictions_and_their_padding():
     for exclude, allow in ((seen, in_stock), (padded, in_stock.nonzero()[:, 0]), (mask, in_stock)):
         with OpLog() as log:
             assert recall(head.topk(x, 10, exclude, allow)[1], best) > 0.999
-        assert searches(log) == 2
+        assert searches(log) == 1
     values, classes = head.topk(x[:2], 4, exclude=torch.arange(2, CLASSES))
     assert values[:, 2:].isneginf().all() and classes.sort().values.tolist() == [[-1, -1, 0, 1]] * 2
 

@@ -71,6 +71,7 @@ void Layout::check(const Step& step) const {
               "shortcut");
     }
     require(step.shortcut != -1 || !step.concat_columns, "shortcut");
+    require(within(step.relu, 0, 1), "activation");
   }
   require(step.offset % (kChunkBytes / 4) == 0 &&
           within(step.offset, 0, Index(program.constants.size()) - words),
