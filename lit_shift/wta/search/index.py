@@ -45,7 +45,8 @@ class SearchIndex(NamedTuple):
                 return self.bounded(layer, x, k, effort, limit, only)
         x, bias = x.detach().float().contiguous(), layer.bias
         parts = layer.weight.flatten(1), bias if bias is None else bias.float()
-        options = k, DEVIATIONS * effort, limit, *(only.for_search() if only else ())
+        permitted, excluded = only.for_search() if only else (None, None)
+        options = k, DEVIATIONS * effort, limit, permitted, excluded
         unit_rows = layer.product.unit_rows
         return bounded_topk(x, self.turn(x), (*parts, unit_rows), self.rows, *options)
 
