@@ -12,6 +12,9 @@ from torch import Tensor
 from lit_shift._errors import InputError
 from lit_shift.preprocessing.record import Preprocessing
 
+# What a stored name without a tag means, where the model's default weights are now others.
+UNTAGGED = {"addressnet_20": "addressnet_20.short_cifar100"}
+
 
 class Extractor:
     """`alexnet` is torchvision's FC7, after its ReLU. Other names are timm's, before the logits.
@@ -39,6 +42,8 @@ class Extractor:
             raise InputError(
                 f"cannot load {model} with {weights or 'its published weights'}: {error}"
             ) from error
+        if model in UNTAGGED:
+            self.source["model"] = f"{model}.{network.pretrained_cfg['tag']}"
         self.network = network.eval().to(self.device)
         self.preprocessing = Preprocessing.of_timm_model(network)
 
@@ -49,7 +54,7 @@ class Extractor:
     @classmethod
     def from_spec(cls, spec: dict[str, Any]) -> "Extractor":
         """Format 1 stored no preprocessing: it took the model's, with its own way to resize."""
-        extractor = cls(spec["model"], spec["weights"])
+        extractor = cls(UNTAGGED.get(spec["model"], spec["model"]), spec["weights"])
         stored = spec.get("preprocessing") or extractor.preprocessing.to_dict()
         version = None if "preprocessing" in spec else 1
         extractor.preprocessing = Preprocessing.from_dict(stored, version)

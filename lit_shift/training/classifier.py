@@ -24,6 +24,7 @@ from lit_shift.storage import checkpoint as stored
 from lit_shift.training import checkpoints, data_binding, muon, sharding, transfer
 from lit_shift.training.averaging import MovingAverage
 from lit_shift.training.mixing import Mixing
+from lit_shift.training.regrouping import regroup
 from lit_shift.training.safeguards import safeguards
 from lit_shift.training.sample_grid import SampleGrid
 from lit_shift.training.schedules import Schedule, ScheduledRate
@@ -37,6 +38,11 @@ from lit_shift.wta.parallel.ddp import withhold_from_ddp
 from lit_shift.wta.settings import check_bool
 
 DEFAULT_NAME = "addressnet_20"
+HASHED: dict[str, type[HashedSGD | HashedAdamW]] = {
+    "sgd": HashedSGD,
+    "momentum": HashedSGD,
+    "adamw": HashedAdamW,
+}
 NOT_NEGATIVE = ("lr", "momentum", "weight_decay", "label_smoothing")
 
 
@@ -64,7 +70,7 @@ class Classifier(LightningModule):
         warmup_steps: The rate rises linearly over this many optimizer steps.
         head: Settings for a `WTAHashHead` in place of the classifier; `{}` takes its defaults, and
             `cosine: true` makes it a `CosineHashHead`. `shard: true` shares its classes out among
-            the processes. The optimizers `sgd` and `adamw` are then `HashedSGD` and `HashedAdamW`.
+            the processes. `sgd` and `momentum` are then `HashedSGD`, and `adamw` is `HashedAdamW`.
         optimizer: `sgd`, `grouped_muon`, or any of timm's by name, such as `adamw` or `muon`.
         mixup_alpha: Above 0, training batches get mixup, with a share from Beta(alpha, alpha).
         cutmix_alpha: The same for CutMix. With both, each batch gets one of them.
@@ -193,7 +199,7 @@ class Classifier(LightningModule):
             withhold_from_ddp(self, sparse_heads(self))
 
     def _uses_hashed_optimizer(self) -> bool:
-        return self.hparams["head"] is not None and self.hparams["optimizer"] in ("sgd", "adamw")
+        return self.hparams["head"] is not None and self.hparams["optimizer"] in HASHED
 
     def _exchanges_factors(self) -> bool:
         """Our optimizer averages the heads' gradients, unless something may read them before."""
@@ -236,9 +242,17 @@ class Classifier(LightningModule):
         if self._trainer is not None and self._trainer.state.fn == "fit":
             transfer.check_resumable(checkpoint, self._is_frozen)
             self._average.resume(checkpoint)
+            self._follow_weight_decay(checkpoint)
         if self._trainer is None:  # as in load_from_checkpoint, which runs no callback
             self._head_monitor().restore_heads(self, checkpoint)
         checkpoint["state_dict"] = stored.joined_state(checkpoint, self.state_dict())
+
+    def _follow_weight_decay(self, checkpoint: dict[str, Any]) -> None:
+        then = checkpoint.get("hyper_parameters", {})
+        by_timm = then.get("optimizer", "sgd") not in ("sgd", muon.NAME)
+        if by_timm and not is_overridden("configure_optimizers", self, Classifier):
+            for state in checkpoint.get("optimizer_states", ()):
+                regroup(self.model, state, then["weight_decay"], self.hparams["weight_decay"])
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         """The record goes with the weights: they are all that a spawned run hands its parent."""
@@ -397,8 +411,9 @@ class Classifier(LightningModule):
                 parameters = sharding.trained_parameters(self)
                 return HashedSGD(self, **settings, params=parameters, process_group=group)
             # timm's groups spare biases and norms the decay, as they do without a head.
-            dense = timm.optim.create_optimizer_v2(self.model, "adamw", **settings)
-            return HashedAdamW(self, params=dense.param_groups, process_group=group)
+            name = self.hparams["optimizer"]
+            dense = timm.optim.create_optimizer_v2(self.model, name, **settings)
+            return HASHED[name](self, params=dense.param_groups, process_group=group)
         if self.hparams["optimizer"] == "sgd":
             return torch.optim.SGD(self.parameters(), **settings, fused=self._can_fuse() or None)
         if self.hparams["optimizer"] == muon.NAME:

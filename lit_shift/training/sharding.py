@@ -32,10 +32,8 @@ class DDPAnchor(nn.Module):
 
 def check(model: nn.Module, settings: Mapping[str, Any], **must_be_zero: float) -> None:
     """Refuses those of `Classifier`'s settings with which the model's head cannot be sharded."""
-    if settings["optimizer"] not in ("sgd", "adamw"):
-        raise InputError(
-            f"a sharded head needs the optimizer sgd or adamw, got {settings['optimizer']}"
-        )
+    if (name := settings["optimizer"]) not in ("sgd", "momentum", "adamw"):
+        raise InputError(f"a sharded head needs the optimizer sgd, momentum or adamw, got {name}")
     if settings["head"].get("exact_eval") is False:
         raise InputError(NEEDS_EXACT_EVAL)
     for key, value in must_be_zero.items():

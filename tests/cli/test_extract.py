@@ -67,3 +67,10 @@ def test_alexnet_gives_fc7(monkeypatch):
     assert (extractor.preprocessing.image_size, extractor.preprocessing.crop_size) == (256, 224)
     features = extractor(torch.randint(256, (1, 3, 256, 256), dtype=torch.uint8), torch.tensor([0]))
     assert features.shape == (1, 4096) and torch.equal(features, outputs[0].cpu())
+
+
+def test_stored_features_keep_their_weights_whatever_the_default():
+    new = Extractor("addressnet_20", None)
+    assert Extractor.from_spec(new.spec()).source["model"] == "addressnet_20.paper_cifar100"
+    old = Extractor.from_spec({**new.spec(), "model": "addressnet_20"})
+    assert old.network.pretrained_cfg["tag"] == "short_cifar100"

@@ -32,13 +32,14 @@ def test_a_saved_config_repeats_the_run(fit):
     assert logged(0, "val/loss") == logged(1, "val/loss")
 
 
-def test_flags_override_the_checkpoint(fit, data):
-    main([*fit, "--model.momentum=0.5"])
+@pytest.mark.parametrize("head", [[], ['--model.head={"num_active": 2}']])
+def test_flags_override_the_checkpoint(fit, data, head):
+    main([*fit, "--model.momentum=0.5", *head])
     changes = ["--model.lr=0.003", "--model.weight_decay=0", "--trainer.max_epochs=2"]
     main(["fit", *changes, "--ckpt_path", LAST, *data])
     resumed = torch.load("runs/version_1/checkpoints/last.ckpt")
-    (group,) = resumed["optimizer_states"][0]["param_groups"]
-    assert (group["lr"], group["weight_decay"], group["momentum"]) == (0.003, 0, 0.5)
+    groups = resumed["optimizer_states"][0]["param_groups"]
+    assert {(g["lr"], g["weight_decay"], g["momentum"]) for g in groups} == {(0.003, 0, 0.5)}
     assert (resumed["epoch"], resumed["hyper_parameters"]["lr"]) == (1, 0.003)
 
 

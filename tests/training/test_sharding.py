@@ -78,7 +78,7 @@ def test_a_lone_layer_serves_what_was_reported_and_resumes_on_one_process():
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ({"optimizer": "muon"}, "needs the optimizer sgd or adamw"),
+        ({"optimizer": "muon"}, "needs the optimizer sgd, momentum or adamw"),
         ({"head": {"shard": 2}}, "True or False"),
         ({"head": {"shard": True, "exact_eval": False}}, "leave exact_eval on"),
     ],
