@@ -23,6 +23,7 @@ from lit_shift.storage import architecture
 from lit_shift.storage import checkpoint as stored
 from lit_shift.training import checkpoints, data_binding, muon, sharding, transfer
 from lit_shift.training.averaging import MovingAverage
+from lit_shift.training.hashed_optimizers import HASHED
 from lit_shift.training.mixing import Mixing
 from lit_shift.training.regrouping import regroup
 from lit_shift.training.safeguards import safeguards
@@ -31,18 +32,13 @@ from lit_shift.training.schedules import Schedule, ScheduledRate
 from lit_shift.training.scores import Scores, classes_of
 from lit_shift.training.throughput import Throughput
 from lit_shift.training.wta_callback import HeadMonitor
-from lit_shift.wta import HashedAdamW, HashedSGD, swap_head, targets
+from lit_shift.wta import HashedSGD, swap_head, targets
 from lit_shift.wta.head import heads_in
 from lit_shift.wta.optim.base import HashedOptimizer, sparse_heads
 from lit_shift.wta.parallel.ddp import withhold_from_ddp
 from lit_shift.wta.settings import check_bool
 
 DEFAULT_NAME = "addressnet_20"
-HASHED: dict[str, type[HashedSGD | HashedAdamW]] = {
-    "sgd": HashedSGD,
-    "momentum": HashedSGD,
-    "adamw": HashedAdamW,
-}
 NOT_NEGATIVE = ("lr", "momentum", "weight_decay", "label_smoothing")
 
 

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from lit_shift._errors import InputError
+from lit_shift.training.hashed_optimizers import HASHED
 from lit_shift.wta import WTAHashHead, shard_head
 from lit_shift.wta.head import heads_in
 from lit_shift.wta.parallel.partition import NEEDS_EXACT_EVAL, Partition
@@ -32,7 +33,7 @@ class DDPAnchor(nn.Module):
 
 def check(model: nn.Module, settings: Mapping[str, Any], **must_be_zero: float) -> None:
     """Refuses those of `Classifier`'s settings with which the model's head cannot be sharded."""
-    if (name := settings["optimizer"]) not in ("sgd", "momentum", "adamw"):
+    if (name := settings["optimizer"]) not in HASHED:
         raise InputError(f"a sharded head needs the optimizer sgd, momentum or adamw, got {name}")
     if settings["head"].get("exact_eval") is False:
         raise InputError(NEEDS_EXACT_EVAL)
