@@ -17,10 +17,24 @@ STATE = "moving_average"  # the key in the checkpoint's own part
 Weights = dict[str, Tensor]
 
 
+def _name(key: str) -> str:
+    """Pruning splits `weight` into `weight_orig` and `weight_mask`, and later joins them again."""
+    return uncompiled(key).removesuffix("_orig")
+
+
+def _split(module: Any) -> tuple[Weights, Weights]:
+    """The model's own memory, and its pruned weights' masks.
+
+    Writes through `.data` do not outdate a hashed head's index.
+    """
+    state = module.model.state_dict()
+    pruned = (key.removesuffix("_orig") for key in state if key.endswith("_orig"))
+    masks = {_name(key): state.pop(f"{key}_mask") for key in [*pruned] if f"{key}_mask" in state}
+    return {_name(k): v.data for k, v in state.items() if v.is_floating_point()}, masks
+
+
 def _live(module: Any) -> Weights:
-    """The model's own memory. Writes through `.data` do not outdate a hashed head's index."""
-    state = module.model.state_dict().items()
-    return {uncompiled(key): value.data for key, value in state if value.is_floating_point()}
+    return _split(module)[0]
 
 
 def _widened(value: Tensor) -> Tensor:
@@ -62,17 +76,25 @@ class MovingAverage(Callback):
         )
 
     def _aligned(self, module: LightningModule) -> tuple[list[Tensor], list[Tensor]]:
-        """The averages and the model's tensors. Rows from `add_classes` start as they are."""
-        live = _live(module)
+        """The averages and the model's tensors.
+
+        Rows from `add_classes` start as they are, and what is pruned is zero in the average too.
+        """
+        live, masks = _split(module)
         for key, value in live.items():
             if (old := self.average[key]).shape != value.shape:
                 self.average[key] = torch.cat([old, _widened(value[len(old) :])])
+        for key, mask in masks.items():
+            self.average[key] *= mask
         return [self.average[key] for key in live], list(live.values())
 
     def _update(self, module: LightningModule, step: int) -> None:
         averages, values = self._aligned(module)
         values = [value.to(own.dtype) for own, value in zip(averages, values, strict=True)]
         torch._foreach_lerp_(averages, values, 1 - min(self.decay, (step + 1) / (step + 10)))
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._aligned(pl_module)  # the last masks are gone when training ends
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self.hook and not self.trained:
@@ -84,7 +106,8 @@ class MovingAverage(Callback):
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self.trained:
-            torch._foreach_copy_(list(_live(pl_module).values()), list(self.trained.values()))
+            live = _live(pl_module)
+            torch._foreach_copy_([live[key] for key in self.trained], [*self.trained.values()])
         self.trained = {}
 
     def on_exception(
@@ -98,14 +121,20 @@ class MovingAverage(Callback):
         if not self.hook:
             return
         self._aligned(module)
+        live, masks = _split(module)
+        keys = {_name(key): key for key in checkpoint["state_dict"]}
         if "optimizer_states" in checkpoint:
-            checkpoint[KEY][STATE] = {"trained": self.trained or _live(module)}
-        checkpoint["state_dict"].update(self.average)
+            trained = (self.trained or live).items()
+            checkpoint[KEY][STATE] = {
+                "trained": {keys[k]: v * masks[k] if k in masks else v for k, v in trained}
+            }
+        checkpoint["state_dict"].update({keys[k]: v for k, v in self.average.items()})
 
     def resume(self, checkpoint: Checkpoint) -> None:
         """Undoes `save`. It is due even if this run keeps no average."""
         self._forget()
         if stored := checkpoint[KEY].get(STATE):
             weights = checkpoint["state_dict"]
-            self.average = {key: weights[key] for key in stored["trained"]} if self.decay else {}
+            if self.decay:
+                self.average = {_name(key): weights[key] for key in stored["trained"]}
             checkpoint["state_dict"] = {**weights, **stored["trained"]}

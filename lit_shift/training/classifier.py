@@ -21,7 +21,7 @@ from torch import Tensor, nn
 from lit_shift._errors import InputError
 from lit_shift.storage import architecture
 from lit_shift.storage import checkpoint as stored
-from lit_shift.training import checkpoints, data_binding, muon, sharding, transfer
+from lit_shift.training import checkpoints, data_binding, final_weights, muon, sharding, transfer
 from lit_shift.training.averaging import MovingAverage
 from lit_shift.training.hashed_optimizers import HASHED
 from lit_shift.training.mixing import Mixing
@@ -63,7 +63,8 @@ class Classifier(LightningModule):
             without any; `epochs` does the same by epochs. `cosine` and `linear` fall to zero.
         milestones: Optimizer steps or epochs, counted from zero.
         factors: One for each milestone.
-        warmup_steps: The rate rises linearly over this many optimizer steps.
+        warmup_steps: The rate rises linearly over this many optimizer steps, or over a tenth of the
+            run if that is less.
         head: Settings for a `WTAHashHead` in place of the classifier; `{}` takes its defaults, and
             `cosine: true` makes it a `CosineHashHead`. `shard: true` shares its classes out among
             the processes. `sgd` and `momentum` are then `HashedSGD`, and `adamw` is `HashedAdamW`.
@@ -217,11 +218,12 @@ class Classifier(LightningModule):
         self._follow_growth()
         for key in {"num_classes", "model_kwargs"} & {*checkpoint.get("hyper_parameters", ())}:
             checkpoint["hyper_parameters"][key] = self.hparams[key]
-        sharding.make_whole(checkpoint, self)
         checkpoints.stamp(checkpoint, {**self._binding.state(), "architecture": self._architecture})
         checkpoint[stored.KEY]["overrides_forward"] = type(self).forward is not Classifier.forward
         checkpoint[stored.KEY][transfer.FROZEN] = self._is_frozen
         self._average.save(checkpoint, self)
+        final_weights.note(checkpoint, self._trainer)
+        sharding.make_whole(checkpoint, self)
 
     def _follow_growth(self) -> None:
         """After `add_classes`, the data may have more classes, and a checkpoint builds as many."""
@@ -340,10 +342,11 @@ class Classifier(LightningModule):
     def configure_callbacks(self) -> list[Callback]:
         callbacks = safeguards(self.trainer) + checkpoints.best_and_last(self.trainer)
         present = self.trainer.callbacks  # type: ignore[attr-defined]
-        if not any(isinstance(c, Throughput) for c in present):
-            callbacks.append(Throughput())
         if self._average.decay:
             callbacks.append(self._average)
+        for kind in (Throughput, final_weights.FinalWeights):
+            if not any(isinstance(c, kind) for c in present):
+                callbacks.append(kind())
         if self._is_frozen:
             callbacks.append(transfer.FrozenStatistics())
         if self._shards() and not any(isinstance(c, sharding.InStep) for c in present):
@@ -366,25 +369,10 @@ class Classifier(LightningModule):
         gradient_clip_val: float | None = None,
         gradient_clip_algorithm: str | None = None,
     ) -> None:
-        if isinstance(optimizer, HashedOptimizer) and gradient_clip_algorithm != "value":
-            optimizer.max_grad_norm = gradient_clip_val
-        else:
+        if not isinstance(optimizer, HashedOptimizer) or gradient_clip_algorithm == "value":
             self.clip_gradients(optimizer, gradient_clip_val, gradient_clip_algorithm)
-
-    def _schedule_span(self) -> float:
-        if self.schedule.kind == "steps":
-            return 0
-        trainer = self.trainer
-        span = trainer.estimated_stepping_batches
-        if self.schedule.kind == "epochs":
-            trainer.fit_loop.setup_data()
-            span = trainer.num_training_batches / trainer.accumulate_grad_batches
-        if not 0 <= span < math.inf:
-            raise InputError(
-                f"the {self.schedule.kind} schedule needs the trainer's max_epochs or max_steps, "
-                "and a loader with a length"
-            )
-        return math.ceil(span)
+        elif gradient_clip_val:  # a limit that the optimizer was given holds too
+            optimizer.max_grad_norm = min(gradient_clip_val, optimizer.max_grad_norm or math.inf)
 
     def _can_fuse(self) -> bool:
         """Lightning cannot clip a fused optimizer's gradients under mixed precision.
@@ -418,7 +406,7 @@ class Classifier(LightningModule):
 
     def configure_optimizers(self) -> OptimizerLRScheduler:
         optimizer, self._scheduled_lr = self._optimizer(), self.hparams["lr"]
-        scheduler = ScheduledRate(optimizer, self.schedule, self._schedule_span())
+        scheduler = ScheduledRate(optimizer, self.schedule, *self.schedule.spans(self.trainer))
         return {
             "optimizer": optimizer,
             "lr_scheduler": {"scheduler": scheduler, "interval": "step"},

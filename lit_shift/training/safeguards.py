@@ -5,15 +5,19 @@ from typing import Any
 import timm.optim
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.plugins import TorchCheckpointIO
+from lightning.pytorch.callbacks import StochasticWeightAveraging, WeightAveraging
+from lightning.pytorch.plugins import TorchCheckpointIO, TorchSyncBatchNorm
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from lit_shift._errors import InputError
 from lit_shift.training import muon
+from lit_shift.training.averaging import MovingAverage
 from lit_shift.training.checkpoint_io import AtomicCheckpointIO
 from lit_shift.training.divergence import DivergenceCheck
 from lit_shift.training.resuming import ExactResume
 from lit_shift.training.signals import DeferredSignals
+from lit_shift.training.sync_batchnorm import TimmSyncBatchNorm
+from lit_shift.training.transfer import FrozenStatistics
 
 
 def check_strategy(name: str) -> None:
@@ -46,15 +50,39 @@ def check_optimizer(name: str, module: LightningModule, device_type: str) -> Non
         raise InputError(f"cannot use the optimizer {name}: {error}") from error
 
 
+def check_averaging(callbacks: list[Callback], module: LightningModule) -> None:
+    """With Lightning's averaging callbacks, two of `Classifier`'s options would spoil the model."""
+
+    def has(kind: Any) -> bool:
+        return any(isinstance(callback, kind) for callback in callbacks)
+
+    if has(MovingAverage) and has(StochasticWeightAveraging | WeightAveraging):
+        raise InputError("ema_decay and a callback would both average the weights; keep one")
+    has_norms = StochasticWeightAveraging.pl_module_contains_batch_norm(module)
+    if has(FrozenStatistics) and has(StochasticWeightAveraging) and has_norms:
+        raise InputError(
+            "StochasticWeightAveraging erases the batch-norm statistics that freeze_backbone "
+            "keeps; average with ema_decay"
+        )
+
+
 class Safeguards(Callback):
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         strategy = trainer.strategy
         if type(strategy.checkpoint_io) is TorchCheckpointIO:  # a user's own plugin stands
             strategy.checkpoint_io = AtomicCheckpointIO()
+        if type(getattr(strategy, "_layer_sync", None)) is TorchSyncBatchNorm:
+            strategy._layer_sync = TimmSyncBatchNorm()  # type: ignore[attr-defined]
         if strategy.launcher and strategy.launcher.is_interactive_compatible:
             torch.set_num_threads(1)  # a forked process would wait for its parent's OpenMP workers
         if stage == "fit" and (name := pl_module.hparams.get("optimizer")):
             check_optimizer(name, pl_module, strategy.root_device.type)
+            check_averaging(trainer.callbacks, pl_module)  # type: ignore[attr-defined]
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """A schedule has asked for the loader, and Lightning restores only one that it sets up."""
+        if trainer.ckpt_path and not hasattr(trainer.train_dataloader, "seek"):
+            trainer.fit_loop._combined_loader = None
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """A loader of ours that was made without the trainer knows nothing of `overfit_batches`."""

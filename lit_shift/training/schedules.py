@@ -5,12 +5,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from lightning.pytorch import Trainer
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from lit_shift._errors import InputError
 
 KINDS = ("steps", "epochs", "cosine", "linear")
+MOST_WARMUP = 0.1  # of the run
 
 
 @dataclass(frozen=True)
@@ -39,12 +41,34 @@ class Schedule:
     def falls_to_zero(self) -> bool:
         return self.kind in ("cosine", "linear")
 
-    def factor(self, step: int, span: float) -> float:
-        """`span` is the steps of the run, or of an epoch for `epochs`.
+    def spans(self, trainer: Trainer) -> tuple[float, float]:
+        """The steps of the run, or of an epoch for `epochs`; and the most that warm-up may take.
+
+        `max_steps` shortens a schedule that falls to zero, and only pauses the others.
+        """
+        if self.kind == "steps" and not self.warmup_steps:
+            return 0, 0
+        if self.falls_to_zero:
+            span = run = trainer.estimated_stepping_batches
+        else:
+            trainer.fit_loop.setup_data()
+            span = trainer.num_training_batches / trainer.accumulate_grad_batches
+            run = span * epochs if (epochs := trainer.max_epochs or 0) > 0 else math.inf
+        if self.kind == "steps":
+            return 0, MOST_WARMUP * run
+        if not 0 <= span < math.inf:
+            raise InputError(
+                f"the {self.kind} schedule needs the trainer's max_epochs or max_steps, and a "
+                "loader with a length"
+            )
+        return math.ceil(span), MOST_WARMUP * run
+
+    def factor(self, step: int, span: float, most_warmup: float = math.inf) -> float:
+        """At a step, given the two `spans`.
 
         Steps and epochs count from zero, so a milestone is the first one at its new rate.
         """
-        warmup = min((step + 1) / max(self.warmup_steps, 1), 1)
+        warmup = min((step + 1) / max(min(self.warmup_steps, most_warmup), 1), 1)
         if self.falls_to_zero:
             gone = min(step / max(span, 1), 1)
             return warmup * (
@@ -56,14 +80,17 @@ class Schedule:
 
 
 class ScheduledRate(LRScheduler):
-    """Applies a `Schedule`. Its only state is the step.
+    """Applies a `Schedule`. Its state is the step, and whether the run's length limits its warm-up.
 
     Resuming loads the optimizer's old settings and then this scheduler, which puts the present
     ones back. So a changed rate, momentum or weight decay is honoured.
     """
 
-    def __init__(self, optimizer: Optimizer, schedule: Schedule, span: float) -> None:
-        self.schedule, self.span = schedule, span
+    def __init__(
+        self, optimizer: Optimizer, schedule: Schedule, span: float, most_warmup: float
+    ) -> None:
+        self.schedule, self.span, self.most_warmup = schedule, span, most_warmup
+        self.limits_warmup = True
         self.settings = [
             {key: value for key, value in group.items() if key != "params"}
             for group in optimizer.param_groups
@@ -71,14 +98,16 @@ class ScheduledRate(LRScheduler):
         super().__init__(optimizer)
 
     def get_lr(self) -> list[Any]:
-        factor = self.schedule.factor(self.last_epoch, self.span)
+        most_warmup = self.most_warmup if self.limits_warmup else math.inf
+        factor = self.schedule.factor(self.last_epoch, self.span, most_warmup)
         return [base * factor for base in self.base_lrs]
 
     def state_dict(self) -> dict[str, Any]:
-        return {"step": self.last_epoch}
+        return {"step": self.last_epoch, "limits_warmup": self.limits_warmup}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.last_epoch = state_dict["step"]
+        self.limits_warmup = state_dict.get("limits_warmup", False)  # a run keeps its rates
         self._apply()
 
     def rebase(self, lr: float) -> None:

@@ -1,6 +1,11 @@
 import pytest
 import torch
-from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
+from lightning.pytorch.callbacks import (
+    LambdaCallback,
+    ModelCheckpoint,
+    ModelPruning,
+    StochasticWeightAveraging,
+)
 
 from lit_shift._errors import InputError
 from lit_shift.inference import Predictor
@@ -46,6 +51,8 @@ def test_what_validation_reported_is_stored(trainer, data, weights_only, at_epoc
     run = trainer(max_epochs=2, callbacks=[saver])
     run.fit(tiny(ema_decay=0.99), data)
     path, reported = saver.best_model_path, run.callback_metrics["val/loss"].item()
+    accuracy = {key: run.callback_metrics[f"val/{key}"].item() for key in ("top1", "top5")}
+    assert torch.load(path)["lit_shift"]["accuracy"] == {**accuracy, "samples": 7}
     loaded = Classifier.load_from_checkpoint(path)
     assert trainer().validate(loaded, data, verbose=False)[0]["val/loss"] == reported
     assert trainer().validate(tiny(), data, path, verbose=False)[0]["val/loss"] == reported
@@ -84,3 +91,39 @@ def test_it_follows_a_growing_head_and_keeps_16_bit_weights_in_32(trainer, data)
 def test_wrong_settings_are_named(settings):
     with pytest.raises(InputError, match="ema_decay must be"):
         tiny(**settings)
+
+
+@pytest.mark.filterwarnings("ignore:SWA is currently only supported")
+@pytest.mark.parametrize("has_norms", [False, True])
+def test_the_last_checkpoint_holds_the_stochastic_average(trainer, data, has_norms):
+    vit = {"name": "test_vit", "model_kwargs": {"img_size": 32, "depth": 1, "embed_dim": 12}}
+    module = tiny() if has_norms else tiny(**vit)
+    run = trainer(max_epochs=2, callbacks=[StochasticWeightAveraging(0.1, 1)])
+    run.fit(module, data)
+    checkpoint = torch.load(last(run))
+    assert_same(dict(checkpoint["state_dict"]), weights_of(module))
+    # Only with batch-norm does Lightning validate the average.
+    assert ("accuracy" in checkpoint["lit_shift"]) == has_norms
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"prune_on_train_epoch_end": False}, {"make_pruning_permanent": False}]
+)
+def test_a_pruned_average_is_pruned(trainer, data, options):
+    pruning = ModelPruning("l1_unstructured", None, ["weight"], amount=0.5, **options)
+    module, run = tiny(ema_decay=0.9), trainer(max_epochs=2, callbacks=[pruning])
+    run.fit(module, data)
+    stored = dict(torch.load(last(run))["state_dict"])
+    assert_same(stored, weights_of(module))
+    weights = torch.cat([v.flatten() for k, v in stored.items() if k.endswith(("weight", "orig"))])
+    assert (weights == 0).float().mean() == pytest.approx(0.75, abs=0.01)
+    if not options:
+        again = trainer(max_epochs=3)
+        again.fit(tiny(ema_decay=0.9), data, ckpt_path=last(run))
+        assert again.global_step == 12
+
+
+@pytest.mark.parametrize("settings", [{"ema_decay": 0.9}, {"freeze_backbone": True}])
+def test_what_stochastic_averaging_would_spoil_is_refused(trainer, data, settings):
+    with pytest.raises(InputError, match=next(iter(settings))):
+        trainer(callbacks=[StochasticWeightAveraging(0.1)]).fit(tiny(**settings), data)

@@ -7,8 +7,10 @@ from lightning.pytorch.cli import LightningCLI
 from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.tuner import Tuner
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from torch.nn.utils import parameters_to_vector
 from torch.utils.data import DataLoader, TensorDataset
 
+from lit_shift import HashedSGD
 from lit_shift._errors import InputError
 from lit_shift.data import CIFAR100DataModule
 from lit_shift.training import Classifier
@@ -193,3 +195,16 @@ def test_the_sample_grid_spans_the_classes(batches):
         grid.collect(number, batches, torch.zeros(len(own), 3, 2, 2), own, F.one_hot(own, 20))
     shown = torch.cat([own for _, own, _ in grid.samples])
     assert len(shown) == 16 and len(shown.unique()) >= 15
+
+
+@pytest.mark.parametrize(("clip", "length"), [(None, 1e-2), (1.0, 1e-2), (1e-3, 1e-3)])
+def test_an_optimizers_own_limit_on_the_gradient_holds(trainer, clip, length):
+    class Own(Classifier):
+        def configure_optimizers(self):
+            return HashedSGD(self, lr=1.0, max_grad_norm=1e-2)
+
+    module = Own(num_classes=50, model_kwargs=TINY, head={"num_active": 8})
+    before = parameters_to_vector(module.parameters())
+    trainer(max_steps=1, gradient_clip_val=clip, **BARE).fit(module, loader(torch.arange(4)))
+    step = parameters_to_vector(module.parameters()) - before
+    assert step.norm().item() == pytest.approx(length, rel=1e-2)
