@@ -1,7 +1,9 @@
 """A tiny model, and tiny made-up data sets in CIFAR-100's formats."""
 
+import struct
+
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageCms
 
 from lit_shift.preprocessing.resize import Resize
 
@@ -31,6 +33,20 @@ def photo(label, number=0, size=(40, 30)):
     coarse = np.random.default_rng([label, number]).integers(0, 100, (2, 2, 3), np.uint8)
     coarse[..., label] += 150
     return Image.fromarray(coarse).resize(size, Image.Resampling.BILINEAR)
+
+
+def swapping_profile():
+    """A colour profile under which stored blue is shown red, and red blue."""
+    profile = bytearray(ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes())
+    red, blue = profile.index(b"rXYZ"), profile.index(b"bXYZ")
+    profile[red : red + 4], profile[blue : blue + 4] = b"bXYZ", b"rXYZ"
+    return bytes(profile)
+
+
+def save_zero_is_white(values, path):
+    Image.fromarray(values).save(path)
+    tags = (struct.pack("<HHIH", 262, 3, 1, photometric) for photometric in (1, 0))
+    path.write_bytes(path.read_bytes().replace(*tags))
 
 
 def read_square(path, size):

@@ -100,8 +100,9 @@ class CIFAR100DataModule(RecipeDataModule):
             return read_archive(self.archive, name)
         paths, labels = zip(*folders.labelled_files(self.root / name, self.classes), strict=True)
         images = torch.empty(len(paths), 3, SIDE, SIDE, dtype=torch.uint8)
+        colour = self.storage()["colour"]
         for index, path in enumerate(paths):
-            images[index] = read_exact(path, SIDE)
+            images[index] = read_exact(path, SIDE, colour)
         return Split(images, torch.tensor(labels), self.classes)
 
     def preprocessing(self) -> Preprocessing:
@@ -112,6 +113,9 @@ class CIFAR100DataModule(RecipeDataModule):
             self.preprocessing(), self.padding, self.flip, self.crop_scale, self.augment_policy
         )
 
+    def storage(self) -> dict[str, Any]:
+        return {} if self.archive else {"colour": self.preprocessing().colour}
+
     def sources(self) -> Iterable[Any]:
         if self.archive:
             return [
@@ -120,6 +124,7 @@ class CIFAR100DataModule(RecipeDataModule):
             ]
         return [
             self.classes,
+            self.storage(),
             *folders.image_files(self.root / "train"),
             *folders.image_files(self.root / "test"),
         ]

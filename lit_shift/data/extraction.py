@@ -51,11 +51,13 @@ def _write_features(path: Path, images: ImageFiles, extractor: Extractor) -> Non
 
 def _extract(data: ImageFolderDataModule, extractor: Extractor, folder: Path) -> None:
     data.follow(extractor.preprocessing, is_trained=False)
+    extractor.preprocessing = data.preprocessing()
     job = {"classes": data.classes, "extractor": extractor.spec(), "images": data.fingerprint()}
     if (folder / RECORD).exists():
         record = prepared.read_record(folder / RECORD)
         if any(record.get(key) != value for key, value in job.items()):
-            how = "in format 1" if record["format"] == 1 else "with other images or settings"
+            is_older = record["format"] < prepared.FORMAT
+            how = f"in format {record['format']}" if is_older else "with other images or settings"
             raise InputError(f"{folder} was begun {how}; choose another folder")
         if record["complete"]:
             return

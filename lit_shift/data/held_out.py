@@ -9,6 +9,7 @@ import numpy as np
 
 from lit_shift._errors import InputError
 from lit_shift.data import folders
+from lit_shift.data.image_files import ImageFiles
 
 
 def _draw(parts: Sequence[str]) -> float:
@@ -17,7 +18,7 @@ def _draw(parts: Sequence[str]) -> float:
     return int.from_bytes(hashlib.sha256(name.encode()).digest()[:6], "big") / 2**48
 
 
-def held_out(files: Sequence[tuple[Path, int]], root: Path, fraction: float) -> np.ndarray:
+def held_out(images: ImageFiles, root: Path, fraction: float) -> np.ndarray:
     """A mask of the files whose path below `root` draws less than `fraction`.
 
     Two exceptions keep tiny data sets usable: each class keeps a photo for training, and at least
@@ -26,8 +27,8 @@ def held_out(files: Sequence[tuple[Path, int]], root: Path, fraction: float) -> 
     if not 0 < fraction < 1:
         raise InputError(f"val_fraction must be above 0 and below 1, got {fraction}")
     depth = len(root.parts)
-    draws = np.array([_draw(path.parts[depth:]) for path, _ in files])
-    labels = np.array([label for _, label in files])
+    draws = np.array([_draw(images.path(i).parts[depth:]) for i in range(len(images.paths))])
+    labels = images.labels.numpy()
     highest = np.zeros(labels.max() + 1)
     np.maximum.at(highest, labels, draws)
     spare = draws < highest[labels]

@@ -1,5 +1,6 @@
 """A split of photos, which stay on disk."""
 
+import copy
 import os
 import warnings
 from collections.abc import Sequence
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor
 
 from lit_shift._errors import InputError
+from lit_shift.data import file_index
 from lit_shift.data.reading import chunks
 from lit_shift.preprocessing.resize import Resize
 
@@ -20,10 +22,11 @@ class ImageFiles:
     The paths are one array: each worker would copy Python objects as it counts references.
     """
 
-    def __init__(self, files: Sequence[tuple[Path, int]], resize: Resize, exact: bool) -> None:
+    def __init__(self, folder: Path, files: Sequence[tuple[Path, int]], workers: int) -> None:
         self.paths = np.array([os.fsencode(path) for path, _ in files])
         self.labels = torch.tensor([label for _, label in files])
-        self.resize, self.exact = resize, exact
+        self.entries = file_index.index(folder, self.paths, workers)
+        self.resize, self.exact = Resize(8), True
 
     def path(self, index: int) -> Path:
         return Path(os.fsdecode(self.paths[index]))
@@ -34,15 +37,17 @@ class ImageFiles:
     def read_with_excess(self, indices: Tensor) -> tuple[Tensor, Tensor]:
         return self.resize.batch(map(self.path, indices.tolist()), self.exact)
 
-    def keep(self, mask: Tensor) -> "ImageFiles":
-        self.paths, self.labels = self.paths[mask.numpy()], self.labels[mask]
-        return self
+    def keep(self, mask: np.ndarray) -> "ImageFiles":
+        kept = copy.copy(self)
+        kept.paths, kept.entries = self.paths[mask], self.entries[mask]
+        kept.labels = self.labels[torch.from_numpy(mask)]
+        return kept
 
     def _faults(self, indices: Tensor) -> list[str]:
         faults = []
         for index in indices.tolist():
             try:
-                Resize(8)(self.path(index), exact=False)
+                self.resize._replace(image_size=8)(self.path(index), exact=False)
                 faults.append("")
             except InputError as error:
                 faults.append(str(error))
@@ -55,4 +60,4 @@ class ImageFiles:
             warnings.warn(f"skipped: {fault}", stacklevel=1)
         if all(faults):
             raise InputError(f"no image of a split can be read: {faults[0]}")
-        return self.keep(torch.tensor([not fault for fault in faults]))
+        return self.keep(np.array([not fault for fault in faults]))

@@ -1,5 +1,6 @@
 """Photos in one folder per class, such as ImageNet's or a user's own."""
 
+import copy
 import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -8,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from lightning.pytorch.utilities import rank_zero_info
 from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 
@@ -20,6 +20,7 @@ from lit_shift.data.held_out import held_out
 from lit_shift.data.image_files import ImageFiles
 from lit_shift.data.label_values import Classes
 from lit_shift.data.module import LoaderName, RecipeDataModule
+from lit_shift.preprocessing.deep_pixels import range_of
 from lit_shift.preprocessing.record import Preprocessing
 from lit_shift.preprocessing.resize import Resize
 from lit_shift.preprocessing.transforms import Crop
@@ -50,7 +51,7 @@ def _setting(name: str) -> Any:
     def choose(self: "ImageFolderDataModule", value: Any) -> None:
         self.chosen = replace(self.chosen, **{name: value})
 
-    return property(lambda self: getattr(self.preprocessing(), name), choose)
+    return property(lambda self: getattr(self._settings(), name), choose)
 
 
 class ImageFolderDataModule(RecipeDataModule):
@@ -141,7 +142,7 @@ class ImageFolderDataModule(RecipeDataModule):
         self.val_labels = None if val_labels is None else Path(val_labels).expanduser()
         self.val_fraction, self.skip_corrupt = val_fraction, skip_corrupt
         self.splits = splits
-        self._resize: Resize | None = None  # of the samples that are loaded
+        self._listings: dict[tuple[str, ...], ImageFiles] = {}
         self._restored: dict[str, Any] = {}
 
     @cached_property
@@ -167,8 +168,11 @@ class ImageFolderDataModule(RecipeDataModule):
             facts[HELD_OUT] = float(self.val_fraction)
         return facts
 
-    def listing(self, split: str) -> ImageFiles:
-        folder = self.split_folders.get(split, self.split_folders["train"])
+    def _files(self, split: str) -> ImageFiles:
+        """All those in one of `split_folders`."""
+        folder, key = self.split_folders[split], (split, *self.classes)
+        if key in self._listings:
+            return self._listings[key]
         if split == "val" and self.val_labels:
             classes = Classes(self.classes, folders.folder_names(self.class_folder()))
             files = labelled_flat_files(folder, self.val_labels, classes)
@@ -176,14 +180,18 @@ class ImageFolderDataModule(RecipeDataModule):
             raise InputError(f"{folder} has no class folders; give its label file as val_labels")
         else:
             files = folders.labelled_files(folder, self.classes, [*self.split_folders.values()])
-        resize = self.preprocessing().resize()
-        if split == "train" and self.train_image_size:
-            resize = resize._replace(image_size=self.train_image_size)
-        images = ImageFiles(files, resize, exact=split != "train")
+        return self._listings.setdefault(key, ImageFiles(folder, files, self._workers(1)))
+
+    def listing(self, split: str) -> ImageFiles:
         if "val" in self.split_folders:
-            return images
-        mask = torch.from_numpy(held_out(files, folder, self.val_fraction))
-        return images.keep(mask if split == "val" else ~mask)
+            images = copy.copy(self._files(split))
+        else:
+            mask = held_out(self._files("train"), self.class_folder(), self.val_fraction)
+            images = self._files("train").keep(mask if split == "val" else ~mask)
+        images.resize, images.exact = self.preprocessing().resize(), split != "train"
+        if split == "train" and self.train_image_size:
+            images.resize = images.resize._replace(image_size=self.train_image_size)
+        return images
 
     def load(self, split: str) -> ImageFiles:
         images = self.listing(split)
@@ -196,7 +204,8 @@ class ImageFolderDataModule(RecipeDataModule):
                 raise InputError(f"{self.root} was prepared at {key} {stored}, not {chosen}")
         return record.resize()
 
-    def preprocessing(self) -> Preprocessing:
+    def _settings(self) -> Preprocessing:
+        """All of the record that is known before the photos are read."""
         chosen, model = self.chosen, self.followed
         if self.is_prepared:
             chosen = replace(chosen, **self._resize_of_prepared()._asdict())
@@ -213,15 +222,23 @@ class ImageFolderDataModule(RecipeDataModule):
             )
         interpolation = chosen.interpolation or model.interpolation or "bilinear"
         crop_mode = chosen.crop_mode or model.crop_mode or "center"
-        return Preprocessing(None, mean, std, image_size, crop_size, interpolation, crop_mode)
+        reading = chosen if chosen.colour else model
+        record = Preprocessing(None, mean, std, image_size, crop_size, interpolation, crop_mode)
+        return replace(record, colour=reading.colour, grey_range=reading.grey_range)
 
     image_size, crop_size, mean, std = map(_setting, ("image_size", "crop_size", "mean", "std"))
 
-    def follow(self, record: Preprocessing, is_trained: bool) -> None:
-        super().follow(record, is_trained)
-        if (resize := self.preprocessing().resize()) != self._resize:
-            self._resize = resize
-            self._forget_samples()
+    def preprocessing(self) -> Preprocessing:
+        """Unless a record says how photos are read, white is chosen to hold all the deep ones."""
+        record = self._settings()
+        if record.colour:
+            return record
+        entries = [self._files(split).entries for split in self.split_folders]
+        ends = [own[end] for own in entries for end in ("low", "high")]
+        values = np.concatenate([*ends, record.grey_range or []])
+        values = values[~np.isnan(values)]
+        grey_range = range_of(values.min().item(), values.max().item()) if len(values) else None
+        return replace(record, colour="srgb", grey_range=grey_range)
 
     def storage(self) -> dict[str, Any]:
         larger = {TRAIN_SIZE: self.train_image_size} if self.train_image_size else {}

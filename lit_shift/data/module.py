@@ -60,6 +60,7 @@ class RecipeDataModule(LightningDataModule):
         self._splits: dict[str, Samples] = {}
         self._lease: object = None
         self.followed = Preprocessing()
+        self._loaded_as: dict[str, Any] | None = None  # the `storage` of the samples in `_splits`
 
     def inspect(self) -> dict[str, Any]:
         """From the user's files: `classes`, `splits`, and what else `transform` needs."""
@@ -118,6 +119,9 @@ class RecipeDataModule(LightningDataModule):
         own = self.preprocessing()
         if record.classes:
             self._keep_numbering(record.classes)
+        if not self.is_prepared and (storage := self.storage()) != self._loaded_as:
+            self._loaded_as = storage
+            self._forget_samples()
         if is_trained and (changes := own.departures_from(record)):
             warnings.warn(
                 f"the data's options replace what the model was trained with: {changes}",

@@ -12,7 +12,7 @@ from filelock import FileLock
 
 from lit_shift._errors import InputError, check_format
 
-RECORD, FORMAT = "lit_shift.json", 2
+RECORD, FORMAT = "lit_shift.json", 3
 
 
 def read_record(path: Path) -> dict[str, Any]:

@@ -18,4 +18,5 @@ def small_preprocessing(
         crop_size=SIDE,
         interpolation=followed.interpolation or "bilinear",
         crop_mode=followed.crop_mode or "center",
+        colour=followed.colour or "srgb",
     )

@@ -1,24 +1,27 @@
-"""Image files as a viewer shows them: upright 8-bit RGB, with white behind what is clear."""
+"""Image files as a viewer shows them: upright 8-bit sRGB, with white behind what is clear."""
 
 import importlib
+import io
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, ImageCms
 from torch import Tensor
 
 from lit_shift._errors import InputError
-from lit_shift.preprocessing.deep_pixels import DARKEST, to_8_bits
+from lit_shift.preprocessing.deep_pixels import DARKEST, is_deep, to_8_bits
 from lit_shift.preprocessing.pixel_limit import raised_limit
+from lit_shift.preprocessing.strips import strips, turned_size
 
 ImageSource = Path | Image.Image
 HEIF_EXTENSIONS = (".heic", ".heif", ".hif")
+COLOURS = ("srgb", "stored")
 UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -71,32 +74,58 @@ def _turn(image: Image.Image) -> Image.Transpose | None:
         return None
 
 
-def upright_rgb(image: Image.Image) -> Image.Image:
+@lru_cache(16)
+def _to_srgb(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
+    """Viewers ignore a profile that is damaged, or is for another kind of pixels."""
+    try:
+        srgb = ImageCms.createProfile("sRGB")
+        return ImageCms.buildTransform(io.BytesIO(profile), srgb, mode, "RGB")
+    except ImageCms.PyCMSError:
+        return None
+
+
+def _in_mode(image: Image.Image, mode: str) -> Image.Image:
+    return image if image.mode == mode else image.convert(mode)
+
+
+def upright_rgb(
+    image: Image.Image, colour: str, grey_range: Sequence[float] | None
+) -> tuple[tuple[int, int], Iterator[Image.Image]]:
+    """The size, and the strips from the top. `Preprocessing` explains the arguments."""
     is_16_bit = re.search(r";16[BLN]", str(getattr(image, "tile", ""))[:200])
     image.load()  # which turns a TIFF upright
     turn = _turn(image)
-    if image.mode.startswith(("I", "F")):
-        image = to_8_bits(image)
-    elif is_16_bit and np.asarray(image.convert("RGB")).max() < DARKEST * 256:
+    narrow = to_8_bits(image, grey_range, colour == "stored") if is_deep(image) else None
+    peaks = (np.asarray(strip.convert("RGB")).max() for strip in strips(image))
+    if is_16_bit and not narrow and max(peaks) < DARKEST * 256:
         raise ValueError(
             "it is either black, or colour of 12 bits or fewer stored in 16, of which Pillow keeps "
             "only the upper 8; save it with 8 bits"
         )
-    elif image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    image = image.convert("RGB")
-    return image if turn is None else image.transpose(turn)
+    mode = "CMYK" if image.mode == "CMYK" else Image.getmodebase(image.mode).replace("P", "RGB")
+    profile = image.info.get("icc_profile") if colour == "srgb" else None
+    to_srgb = _to_srgb(profile, mode) if isinstance(profile, bytes) else None
+
+    def shown(strip: Image.Image) -> Image.Image:
+        if narrow:
+            strip = narrow(strip)
+        elif image.has_transparency_data:
+            white = Image.new("RGBA", strip.size, "white")
+            strip = Image.alpha_composite(white, _in_mode(strip, "RGBA"))
+        return to_srgb.apply(_in_mode(strip, mode)) if to_srgb else _in_mode(strip, "RGB")
+
+    return turned_size(image, turn), map(shown, strips(image, turn))
 
 
 def to_tensor(image: Image.Image) -> Tensor:
     return torch.from_numpy(np.array(image)).permute(2, 0, 1)
 
 
-def read_exact(path: Path, size: int) -> Tensor:
+def read_exact(path: Path, size: int, colour: str = "srgb") -> Tensor:
     """[3, size, size]. An image of another size is refused."""
     with opened(path) as image:
         if image.size != (size, size):
             raise InputError(
                 f"{path} is {image.width}×{image.height} pixels; expected {size}×{size}"
             )
-        return to_tensor(upright_rgb(image))
+        return torch.cat([*map(to_tensor, upright_rgb(image, colour, None)[1])], 1)

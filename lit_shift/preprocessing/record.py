@@ -10,11 +10,12 @@ from timm.models import get_model_input_config
 from torch import Tensor, nn
 
 from lit_shift._errors import InputError
-from lit_shift.preprocessing.images import ImageSource
+from lit_shift.preprocessing.images import COLOURS, ImageSource
 from lit_shift.preprocessing.resize import CROP_MODES, INTERPOLATIONS, Resize
 from lit_shift.preprocessing.transforms import Crop, Standardise
 
 IMAGE_KEYS = ("mean", "std", "image_size", "crop_size", "interpolation", "crop_mode")
+CHOICES = {"interpolation": (*INTERPOLATIONS,), "crop_mode": CROP_MODES, "colour": COLOURS}
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,10 @@ class Preprocessing:
         takes_features: Whether the input is rows of features, and not images.
         extractor: The arguments of the `Extractor` that made those, if one did.
         input_shape: Of one sample from a user's own loader.
+        colour: `srgb` shows an image as a viewer does, by its colour profile and by whether zero is
+            white. `stored`, like None, takes its values as they are.
+        grey_range: The values of black and white in grey images of more than 8 bits. Without
+            them, each such image is scaled by its own values.
     """
 
     classes: list[str] | None = None
@@ -45,19 +50,26 @@ class Preprocessing:
     takes_features: bool = False
     extractor: dict[str, Any] | None = None
     input_shape: list[int] | None = None
+    colour: str | None = None
+    grey_range: list[float] | None = None
 
     def __post_init__(self) -> None:
-        for key, known in (("interpolation", INTERPOLATIONS), ("crop_mode", CROP_MODES)):
+        for key, known in CHOICES.items():
             if (value := getattr(self, key)) not in (None, *known):
                 raise InputError(f"{key} must be one of {', '.join(known)}; got {value!r}")
 
     @classmethod
     def from_dict(cls, stored: dict[str, Any], version: int | None = None) -> "Preprocessing":
-        """`version` is the format of the file that held it. Format 1 had one way to resize."""
+        """`version` is the format of the file that held it. Format 1 had one way to resize.
+
+        Formats 1 and 2 name no `colour`, and ignored profiles.
+        """
         values = {f.name: stored[f.name] for f in fields(cls) if stored.get(f.name) is not None}
         for key in ("mean", "std"):
             if isinstance(values.get(key), int | float):
                 values[key] = [values[key]]
+        if "image_size" in values:
+            values.setdefault("colour", "stored")
         record = cls(**{**values, "takes_features": "extractor" in stored})
         if version == 1 and not record.takes_features:
             return replace(record, interpolation="bilinear", crop_mode="square")
@@ -100,7 +112,8 @@ class Preprocessing:
 
     def departures_from(self, trained: "Preprocessing") -> str:
         """Names each value that both records have, and in which they differ."""
-        pairs = {key: (getattr(self, key), getattr(trained, key)) for key in IMAGE_KEYS}
+        keys = (*IMAGE_KEYS, "colour", "grey_range")
+        pairs = {key: (getattr(self, key), getattr(trained, key)) for key in keys}
         known = {key: pair for key, pair in pairs.items() if all(pair) and pair[0] != pair[1]}
         return ", ".join(f"{key} {own} for {then}" for key, (own, then) in known.items())
 
@@ -114,7 +127,8 @@ class Preprocessing:
 
     def resize(self) -> Resize:
         assert self.image_size and self.interpolation and self.crop_mode
-        return Resize(self.image_size, self.interpolation, self.crop_mode)
+        colour = self.colour or "stored"
+        return Resize(self.image_size, self.interpolation, self.crop_mode, colour, self.grey_range)
 
     def crop(self, padding: int = 0, flip: bool = False) -> Crop:
         """`padding` and `flip` are for training."""

@@ -1,10 +1,11 @@
 """From an image of any shape to the square of bytes that is stored or cropped."""
 
-from collections.abc import Iterable
-from typing import NamedTuple
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
 
 import torch
-from PIL import Image, ImageOps
+from PIL import Image
 from torch import Tensor
 
 from lit_shift.preprocessing.images import ImageSource, opened, to_tensor, upright_rgb
@@ -15,6 +16,26 @@ INTERPOLATIONS = {
 }
 CROP_MODES = ("center", "squash", "square")
 MOST_ASPECT = 32  # beyond it only the centre is scaled, which bounds the memory
+
+
+def _scaled(
+    strips: Iterator[Image.Image],
+    size: tuple[int, int],
+    scaled: tuple[int, int],
+    method: Image.Resampling,
+    box: tuple[float, float, float, float],
+) -> Image.Image:
+    """`Image.resize` of the whole, to the byte: it too scales the rows first."""
+    first = next(strips)
+    if first.size == size:
+        return first.resize(scaled, method, box)
+    (left, top, right, bottom), width = box, scaled[0]
+    narrow, row = Image.new("RGB", (width, size[1])), 0
+    for strip in itertools.chain([first], strips):
+        rows = strip.resize((width, strip.height), method, (left, 0, right, strip.height))
+        narrow.paste(rows, (0, row))
+        row += strip.height
+    return narrow.resize(scaled, method, (0, top, width, bottom))
 
 
 class Resize(NamedTuple):
@@ -29,6 +50,8 @@ class Resize(NamedTuple):
     image_size: int
     interpolation: str = "bilinear"
     crop_mode: str = "center"
+    colour: str = "srgb"
+    grey_range: list[float] | None = None
 
     def __call__(self, source: ImageSource, exact: bool = True) -> tuple[Tensor, int]:
         """The square, [3, image_size, image_size], and the scaled width less the scaled height.
@@ -40,16 +63,20 @@ class Resize(NamedTuple):
         with opened(source) as file:
             if file is not source and (self.crop_mode == "square" or not exact):
                 file.draft(None, (2 * size, 2 * size))
-            image = upright_rgb(file)
-        short, long = sorted(image.size)
-        if self.crop_mode == "squash":
-            return to_tensor(image.resize((size, size), method)), 0
-        if self.crop_mode == "square" or long > MOST_ASPECT * short:
-            return to_tensor(ImageOps.fit(image, (size, size), method)), 0
-        width, height = (size if side == short else int(size * side / short) for side in image.size)
-        left, top = round((width - size) / 2), round((height - size) / 2)
-        scaled = to_tensor(image.resize((width, height), method))
-        return scaled[:, top : top + size, left : left + size].clone(), width - height
+            (width, height), strips = upright_rgb(file, self.colour, self.grey_range)
+            short, long = sorted((width, height))
+            box: Any = (0, 0, width, height)
+            if self.crop_mode == "squash":
+                scaled = size, size
+            elif self.crop_mode == "square" or long > MOST_ASPECT * short:
+                left, top = (width - short) / 2, (height - short) / 2
+                scaled, box = (size, size), (left, top, left + short, top + short)
+            else:
+                scaled = int(size * width / short), int(size * height / short)
+            image = _scaled(strips, (width, height), scaled, method, box)
+        left, top = (round((side - size) / 2) for side in scaled)
+        square = to_tensor(image)[:, top : top + size, left : left + size]
+        return square.clone(), scaled[0] - scaled[1]
 
     def batch(self, sources: Iterable[ImageSource], exact: bool = True) -> tuple[Tensor, Tensor]:
         """Each one's square and difference, stacked."""

@@ -101,6 +101,8 @@ class DataBinding:
         trained = self.record
         is_trained = bool(trained.mean)
         record = trained if is_trained else replace(self.defaults, classes=trained.classes)
+        if trains and not resumes:  # a new run decides from its own data how they are read
+            record = replace(record, colour=None)
         own = _followed(model, datamodule, record, is_trained)
         _check_classes(model, None if trains and not resumes else trained.classes, own.classes)
         if trains or trained == Preprocessing():

@@ -68,7 +68,7 @@ def test_photos(photos, seen, loader, capsys):
     fit(*model, f"--data.loader={loader}", "--data.jpeg_quality=10")
     reported, record = seen[-1], torch.load(LAST)["lit_shift"]["data"]
     sizes = {"image_size": 20, "crop_size": 16, "crop_mode": "center"}
-    assert record == {"classes": CLASSES, **OWN, **sizes}
+    assert record == {"classes": CLASSES, "colour": "srgb", **OWN, **sizes}
     shutil.rmtree("start")
     main(["test", CPU, "--ckpt_path", LAST, "--data.loader=torch", "--data.num_workers=0"])
     main(["export", LAST, "folder"])

@@ -1,4 +1,4 @@
-"""Odd EXIF data, deep pixels, HEIC and very large photos."""
+"""Odd EXIF data, colour profiles, deep pixels, HEIC and very large photos."""
 
 import struct
 import zlib
@@ -10,9 +10,12 @@ import torch
 from PIL import Image, ImageOps
 
 from lit_shift._errors import InputError
-from lit_shift.preprocessing import images
+from lit_shift.data import ImageFolderDataModule
+from lit_shift.preprocessing import images, strips
 from lit_shift.preprocessing.images import read_exact
-from tests.samples import photo, read_square
+from lit_shift.preprocessing.record import Preprocessing
+from lit_shift.preprocessing.resize import CROP_MODES, INTERPOLATIONS, Resize
+from tests.samples import photo, read_square, save_zero_is_white, swapping_profile
 
 RAMP = np.tile(np.linspace(0, 1, 16), (16, 1))
 
@@ -78,6 +81,71 @@ def test_a_dark_image_widened_to_16_bits_stays_dark(tmp_path, factor):
     levels = (RAMP * 30).round().astype("u2")
     Image.fromarray(levels * factor).save(tmp_path / "a.png")
     assert np.array_equal(read_exact(tmp_path / "a.png", 16)[0], levels)
+
+
+@pytest.mark.parametrize(("dtype", "white"), [("u2", 65535), ("u2", 4095), ("f4", 1)])
+def test_zero_may_be_white(tmp_path, dtype, white):
+    save_zero_is_white(((1 - RAMP) * white).astype(dtype), tmp_path / "a.tif")
+    assert np.abs(read_exact(tmp_path / "a.tif", 16).numpy() - RAMP * 255).max() <= 1.01
+
+
+def test_a_data_set_has_one_white_point_which_no_hot_pixel_moves(tmp_path):
+    plain = (RAMP * 4000).astype("u2")
+    (hot := plain.copy())[3, 3] = 65535
+    deep = {"dim.png": plain // 8, "hot.png": hot, "plain.png": plain}
+    deep["shares.tif"] = (plain / 4095).astype("f4")
+    for split in ("train", "val"):
+        (tmp_path / split / "oak").mkdir(parents=True)
+        for name, values in deep.items():
+            Image.fromarray(values).save(tmp_path / split / "oak" / name)
+    data = ImageFolderDataModule(tmp_path, image_size=16, crop_size=16)
+    record = Preprocessing.from_dict(data.description())
+    assert record.grey_range == [0, 4095]
+    levels = data.split("val").read(torch.arange(4))[:, 0]
+    assert levels.amax((1, 2)).tolist() == [31, 255, 249, 249]
+    assert (levels[1] != levels[2]).sum() == 1
+    assert (
+        read_square(Image.fromarray(hot), 16) != read_square(Image.fromarray(plain), 16)
+    ).sum() == 3
+    with pytest.raises(InputError, match=r"from 0 to 64000, and the model takes 0 .* 4095 for"):
+        record.resize()(Image.fromarray(plain * 16))
+
+
+@pytest.mark.parametrize(
+    ("mode", "suffix"), [("RGB", "jpg"), ("RGB", "tif"), ("RGBA", "png"), ("P", "png")]
+)
+def test_a_colour_profile_is_obeyed(tmp_path, mode, suffix):
+    path = tmp_path / f"a.{suffix}"
+    Image.new("RGB", (4, 4), "blue").convert(mode).save(path, icc_profile=swapping_profile())
+    for colour, expected in (("srgb", [255, 0, 0]), ("stored", [0, 0, 255])):
+        assert Resize(1, colour=colour)(path)[0].flatten().tolist() == pytest.approx(
+            expected, abs=2
+        )
+
+
+@pytest.mark.parametrize(("mode", "profile"), [("L", swapping_profile()), ("RGB", b"x")], ids="ab")
+def test_a_profile_that_cannot_apply_is_ignored(tmp_path, mode, profile):
+    photo(0).convert(mode).save(tmp_path / "a.png", icc_profile=profile)
+    assert torch.equal(read_square(tmp_path / "a.png", 8), read_square(photo(0).convert(mode), 8))
+
+
+@pytest.mark.parametrize("crop_mode", CROP_MODES)
+def test_a_large_image_is_never_copied_whole_and_gives_the_same_bytes(monkeypatch, crop_mode):
+    def noting(self, core, real=Image.Image._new):
+        copies.append(core.size[0] * core.size[1])
+        return real(self, core)
+
+    pixels = np.random.default_rng(0).integers(0, 256, (61, 90, 4), np.uint8)
+    for orientation, method in zip(range(1, 9), [*INTERPOLATIONS] * 2, strict=False):
+        for values in (pixels, pixels[..., :3], pixels[..., 0].astype("u2") * 15):
+            image, resize, copies = Image.fromarray(values), Resize(7, method, crop_mode), []
+            image.info.update(exif=exif(orientation), icc_profile=swapping_profile())
+            whole = resize(image)
+            with monkeypatch.context() as patch:
+                patch.setattr(strips, "STRIP_PIXELS", 900)
+                patch.setattr(Image.Image, "_new", noting)
+                square, excess = resize(image)
+            assert torch.equal(square, whole[0]) and excess == whole[1] and max(copies) <= 900
 
 
 @pytest.mark.parametrize(("value", "message"), [(np.nan, "not finite"), (-5, "black or white")])

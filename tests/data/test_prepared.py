@@ -26,7 +26,7 @@ def test_the_record_has_its_version_classes_and_sizes(cifar_folders, tmp_path, c
     assert "3 classes; 24 train, 7 val" in printed.out and "24/24" in printed.err
     sizes = {name: (out / f"{name}.beton").stat().st_size for name in ("train", "val")}
     assert json.loads((out / "lit_shift.json").read_text()) == {
-        **{"format": 2, "kind": "cifar100", "classes": CLASSES, "image_size": 32},
+        **{"format": 3, "colour": "srgb", "kind": "cifar100", "classes": CLASSES, "image_size": 32},
         "splits": {
             "train": {"samples": 24, "bytes": sizes["train"]},
             "val": {"samples": 7, "bytes": sizes["val"]},
@@ -41,8 +41,8 @@ def test_the_record_has_its_version_classes_and_sizes(cifar_folders, tmp_path, c
     os.truncate(out / "val.beton", sizes["val"] - 24_000)
     with pytest.raises(InputError, match=r"val\.beton has \d+ bytes and should have"):
         CIFAR100DataModule(out).val_dataloader()
-    (out / "lit_shift.json").write_text('{"format": 3}')
-    with pytest.raises(InputError, match="format 3; upgrade"):
+    (out / "lit_shift.json").write_text('{"format": 4}')
+    with pytest.raises(InputError, match="format 4; upgrade"):
         CIFAR100DataModule(out).val_dataloader()
 
 
