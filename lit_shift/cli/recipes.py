@@ -90,12 +90,9 @@ def check_recipe(path: Path) -> None:
     for number, fault in faults:
         if "no-break" in fault:
             raise InputError(f"the recipe {path} would be misread: line {number}: {fault}")
-    if document is None:
-        warnings.warn(f"the recipe {path} is empty", stacklevel=1)
-    elif not isinstance(document, yaml.MappingNode):
+    if not isinstance(document, yaml.MappingNode):
         raise InputError(f"the recipe {path} has no lines of the form `key: value`")
-    else:
-        _check(path, document, set())
+    _check(path, document, set())
 
 
 def _resolve(config: str) -> str:

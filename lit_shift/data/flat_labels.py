@@ -1,7 +1,6 @@
 """The labels of a flat validation folder: a table, or a list in the order of the files."""
 
 import re
-import warnings
 from pathlib import Path
 
 from scipy.io import loadmat
@@ -9,7 +8,7 @@ from scipy.io import loadmat
 from lit_shift._errors import InputError
 from lit_shift.data import folders
 from lit_shift.data.label_table import Table, find_table, folded, read_rows, sniff_separator
-from lit_shift.data.label_values import Classes, Entry, number
+from lit_shift.data.label_values import Classes, Entry, counting_order, number
 
 LABEL_HEADING = re.compile(
     r"(true|gt)?(label|class|category|target|species|synset|wnid|y)(e?s)?(name|id|idx|index)?"
@@ -64,6 +63,12 @@ def _from_table(source: Path, table: Table, classes: Classes) -> dict[Path, int]
     return {file: label for file, (label, _) in given.items()}
 
 
+def _may_be_the_devkits(source: Path, values: list[str], classes: Classes) -> bool:
+    """Its numbers start at 1, and its classes are WordNet's."""
+    are_synsets = all(re.fullmatch(r"n\d{8}", name) for name in classes.names)
+    return all(map(number, values)) and (are_synsets or source.with_name("meta.mat").is_file())
+
+
 def _devkit_names(source: Path) -> dict[str, str]:
     """The devkit does not number the classes in sorted order. Its meta.mat translates."""
     meta = source.with_name("meta.mat")
@@ -90,13 +95,20 @@ def _lines(text: str, classes: Classes) -> list[tuple[int, str]]:
     return lines
 
 
-def _counting_order(file: Path) -> str:
-    return re.sub(r"\d+", lambda digits: digits[0].zfill(20), str(file))
+def _check_order(source: Path, files: list[Path]) -> None:
+    counted = sorted(files, key=lambda file: [*map(counting_order, file.parts)])
+    for file, other in zip(files, counted, strict=True):
+        if file != other:
+            raise InputError(
+                f"{source} names no files, so its lines could be in sorted order, with {file} "
+                f"before {other}, or in a file manager's, with the two reversed. Give a table "
+                f"of files and classes, with lines such as `{file.name},<class>`"
+            )
 
 
 def _from_list(source: Path, text: str, files: list[Path], classes: Classes) -> dict[Path, int]:
     lines = _lines(text, classes)
-    known = (classes.named(v) is not None or v.isdecimal() for _, v in lines)
+    known = (classes.named(v) is not None or number(v) is not None for _, v in lines)
     start = next((index for index, is_label in enumerate(known) if is_label), 0)
     if len(lines) - start == len(files):  # what is above is a title or a header
         lines = lines[start:]
@@ -106,18 +118,11 @@ def _from_list(source: Path, text: str, files: list[Path], classes: Classes) -> 
             f"with both an image's name, such as {files[0].name}, and a class; and as one class a "
             f"line it has {len(lines)} labels for {len(files)} images"
         )
+    _check_order(source, files)
     are_names = all(classes.named(value) is not None for _, value in lines)
-    if not are_names and all(value.isdecimal() for _, value in lines):
+    if not are_names and _may_be_the_devkits(source, [value for _, value in lines], classes):
         names = _devkit_names(source)
         lines = [(line, names.get(v, f"number {v} of the devkit")) for line, v in lines]
-    for file, other in zip(files, sorted(files, key=_counting_order), strict=True):
-        if file != other and file.parent == other.parent:
-            warnings.warn(
-                f"{source} names no files, so it is read in sorted order, in which {file.name} "
-                f"comes before {other.name}",
-                stacklevel=1,
-            )
-            break
     entries = [Entry(file, *line) for file, line in zip(files, lines, strict=True)]
     return dict(zip(files, classes.labels(source, entries), strict=True))
 

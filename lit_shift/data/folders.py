@@ -1,5 +1,6 @@
 """Images in one folder per class."""
 
+import mimetypes
 import os
 import re
 import unicodedata
@@ -32,6 +33,10 @@ def some(paths: Sequence[Path]) -> str:
     return ", ".join(map(str, paths[:8])) + (f" and {len(paths) - 8} more" if paths[8:] else "")
 
 
+def _is_lost_folder(link: str) -> bool:
+    return not os.path.exists(link) and mimetypes.guess_type(link)[0] is None
+
+
 def contents(folder: Path) -> tuple[list[str], list[str]]:
     """The sorted names of the images and of the folders that lie directly in `folder`."""
     images, inner = [], []
@@ -42,8 +47,11 @@ def contents(folder: Path) -> tuple[list[str], list[str]]:
                     inner.append(entry.name)
                 elif entry.name.lower().endswith(EXTENSIONS):
                     images.append(entry.name)
-                elif entry.is_symlink() and not os.path.exists(entry):
-                    warnings.warn(f"left out: the link {entry.path} leads nowhere", stacklevel=1)
+                elif entry.is_symlink() and _is_lost_folder(entry.path):
+                    raise InputError(
+                        f"the link {entry.path} leads nowhere, so images may be missing; restore "
+                        f"{os.readlink(entry)}, or remove the link"
+                    )
     except OSError as error:
         raise InputError(f"cannot list {folder}: {error.strerror}") from error
     return sorted(images), sorted(inner)

@@ -84,7 +84,9 @@ class _Finder:
         for file in files:
             for key in {*_spellings(folders.class_name("/".join(file.parts[len(folder.parts) :])))}:
                 self.exact.setdefault(key, []).append(file)
-                self.any_case.setdefault(folded(key), []).append(file)
+                # A spreadsheet writes the name 007 as 7.
+                loose = str(int(key)) if key.isdecimal() else folded(key)
+                self.any_case.setdefault(loose, []).append(file)
 
     def __call__(self, cell: str) -> list[Path]:
         for key in _spellings(folders.class_name(cell)):

@@ -1,7 +1,7 @@
 """Turns a label file's values, which are class names or class numbers, into labels."""
 
+import itertools
 import re
-import warnings
 from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
@@ -22,6 +22,11 @@ class Entry(NamedTuple):
 def number(value: str) -> int | None:
     match = re.fullmatch(r"(\d{1,18})([.,]0+)?", value)
     return int(match[1]) if match else None
+
+
+def counting_order(name: str) -> str:
+    """As people and file managers sort: 2 before 10, and whatever the case."""
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(20), name.casefold())
 
 
 class Classes:
@@ -56,21 +61,25 @@ class Classes:
         return InputError(
             f"{source}, line {entry.line}, gives {entry.file.name} {what}; give every class by "
             f"its name, such as {self.names[0]}, or every one by its number, from 0 to "
-            f"{len(self.names) - 1}"
+            f"{len(self.names) - 1} or from 1 to {len(self.names)}"
         )
 
     def _numbered(self, source: Path, entries: list[Entry], numbers: list[int]) -> list[int]:
         readings = {}
-        if max(numbers) < len(self.names):
-            readings["counting from 0"] = [self.names[n] for n in numbers]
         # A spreadsheet writes the class 007 as 7.
         spelt = {number(name): name for name in self.names}
-        if len(spelt) == len(self.names) and all(n in spelt for n in numbers):
+        if is_spelt := len(spelt) == len(self.names) and all(n in spelt for n in numbers):
             readings["as a name"] = [spelt[n] for n in numbers]
-        if max(numbers) < len(self.folder_names):
-            counted = [self.folder_names[n] for n in numbers]
-            if {*counted} <= {*self.names}:
-                readings["counting the folders without images"] = counted
+        orders = {
+            "": self.names,
+            " with the folders without images": self.folder_names,
+            " in numeric or alphabetical order": sorted(self.names, key=counting_order),
+        }
+        for (order, names), first in itertools.product(orders.items(), [0] if is_spelt else [0, 1]):
+            if first <= min(numbers) and max(numbers) < first + len(names):
+                counted = [names[n - first] for n in numbers]
+                if {*counted} <= {*self.names}:
+                    readings[f"counting from {first}{order}"] = counted
         if not readings:
             raise self._lacking(source, entries[numbers.index(max(numbers))])
         (way, names), *others = readings.items()
@@ -81,10 +90,4 @@ class Classes:
                         f"{source}, line {entry.line}: the class {entry.value} is {name} {way}, "
                         f"and {other} {other_way}; give the classes' names"
                     )
-        if min(numbers) > 0 and "as a name" not in readings:
-            warnings.warn(
-                f"{source} has no class 0; its numbers are read as counting from 0, not 1, so "
-                f"{numbers[0]} is {names[0]}",
-                stacklevel=1,
-            )
         return [self.by_name[name] for name in names]

@@ -58,8 +58,12 @@ def _two_readings(root: Path, found: Sequence[Path], as_splits: str) -> InputErr
     )
 
 
+def _listed(found: Sequence[Path]) -> str:
+    return json.dumps([folder.name for folder in found], ensure_ascii=False)
+
+
 def _name_them(found: Sequence[Path]) -> str:
-    example = json.dumps([folder.name for folder in found[:3]], ensure_ascii=False)
+    example = _listed(found[:3])
     return f"list them in that option in the order training, validation, test, such as {example}"
 
 
@@ -113,8 +117,11 @@ def _held_out_folders(root: Path, held: Contents, train: Path, has_labels: bool)
     # A test folder without class folders has no labels, unless they are given.
     tests = [folder for folder in tests if folder in sharing or (has_labels and not val)]
     if not val and not tests and len(unnamed) == 1 and _alike(held[unnamed[0]], held[train]):
-        warnings.warn(f"validating on {unnamed[0]}, which has the classes of {train}", stacklevel=1)
-        return unnamed
+        raise InputError(
+            f"{unnamed[0]} could hold validation photos, or altered copies of those in {train}. "
+            f"To validate on it, give the option splits as {_listed([train, *unnamed])}; to "
+            f"leave it out, as {_listed([train])}"
+        )
     if unnamed and not evident:
         raise _two_readings(root, list(held), _name_them([train]))
     if val and len(tests) > 1:

@@ -78,10 +78,10 @@ def test_other_forms(read, tmp_path, text):
         ("", "0 labels for 3 images"),
         (TABLE.replace("\n", ",a;b\n"), "with ';' between its cells, has no row"),
         ("ash", "1 labels for 3 images"),
-        ("1\n2\n3", "needs .*meta.mat beside it"),
+        ("v1,1\nv2,2\nv3,1", "1 is café counting from 0, and ash counting from 1"),
         ("ash\nash\ndog", "line 3, gives v3.JPEG the class dog"),
         ("v1.JPEG 0\nv2.JPEG 0", r"no label for .*v3\.JPEG"),
-        ("v1,1\nv2,2\nv3,3", "gives v3.JPEG the class 3.* from 0 to 2"),
+        ("v1,0\nv2,2\nv3,3", "gives v3.JPEG the class 3.* from 0 to 2 or from 1 to 3"),
         (TABLE.replace("ash", ""), r"no label for .*v2\.JPEG"),
         (TABLE.replace("v2", "2"), "'2.JPEG' on line 3 is no image's name"),
         (TABLE + "v2,café", r"both ash \(line 3, column 2\) and café \(line 5"),
@@ -119,9 +119,13 @@ def test_row_numbers_are_not_taken_for_files(read):
     assert read(",id,label\n0,1,ash\n1,0,café", files=["0.png", "1.png"]) == [1, 0]
 
 
+def test_files_that_a_spreadsheet_has_made_numbers(read):
+    assert read("id,label\n10,0\n2,2\n0,1", files=["000.png", "002.png", "010.png"]) == [1, 2, 0]
+
+
 def test_classes_that_a_spreadsheet_has_made_numbers(read):
     assert read("v1,3\nv2,1\nv3,2", classes=["01", "02", "03"]) == [2, 0, 1]
-    with pytest.raises(InputError, match="1 is 02 counting from 0, and 01 as a name"):
+    with pytest.raises(InputError, match="1 is 01 as a name, and 02 counting from 0"):
         read("v1,1\nv2,1\nv3,2", classes=["01", "02", "03"])
 
 
@@ -129,13 +133,42 @@ def test_classes_that_a_spreadsheet_has_made_numbers(read):
 def test_numbers_that_may_count_an_empty_folder(read, tmp_path):
     (tmp_path / "train/box").mkdir(parents=True)
     assert read("v1,3\nv2,0\nv3,2") == [2, 0, 1]
-    with pytest.raises(InputError, match="2 is red oak counting from 0, and café counting the"):
+    with pytest.raises(
+        InputError, match="2 is red oak counting from 0, and café counting from 0 with"
+    ):
         read("v1,2\nv2,0\nv3,0")
 
 
-def test_documented_readings_that_may_surprise_are_stated(read):
-    files = ["1.png", "10.png", "2.png"]
-    with pytest.warns(UserWarning, match=r"10\.png comes before 2\.png"):
-        assert read("ash\ncafé\nash", files=files) == [0, 1, 0]
-    with pytest.warns(UserWarning, match="counting from 0, not 1, so 1 is café"):
-        assert read("1.png 1\n10.png 2\n2.png 1", files=files) == [1, 2, 1]
+@pytest.mark.parametrize(
+    ("text", "labels"),
+    [
+        ("v1,3\nv2,1\nv3,2", [2, 0, 1]),
+        ("v1,3\nv2,3\nv3,2", [2, 2, 1]),
+        ("label\n3\n1\n2", [2, 0, 1]),
+        ("2.0\n0.0\n1.0", [2, 0, 1]),
+    ],
+)
+def test_numbers_count_from_the_one_start_that_fits(read, text, labels):
+    assert read(text) == labels
+
+
+def test_numbers_that_may_count_in_another_order(read):
+    with pytest.raises(InputError, match="1 is t10 counting from 0, and t2 counting"):
+        read("v1,0\nv2,1\nv3,2", classes=["t1", "t10", "t2"])
+
+
+@pytest.mark.parametrize(
+    "files", ["1.png 10.png 2.png", "B.png a.png c.png", "a.png z.png b/c.png"]
+)
+def test_a_list_needs_files_whose_order_is_beyond_doubt(read, files):
+    with pytest.raises(
+        InputError, match=r"in sorted order, with .* lines such as `\w+\.png,<class>`"
+    ):
+        read("ash\ncafé\nash", files=files.split())
+
+
+def test_imagenets_numbers_need_the_devkit(read):
+    synsets = ["n01440764", "n01443537", "n01484850"]
+    assert read("2\n0\n1", classes=synsets) == [2, 0, 1]
+    with pytest.raises(InputError, match=r"needs .*meta\.mat beside it"):
+        read("1\n2\n3", classes=synsets)

@@ -31,7 +31,7 @@ def names(data, split):
     return [images.path(i).relative_to(data.root).as_posix() for i in range(len(images.labels))]
 
 
-@pytest.mark.filterwarnings("ignore:left out", "ignore:validating on")
+@pytest.mark.filterwarnings("ignore:left out")
 @pytest.mark.parametrize(
     ("spec", "splits"),
     [
@@ -41,7 +41,6 @@ def names(data, split):
             "seg_train/seg_train/* seg_test/seg_test/* seg_pred",
             "seg_train/seg_train seg_test/seg_test",
         ),
-        ("train/* Prüfung/*", "train Prüfung"),
         ("lernen/* test/*", "lernen test"),
         ("train/* train_old/* valid/* validation/* extra/*", "train valid"),
         ("train/* val/* test/images", "train val"),
@@ -80,6 +79,11 @@ def test_two_readings_are_both_named_and_the_option_settles_it(tmp_path, spec):
     assert module(tmp_path, splits=[]).classes == sorted(p.name for p in tmp_path.iterdir())
 
 
+def test_a_folder_that_is_not_named_for_validation_does_not_validate(tmp_path):
+    with pytest.raises(InputError, match=r'splits as \["train", "augmented"\]; .* as \["train"\]'):
+        module(make(tmp_path, "train/* augmented/*")).inspect()
+
+
 def test_splits_can_be_named(tmp_path):
     make(tmp_path, "train_a/* train_b/*")
     with pytest.raises(InputError, match=r"train_a and .*train_b could each be the training split"):
@@ -115,12 +119,14 @@ def test_a_class_with_images_in_any_split_keeps_its_number(tmp_path, kind):
 def test_linked_folders_are_followed_each_once(tmp_path):
     make(tmp_path, "data/train/* data/train/oak/z data/val/* archive/oak", count=1)
     links = {"older": "archive/oak", "twice": "archive/oak", "alias": "data/train/oak/z"}
-    links |= {"up": "data/train", "top": ".", "self": "data/train/oak", "lost": "absent"}
+    links |= {"up": "data/train", "top": ".", "self": "data/train/oak", "notes.txt": "absent"}
     for name, target in links.items():
         (tmp_path / "data/train/oak" / name).symlink_to(tmp_path / target)
-    with pytest.warns(UserWarning, match="lost leads nowhere"):
-        found = names(module(tmp_path / "data"), "train")
+    found = names(module(tmp_path / "data"), "train")
     assert found == [f"train/{f}/0.png" for f in ("oak", "oak/z", "oak/older", "pine")]
+    (tmp_path / "data/val/ash").symlink_to(tmp_path / "unmounted")
+    with pytest.raises(InputError, match=r"ash leads nowhere.*restore .*unmounted"):
+        module(tmp_path / "data").listing("val")
 
 
 @pytest.mark.parametrize(
