@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from lit_shift import native
+from lit_shift.inference.calibration import check_agreement
 from lit_shift.inference.cpu_program import CpuPlanner, fits_bfloat16, int8_program
 from lit_shift.inference.folding import FoldedNetwork
 from lit_shift.inference.head import Head
@@ -26,14 +27,16 @@ class CpuRunner(Runner):
         kernels = native.kernels()
         bfloat16 = dtype == torch.bfloat16 and kernels.has_bfloat16() and fits_bfloat16(network)
         super().__init__(model, dtype if bfloat16 or dtype == torch.int8 else torch.float32)
-        if dtype == torch.int8:
-            self.program = int8_program(quantize(network, calibration))
-        else:
-            self.program = CpuPlanner(self.dtype).plan(network)
+        quantized = quantize(network, calibration) if dtype == torch.int8 else None
+        self.program = (
+            int8_program(quantized) if quantized else CpuPlanner(self.dtype).plan(network)
+        )
         self.op = kernels.cpu_network.default
         self.head = Head(model.head, network)
         # A call takes a workspace for itself, so there are as many as calls have ever overlapped.
         self.workspaces: deque[Tensor] = deque()
+        if quantized:
+            check_agreement(self, CpuRunner(model, network, torch.float32), quantized.sample)
 
     def run(self, x: Tensor) -> Tensor:
         x = x.detach().float().contiguous()

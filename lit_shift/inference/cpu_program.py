@@ -67,7 +67,7 @@ def _headers(conv: Conv) -> Tensor:
 
 def int8_program(quantized: QuantizedNetwork) -> CpuProgram:
     """Its packed weights start with `Int8Scales` of ops/cpu/network/program.h."""
-    network, input_scale, zero_point, result = quantized
+    network, input_scale, zero_point, result, _ = quantized
     planner = CpuPlanner(torch.int8)
     planner.store(torch.cat([result.step.new_tensor([input_scale, zero_point]), result.step]))
     zero_points = planner.store_zero_points(result.zero_point)

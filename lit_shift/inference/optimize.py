@@ -47,7 +47,8 @@ def optimize_for_inference(
     Raises:
         ValueError: If `dtype` is another type, the model is not built on address shift, or one of
             its layers is hooked, pruned or replaced. The message names the layer. Also if
-            `calibration` is missing, empty, constant or not finite, or comes with another type.
+            `calibration` is missing, empty, constant or not finite, or comes with another type;
+            and if the int8 model is far from float32 on those images.
     """
     if dtype not in (torch.float32, torch.bfloat16, torch.float16, torch.int8):
         raise InputError(f"dtype must be torch.float32, bfloat16, float16 or int8, got {dtype}")

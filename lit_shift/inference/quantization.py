@@ -47,12 +47,13 @@ class QuantizedNetwork(NamedTuple):
     input_scale: float
     zero_point: int
     result: Levels  # of the model's channels, in float32; idle ones may follow those
+    sample: list[Tensor]  # some of the calibration images
 
 
 def quantize(network: FoldedNetwork, batches: Iterable[Any]) -> QuantizedNetwork:
-    """Each range is the whole of what `batches` reach."""
+    """Each range is what `batches` reach, but for outliers."""
     channels, network = network.width, align(network)
-    low, high, outputs = measure_ranges(network, batches)
+    low, high, outputs, sample = measure_ranges(network, batches)
     step, ranges = (max(high, 0) - min(low, 0)) / 255, iter(outputs)
     zero_point = round(-min(low, 0) / step)
     image = Levels.uniform(network.stem.in_channels, step, zero_point)
@@ -66,7 +67,7 @@ def quantize(network: FoldedNetwork, batches: Iterable[Any]) -> QuantizedNetwork
         blocks.append(block._replace(conv1=conv1, conv2=conv2, zero_points=x.zero_point))
         x = Levels(*map(torch.cat, zip(x, out, strict=True))).select(slice(-block.width, None))
     result = Levels(*(each[:channels].float() for each in x))
-    return QuantizedNetwork(FoldedNetwork(stem, blocks), 1 / step, zero_point, result)
+    return QuantizedNetwork(FoldedNetwork(stem, blocks), 1 / step, zero_point, result, sample)
 
 
 def _quantize_conv(
@@ -120,7 +121,7 @@ class Int8Reference(FoldedReference):
         return (levels[:, : len(step)].float() - zero_point) * step
 
     def taps(self, images: Tensor, stride: int) -> Tensor:
-        _, scale, zero, _ = self.quantized
+        scale, zero = self.quantized.input_scale, self.quantized.zero_point
         levels = (super().taps(images, stride) * scale).clamp(-zero, 255 - zero) + zero
         return levels.round().double()
 

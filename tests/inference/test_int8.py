@@ -119,7 +119,7 @@ def test_a_map_beyond_its_range_saturates():
     model = timm.create_model("address_mobilenet_025", stages=[[4, 1, 1]], **HEADLESS).eval()
     model.stem.conv.weight.data.fill_(1)
     model.stages[0][0].conv.weight.data.fill_(1)
-    calibration = torch.tensor([[100, -100, 1.0], [0, 0, 0]]).view(2, 3, 1, 1)
+    calibration = torch.tensor([[127, -128, 2.0], [0, 0, 0]]).view(2, 3, 1, 1)
     x = torch.tensor([3.0, 30, 100]).view(3, 1, 1, 1).repeat(1, 3, 4, 4)
     assert_near(assert_exact(model, calibration, x), model(calibration).max().expand(3, 4, 2, 2))
 
@@ -184,3 +184,14 @@ def test_without_kernels_it_is_float32_and_says_so():
     with using_backend("reference"):
         fast = in_int8(model, x)
         assert fast.dtype == torch.float32 and torch.equal(fast(x), model(x))
+
+
+def test_unnormalised_images_are_left_out_or_else_refused():
+    model, x = create(**TINY, **HEADLESS), torch.randn(96, 3, 8, 8)
+    raw = torch.rand(40, 3, 8, 8) * 255
+    expected = in_int8(model, x)(x)
+    for count in (1, 6):
+        assert torch.equal(in_int8(model, [raw[:count], x])(x), expected)
+    for calibration in ([x, raw], [x[:3], raw[:1]]):
+        with pytest.raises(ValueError, match=r"off by more than 30% .* values are from 2.* to 25"):
+            in_int8(model, calibration)

@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from lit_shift import HashedSGD
 from lit_shift._errors import InputError
 from lit_shift.data import CIFAR100DataModule
+from lit_shift.storage.checkpoint import FORMAT
 from lit_shift.training import Classifier
 from lit_shift.training.sample_grid import SampleGrid
 from tests.samples import CLASSES, TINY
@@ -75,7 +76,7 @@ def test_paths_and_numpy_values_are_saved_as_plain_ones(trainer, data, tmp_path)
     run.fit(module, data)
     sizes = {"image_size": 32, "crop_size": 32, "interpolation": "bilinear", "crop_mode": "center"}
     own = torch.load(last(run), weights_only=True)["lit_shift"]
-    assert own["format"] == 2
+    assert own["format"] == FORMAT
     assert own["data"] == {"classes": CLASSES, "mean": [*data.mean], "std": [*data.std], **sizes}
     loaded = Classifier.load_from_checkpoint(last(run), weights_only=True)
     assert loaded.hparams.lr == 0.25
@@ -92,8 +93,8 @@ def test_other_classes_and_newer_formats_are_refused(trainer, data, cifar_folder
         trainer().test(tiny(), renamed, ckpt_path=last(run))
     with pytest.raises(InputError, match="other classes"):
         trainer().test(Classifier.load_from_checkpoint(last(run)), renamed)
-    with pytest.raises(InputError, match="format 3; upgrade"):
-        tiny().on_load_checkpoint({"lit_shift": {"format": 3}})
+    with pytest.raises(InputError, match=f"format {FORMAT + 1}; upgrade"):
+        tiny().on_load_checkpoint({"lit_shift": {"format": FORMAT + 1}})
 
 
 def test_wrong_settings_are_named(trainer, data):
