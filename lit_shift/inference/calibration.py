@@ -87,7 +87,8 @@ def check_agreement(rounded: nn.Module, exact: nn.Module, images: list[Tensor]) 
     errors, sizes = torch.stack(
         [torch.stack([(own - out).square().mean(), out.square().mean()]) for own, out in pairs], 1
     ).sqrt()
-    if (off := int((errors > _TOLERANCE * sizes.median()).sum())) > len(images) // _ONE_IN:
+    off = int((errors > _TOLERANCE * sizes.clamp(min=sizes.median())).sum())
+    if off > len(images) // _ONE_IN:
         reach = torch.stack([x.abs().max() for x in images])
         raise InputError(
             f"in int8 the model's output is off by more than {_TOLERANCE:.0%} for {off} of "

@@ -77,7 +77,13 @@ def test_paths_and_numpy_values_are_saved_as_plain_ones(trainer, data, tmp_path)
     sizes = {"image_size": 32, "crop_size": 32, "interpolation": "bilinear", "crop_mode": "center"}
     own = torch.load(last(run), weights_only=True)["lit_shift"]
     assert own["format"] == FORMAT
-    assert own["data"] == {"classes": CLASSES, "mean": [*data.mean], "std": [*data.std], **sizes}
+    assert own["data"] == {
+        "classes": CLASSES,
+        "mean": [*data.mean],
+        "std": [*data.std],
+        **sizes,
+        "colour": "srgb",
+    }
     loaded = Classifier.load_from_checkpoint(last(run), weights_only=True)
     assert loaded.hparams.lr == 0.25
     torch.testing.assert_close(loaded.state_dict(), module.state_dict(), rtol=0, atol=0)
