@@ -12,7 +12,9 @@ from safetensors import SafetensorError
 from torch import Tensor, nn
 
 from lit_shift._errors import InputError
+from lit_shift.cli import preprocessing_options
 from lit_shift.data import folders
+from lit_shift.inference.completion import completed, unknown_preparation
 from lit_shift.inference.export import write_onnx, write_timm
 from lit_shift.inference.export_cpp import planned, write_cpp
 from lit_shift.preprocessing.record import Preprocessing
@@ -43,11 +45,8 @@ def _caveats(record: Preprocessing, kind: str) -> Iterator[str]:
 
 def _calibration_batches(folder: Path, record: Preprocessing) -> list[Tensor]:
     """Photos at even steps in the folder, so from all its classes, as validation sees them."""
-    if gaps := record.gaps():
-        raise InputError(
-            f"the checkpoint does not record its loader's {', '.join(gaps)}, so photos cannot be "
-            "prepared for calibration; export it in float32"
-        )
+    if record.gaps():
+        raise unknown_preparation(record)
     if not folder.is_dir():
         raise InputError(f"--calibration must be a folder of photos, and {folder} is none")
     if not (photos := list(folders.image_files(folder))):
@@ -96,6 +95,7 @@ def _options(args: list[str]) -> argparse.Namespace:
         metavar="PHOTOS",
         help=f"a folder of training photos, of which up to {CALIBRATION_PHOTOS} set int8's ranges",
     )
+    preprocessing_options.add_to(parser)
     options = parser.parse_args(args)
     if options.dtype == "int8" and options.format != "cpp":
         raise InputError("--dtype int8 needs --format cpp")
@@ -115,7 +115,8 @@ def run(args: list[str]) -> None:
     checkpoint = checkpoints.read(options.checkpoint)
     model = checkpoints.model_of(checkpoint)
     check_finite(model, options.checkpoint)
-    record = checkpoints.preprocessing_of(checkpoint)
+    given = preprocessing_options.given(options)
+    record = completed(checkpoints.preprocessing_of(checkpoint), model, **given)
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".draft-", dir=out.parent) as hidden:
@@ -128,7 +129,7 @@ def run(args: list[str]) -> None:
                 there = shlex.quote(str(out))
                 note += f"Build it with: cd {there} && cmake -B build && cmake --build build"
             else:
-                write_timm(model, checkpoints.architecture_of(checkpoint), record, draft)
+                write_timm(model, checkpoint, record, draft)
                 note = f"Load it with timm.create_model({f'local-dir:{out}'!r}, pretrained=True)"
             draft.replace(out)
     except (OSError, SafetensorError) as failure:

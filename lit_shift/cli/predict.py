@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from lit_shift._errors import InputError
+from lit_shift.cli import preprocessing_options
 from lit_shift.data import folders
 from lit_shift.inference.predictor import Prediction, Predictor
 from lit_shift.preprocessing.inputs import is_feature_file
@@ -18,7 +19,7 @@ Outcome = list[Prediction] | InputError
 
 
 def printable(text: str) -> str:
-    return text if text.isprintable() else ascii(text)
+    return text if text.isprintable() else repr(text)
 
 
 def outcomes(predictor: Predictor, samples: list[Any], top: int) -> list[Outcome]:
@@ -53,13 +54,18 @@ def run(args: list[str]) -> None:
     parser.add_argument("images", nargs="+", type=Path, help="files, or folders of images")
     parser.add_argument("--top", type=int, default=5, help="classes to print (default: 5)")
     parser.add_argument("--json", action="store_true", help="one JSON object a line")
+    preprocessing_options.add_to(parser)
     options = parser.parse_args(args[1:])
     if options.top < 1:
         raise InputError(f"--top must be at least 1, got {options.top}")
     paths = [f for p in options.images for f in (folders.image_files(p) if p.is_dir() else [p])]
     if not paths:
         raise InputError(f"there are no images in {', '.join(map(str, options.images))}")
-    predictor = Predictor(options.checkpoint, batch_size=BATCH)
+    predictor = Predictor(
+        options.checkpoint, batch_size=BATCH, **preprocessing_options.given(options)
+    )
+    if not all(map(is_feature_file, paths)):
+        predictor.check_takes_images()
     waiting, count, failures = _samples(predictor, paths), 0, 0
     while batch := list(itertools.islice(waiting, BATCH)):
         places, samples = zip(*batch, strict=True)

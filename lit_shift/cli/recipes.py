@@ -25,7 +25,12 @@ def run(args: list[str]) -> None:
 
 
 def _check_number(path: Path, node: yaml.ScalarNode) -> None:
-    """YAML reads 010 as 8, and [32,000] as two numbers."""
+    """YAML reads 010 as 8, [32,000] as two numbers, and 1:30 as 90."""
+    if node.tag.endswith(":int") and ":" in node.value:
+        raise InputError(
+            f"{path}, line {node.start_mark.line + 1}: YAML reads {node.value} as one number; put "
+            "it in quotes"
+        )
     if node.tag.endswith(":int") and re.fullmatch(r"000|0+[1-7][0-7]+", node.value):
         raise InputError(
             f"{path}, line {node.start_mark.line + 1}: YAML reads {node.value} as "

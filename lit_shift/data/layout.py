@@ -23,7 +23,7 @@ WORDS = {
 Contents = dict[Path, set[str]]  # each folder of the root, and the class folders in it
 
 
-def _role(folder: Path) -> str | None:
+def role_of(folder: Path) -> str | None:
     """The split that a name such as `seg_train`, `TestSet` or `val2017` stands for."""
     words = re.findall("[a-z]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", folder.name).lower())
     roles = [
@@ -81,12 +81,12 @@ def _pick(candidates: list[Path], split: str) -> Path | None:
 
 def _training_folder(root: Path, held: Contents) -> Path | None:
     """None where the root's folders are classes."""
-    named = [folder for folder in held if _role(folder)]
+    named = [folder for folder in held if role_of(folder)]
     fewest = 1 if len(named) == len(held) else 2
-    trains = [f for f in named if _role(f) == "train" and len(held[f]) >= fewest]
+    trains = [f for f in named if role_of(f) == "train" and len(held[f]) >= fewest]
     if trains:
         return _pick(trains, "training")
-    roles = {_role(folder) for folder in named}
+    roles = {role_of(folder) for folder in named}
     if "train" in roles and (len(roles) > 1 or len(held) == 1) and 2 * len(named) > len(held):
         raise _two_readings(root, named, "sort their images into class folders: they have none")
     widest = max(held, key=lambda folder: len(held[folder]))
@@ -108,8 +108,8 @@ def _training_folder(root: Path, held: Contents) -> Path | None:
 def _held_out_folders(root: Path, held: Contents, train: Path, has_labels: bool) -> list[Path]:
     """The validation folder, and then the test folder."""
     sharing = {folder for folder in held if held[folder] & held[train]}
-    vals, tests = ([f for f in held if _role(f) == role] for role in ("val", "test"))
-    unnamed = [folder for folder in held if not _role(folder) and folder != train]
+    vals, tests = ([f for f in held if role_of(f) == role] for role in ("val", "test"))
+    unnamed = [folder for folder in held if not role_of(folder) and folder != train]
     evident = has_labels or any(
         folder in sharing or (_is_usual(folder) and _is_usual(train)) for folder in vals + tests
     )
@@ -142,7 +142,7 @@ def find_splits(root: Path, has_labels: bool) -> dict[str, Path]:
         return {"train": root}
     found = [train, *_held_out_folders(root, held, train, has_labels)]
     if unused := [
-        f for f in folders.subfolders(root) if f not in found and (f in held or _role(f))
+        f for f in folders.subfolders(root) if f not in found and (f in held or role_of(f))
     ]:
         warnings.warn(f"left out, as no labelled split: {folders.some(unused)}", stacklevel=1)
     return dict(zip(SPLITS, map(_unwrapped, found), strict=False))

@@ -13,14 +13,16 @@ from timm.models import get_model_input_config, save_for_hf
 from torch import Tensor, nn
 
 from lit_shift._errors import InputError, check_format
+from lit_shift.inference.completion import can_take_photos, unknown_preparation
+from lit_shift.inference.model_card import model_card
 from lit_shift.inference.sliced import with_sliced_shifts
 from lit_shift.models.linear import SoftmaxLayer
 from lit_shift.preprocessing.record import Preprocessing
 from lit_shift.storage import cosine_model
-from lit_shift.storage.architecture import Architecture
+from lit_shift.storage.checkpoint import Checkpoint, architecture_of, own_part
 from lit_shift.wta import CosineHashHead
 
-KEY, FORMAT = "lit_shift", 2
+KEY, FORMAT = "lit_shift", 3
 TOLERANCE = 1e-3  # of the largest logit
 
 
@@ -77,16 +79,19 @@ def _data_config(record: Preprocessing) -> dict[str, Any]:
     }
 
 
-def write_timm(model: Any, architecture: Architecture, record: Preprocessing, folder: Path) -> None:
+def write_timm(model: Any, checkpoint: Checkpoint, record: Preprocessing, folder: Path) -> None:
     """timm's own evaluation transform for the folder is the record's."""
+    if record.gaps() and can_take_photos(record):  # timm's transform would guess
+        raise unknown_preparation(record)
+    architecture = architecture_of(checkpoint)
+    name, accuracy = architecture["implied"]["model_name"], own_part(checkpoint).get("accuracy")
+    card = model_card(name, model.num_classes, record, accuracy)
     arguments = {**architecture["implied"], **architecture["options"]}
     for key in ("model_name", "pretrained_cfg", "pretrained_model_args"):
         arguments.pop(key, None)
     config: dict[str, Any] = {"label_names": record.classes, KEY: _stored(record)}
     if any(isinstance(module, CosineHashHead) for module in model.modules()):
-        model, arguments = cosine_model.for_export(
-            model, architecture["implied"]["model_name"], arguments
-        )
+        model, arguments = cosine_model.for_export(model, name, arguments)
         config["architecture"] = cosine_model.NAME
     save_for_hf(model, str(folder), config, arguments, safe_serialization=True)
     # What timm has just written of preprocessing is its default for that architecture.
@@ -97,6 +102,7 @@ def write_timm(model: Any, architecture: Architecture, record: Preprocessing, fo
     kept = {k: v for k, v in written["pretrained_cfg"].items() if k not in stale}
     written["pretrained_cfg"] = kept | {k: v for k, v in data.items() if v is not None}
     path.write_text(json.dumps(written, indent=2), "utf-8")
+    (folder / "README.md").write_text(card, "utf-8", "backslashreplace")
     # safetensors lets only the owner read its file.
     shutil.copymode(path, folder / "model.safetensors")
 

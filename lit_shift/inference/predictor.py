@@ -3,25 +3,22 @@
 import itertools
 import os
 import threading
-import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from lit_shift._errors import InputError
+from lit_shift.inference import completion
 from lit_shift.inference.export import read_timm
 from lit_shift.inference.optimize import optimize_for_inference
-from lit_shift.models.linear import SoftmaxLayer
 from lit_shift.preprocessing.extractor import Extractor
 from lit_shift.preprocessing.images import ImageSource
 from lit_shift.preprocessing.inputs import samples
-from lit_shift.preprocessing.record import Preprocessing
 from lit_shift.storage import checkpoint as checkpoints
 from lit_shift.storage.integrity import check_finite
 
@@ -31,30 +28,21 @@ class Prediction(NamedTuple):
     probability: float
 
 
-def _completed(record: Preprocessing, model: nn.Module) -> Preprocessing:
-    """A user's own loader leaves gaps. They are filled for this use alone, and never silently."""
-    shape, is_linear = record.shape(), isinstance(model, SoftmaxLayer)
-    if not record.takes_features and (len(shape) == 1 if shape else is_linear):
-        record = replace(record, takes_features=True)
-    if not (gaps := record.gaps()):
-        return record
-    own = Preprocessing.of_timm_model(model)
-    assert own.image_size and own.crop_size
-    crop_size = min(shape[1:]) if shape else own.crop_size
-    own = replace(own, crop_size=crop_size, image_size=crop_size * own.image_size // own.crop_size)
-    assumed = {key: getattr(own, key) for key in gaps}
-    warnings.warn(
-        "the model was trained through a loader whose preprocessing was not recorded. Assuming "
-        f"{assumed} from timm's configuration; if that loader differed, the answers are wrong",
-        stacklevel=3,
-    )
-    return replace(record, **assumed)
+def _finite(rows: Tensor, batch: list[Any], what: str) -> Tensor:
+    rows = rows.cpu()
+    for sample, is_finite in zip(batch, rows.isfinite().all(1).tolist(), strict=True):
+        if not is_finite:
+            name = str(sample) if isinstance(sample, Path) else "a sample"
+            raise InputError(f"the model gives NaN or infinite {what} for {name}")
+    return rows
 
 
 class Predictor:
     """Names the classes of images or features, prepared as they were for the model's validation.
 
-    Threads may call it at once. It runs `optimize_for_inference` where the model allows.
+    Threads may call it at once. It runs `optimize_for_inference` where the model allows. The
+    arguments from `classes` on say what a checkpoint lacks after training on your own loader. Such
+    a model takes images once it has `mean`, `std` and `image_size`.
 
     Args:
         path: A checkpoint of `Classifier`, or a folder that `lit-shift export` wrote.
@@ -62,12 +50,19 @@ class Predictor:
             float32.
         device: Where the model runs.
         batch_size: The most samples that are decoded and computed at a time.
+        classes: The name of each label.
+        mean: Of each channel, or one for all, on a scale from 0 to 1, as for `Normalize`.
+        std: Likewise. They are 0 and 1 if the loader did not normalise.
+        image_size: To which the loader scaled the shorter side, as `Resize(image_size)` does.
+        crop_size: Of the central crop; by default the size that the model saw.
+        interpolation: Pillow's name, in lower case; by default `bilinear`.
+        crop_mode: `squash` if the loader scaled both sides to `image_size`; by default `center`.
 
     Attributes:
         classes: The names, in the order of the model's outputs.
 
     Raises:
-        ValueError: If `path` cannot be read, or its run diverged.
+        ValueError: If `path` cannot be read, its run diverged, or an argument contradicts it.
     """
 
     def __init__(
@@ -77,6 +72,13 @@ class Predictor:
         *,
         device: torch.device | str = "cpu",
         batch_size: int = 32,
+        classes: Sequence[str] | None = None,
+        mean: Sequence[float] | float | None = None,
+        std: Sequence[float] | float | None = None,
+        image_size: int | None = None,
+        crop_size: int | None = None,
+        interpolation: str | None = None,
+        crop_mode: str | None = None,
     ) -> None:
         if dtype not in (None, torch.float32, torch.bfloat16, torch.float16):
             raise InputError(f"dtype must be torch.float32, bfloat16 or float16, got {dtype}")
@@ -89,35 +91,40 @@ class Predictor:
             stored = checkpoints.read(path)
             model, record = checkpoints.model_of(stored), checkpoints.preprocessing_of(stored)
         check_finite(model, path)
+        sizes = {"image_size": image_size, "crop_size": crop_size, "crop_mode": crop_mode}
+        self._record = record = completion.completed(
+            record, model, classes=classes, mean=mean, std=std, interpolation=interpolation, **sizes
+        )
         self.classes = [str(name) for name in record.classes or range(model.num_classes)]
-        self._record = record = _completed(record, model)
         self._width = (record.shape() or [model.num_features])[0] if record.takes_features else None
         self._device, self._batch_size = torch.device(device), batch_size
         self._extractor_lock = threading.Lock()
-        self._model, self._autocast = model.to(device), dtype if dtype != torch.float32 else None
+        self._plain = self._model = model.to(device)
+        self._dtype = dtype if dtype != torch.float32 else None
         with suppress(InputError):  # it refuses other networks than ours
             self._model = optimize_for_inference(model, dtype=dtype or torch.float32)
-            self._autocast = None
 
     def __call__(self, images: Any, top: int = 5) -> list[list[Prediction]]:
         """The likeliest classes of each sample.
 
         Args:
             images: A path, a PIL image, a uint8 array or tensor of one RGB image or a batch, or an
-                iterable of these. A model of features takes them raw: as an array [width] or
-                [rows, width], or a .npy file. After `lit-shift extract` it takes images too.
+                iterable of these. Floats, with the channels first, are taken as prepared for the
+                model. A model of features takes them raw: as an array [width] or [rows, width], or
+                a .npy file. After `lit-shift extract` it takes images too.
             top: How many classes to give, if there are that many.
 
         Returns:
             For each sample, even a single one, its `(name, probability)` pairs, likeliest first.
 
         Raises:
-            ValueError: If a sample cannot be read, or the model's output for it is not a number.
+            ValueError: If a sample cannot be read, or the model's output for it is not a number;
+                or if it is an image, and the preprocessing is not known.
         """
         if top < 1:
             raise InputError(f"top must be at least 1, got {top}")
         found = []
-        for batch in self._batches(images):
+        for batch in map(self._classify, self._batches(images)):
             values, labels = (t.tolist() for t in batch.topk(min(top, len(self.classes))))
             for own in zip(labels, values, strict=True):
                 found.append([Prediction(self.classes[i], p) for i, p in zip(*own, strict=True)])
@@ -135,34 +142,68 @@ class Predictor:
         Raises:
             ValueError: As a call does.
         """
-        return torch.cat([torch.empty(0, len(self.classes)), *self._batches(images)])
+        batches = map(self._classify, self._batches(images))
+        return torch.cat([torch.empty(0, len(self.classes)), *batches])
+
+    def embeddings(self, images: Any) -> Tensor:
+        """What the model's classifier takes: timm's `forward_head(..., pre_logits=True)`.
+
+        Args:
+            images: As for a call.
+
+        Returns:
+            Float32 [samples, width], on the CPU. They are not scaled to unit length.
+
+        Raises:
+            ValueError: As a call does.
+        """
+        rows = [*map(self._embed, self._batches(images))]
+        return torch.cat(rows) if rows else torch.empty(0, self._plain.head_hidden_size)
+
+    def check_takes_images(self) -> None:
+        """Internal: the one error that every image would give."""
+        if self._record.gaps():
+            raise completion.unknown_preparation(self._record)
 
     def samples(self, inputs: Any) -> Iterator[ImageSource | Tensor]:
         """Internal: the single samples in what a call takes."""
         return samples(inputs, self._width)
 
-    def _batches(self, inputs: Any) -> Iterator[Tensor]:
-        # An image and a row of features take different ways, so a batch holds one kind.
-        for are_rows, run in itertools.groupby(self.samples(inputs), torch.is_tensor):
+    def _batches(self, inputs: Any) -> Iterator[list[Any]]:
+        """Each holds images, or tensors of one shape."""
+        samples = self.samples(inputs)
+        for _, run in itertools.groupby(samples, lambda x: isinstance(x, Tensor) and x.shape):
             while batch := list(itertools.islice(run, self._batch_size)):
-                yield self._classify(batch, are_rows)
+                yield batch
+
+    def _prepared(self, batch: list[Any]) -> Tensor:
+        record, are_tensors = self._record, isinstance(batch[0], Tensor)
+        if record.takes_features:
+            x = record.standardise()(torch.stack(batch) if are_tensors else self._extract(batch))
+        elif are_tensors:
+            x = torch.stack(batch)
+            completion.check_prepared(x, record, completion.channels_of(record, self._plain))
+        else:
+            self.check_takes_images()
+            x = record.inputs(batch)
+        return x.to(self._device)
+
+    def _autocast(self, enabled: bool = True) -> torch.autocast:
+        return torch.autocast(self._device.type, self._dtype, enabled and self._dtype is not None)
 
     @torch.no_grad()
-    def _classify(self, batch: list[Any], are_rows: bool) -> Tensor:
-        record = self._record
-        if record.takes_features:
-            x = record.standardise()(torch.stack(batch) if are_rows else self._extract(batch))
-        else:
-            x = record.inputs(batch)
-        autocast = torch.autocast(self._device.type, self._autocast, self._autocast is not None)
-        with autocast:
-            logits = self._model(x.to(self._device))
-        probabilities = logits[:, : len(self.classes)].float().softmax(1).cpu()
-        for sample, is_nan in zip(batch, probabilities.isnan().any(1).tolist(), strict=True):
-            if is_nan:
-                name = str(sample) if isinstance(sample, Path) else "a sample"
-                raise InputError(f"the model gives NaN or infinite logits for {name}")
-        return probabilities
+    def _classify(self, batch: list[Any]) -> Tensor:
+        x = self._prepared(batch)
+        with self._autocast(self._model is self._plain):
+            logits = self._model(x)
+        return _finite(logits[:, : len(self.classes)].float().softmax(1), batch, "logits")
+
+    @torch.no_grad()
+    def _embed(self, batch: list[Any]) -> Tensor:
+        x, model = self._prepared(batch), self._plain
+        with self._autocast():
+            rows = model.forward_head(model.forward_features(x), pre_logits=True)
+        return _finite(rows.flatten(1).float(), batch, "features")
 
     @cached_property
     def _extractor(self) -> Extractor:

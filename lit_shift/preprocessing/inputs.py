@@ -1,4 +1,4 @@
-"""Splits what a caller gives to `Predictor` into single images, or batches of features."""
+"""Splits what a caller gives to `Predictor` into single images, or rows of features."""
 
 import os
 from collections.abc import Iterable, Iterator
@@ -61,7 +61,7 @@ def _rows(array: np.ndarray, width: int, source: str) -> Iterator[Tensor]:
 
 
 def samples(inputs: Any, width: int | None) -> Iterator[ImageSource | Tensor]:
-    """Each image, or each row of features as a float32 tensor. Files are not yet decoded.
+    """Each image, not yet decoded. A prepared one, or a row of features, is a float32 tensor.
 
     Args:
         inputs: One sample, an array of them, a .npy file, or an iterable of any of these.
@@ -72,6 +72,9 @@ def samples(inputs: Any, width: int | None) -> Iterator[ImageSource | Tensor]:
         array = _array(inputs)
         if width and (array.ndim < 3 or array.dtype != np.uint8):
             yield from _rows(array, width, str(inputs) if is_feature_file(inputs) else "the input")
+        elif array.dtype.kind == "f" and array.ndim in (3, 4):
+            for values in array if array.ndim == 4 else [array]:
+                yield torch.from_numpy(np.array(values, np.float32))
         else:
             for pixels in array if array.ndim == 4 else [array]:
                 yield _image(pixels, channels_first=isinstance(inputs, Tensor))

@@ -58,6 +58,9 @@ class FinalWeights(Callback):
             own = torch.tensor(self.samples, device=trainer.strategy.root_device)
             self.accuracy = {key: float(metrics[f"val/{key}"]) for key in ("top1", "top5")}
             self.accuracy["samples"] = int(trainer.strategy.reduce(own, reduce_op="sum"))
+            for key in ("trained_on", "unchecked"):
+                if f"val/{key}" in metrics:
+                    self.accuracy[key] = int(metrics[f"val/{key}"])
 
     def note(self, trainer: Trainer, checkpoint: Checkpoint) -> None:
         self.saved = _mark(trainer, checkpoint["state_dict"])
@@ -72,8 +75,8 @@ class FinalWeights(Callback):
             return
         for saver in trainer.checkpoint_callbacks:
             if isinstance(saver, ModelCheckpoint):
-                path = saver.best_model_path if saver.filename == "last" else saver.last_model_path
-                if path:
+                newest = saver.best_model_path if saver.filename == "last" else ""
+                for path in filter(None, (newest, saver.last_model_path)):
                     trainer.save_checkpoint(path, saver.save_weights_only)
 
 

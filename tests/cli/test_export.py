@@ -1,4 +1,5 @@
 import json
+import re
 from pathlib import Path
 
 import numpy as np
@@ -9,10 +10,10 @@ import timm
 import torch
 
 from lit_shift.cli.main import main
-from lit_shift.inference import export
+from lit_shift.inference import Predictor, export
 from lit_shift.inference.sliced import with_sliced_shifts
 from lit_shift.storage import checkpoint as checkpoints
-from tests.samples import CLASSES, write_features
+from tests.samples import CLASSES, photo, write_features
 from tests.support import assert_near
 
 LAST = "runs/version_0/checkpoints/last.ckpt"
@@ -41,6 +42,7 @@ def assert_exports(shape):
 def test_a_network_with_a_hashed_head(fit):
     main([*fit, '--model.head={"num_active": 2}'])
     record, loaded = assert_exports((3, 32, 32))
+    assert (record["format"], record["colour"]) == (3, "srgb")
     assert record["classes"] == loaded.pretrained_cfg["label_names"] == CLASSES
     config = timm.data.resolve_model_data_config(loaded)
     assert (list(config["mean"]), config["crop_pct"]) == (record["mean"], 1)
@@ -86,3 +88,22 @@ def test_nothing_is_overwritten_and_a_failure_leaves_nothing(fit, monkeypatch):
         with pytest.raises(SystemExit, match=cause):
             main(["export", LAST, "out/library", *options])
     assert not any(Path("out").iterdir())
+
+
+def test_the_model_card(fit, cifar_folders, capsys, monkeypatch):
+    main(fit)
+    accuracy = re.search(r"([\d.]+%) top-1", capsys.readouterr().out)[1]
+    checkpoint, names = torch.load(LAST), ["<img src=x>", "[a](b) | *c*", "x\n```\n# y"]
+    checkpoint["lit_shift"]["data"]["classes"] = names
+    torch.save(checkpoint, "named.ckpt")
+    main(["export", "named.ckpt", "folder"])
+    monkeypatch.chdir("folder")
+    card = Path("README.md").read_text("utf-8")
+    assert (
+        f"{accuracy} top-1" in card and "7 validation samples" in card and "crop_size: 32" in card
+    )
+    listed = card.partition("## Classes\n\n")[2].splitlines()
+    assert listed == [f"    {label}: {json.dumps(name)}" for label, name in enumerate(names)]
+    photo(1).save("photo.jpg")
+    exec(re.search("```python\n(.*?)```", card, re.S)[1], values := {})
+    assert_near(values["probabilities"], Predictor("../named.ckpt").probabilities("photo.jpg"))

@@ -7,8 +7,10 @@ import torch
 from PIL import Image
 
 from lit_shift.cli.main import main
+from lit_shift.data import CIFAR100DataModule
 from lit_shift.inference import Predictor
 from lit_shift.models.staged import StagedNet
+from lit_shift.training import Classifier
 from tests.samples import CLASSES
 
 LAST = "runs/version_0/checkpoints/last.ckpt"
@@ -30,6 +32,13 @@ def test_every_form_of_an_image_gives_one_answer(fit, cifar_folders, monkeypatch
         for found in pool.map(predictor.probabilities, forms):
             assert torch.equal(found, expected)
 
+    module = Classifier.load_from_checkpoint(LAST)
+    loader = CIFAR100DataModule(cifar_folders, loader="torch").val_dataloader()
+    assert torch.equal(predictor.probabilities(next(iter(loader))[0]), expected)
+    rows = predictor.embeddings(paths)
+    assert rows.shape == (7, 24) and predictor.embeddings([]).shape == (0, 24)
+    torch.testing.assert_close(module.model.get_classifier()(rows).softmax(1), expected)
+
     ((best, second),) = predictor(paths[0], top=2)
     assert best == (CLASSES[expected[0].argmax()], expected[0].max().item())
     assert second.probability < best.probability and predictor([]) == []
@@ -37,6 +46,8 @@ def test_every_form_of_an_image_gives_one_answer(fit, cifar_folders, monkeypatch
     torch.testing.assert_close(half, expected, atol=0.05, rtol=0)
     for wrong, cause in (
         (pixels[0] / 255, "must be uint8"),
+        (tensors / 255, "could be plain pixels"),
+        (tensors.float(), "could be plain pixels"),
         (pixels[:, :, :, 0], r"got uint8 of shape \[7, 32, 32\]"),
         (pixels[0, :0], "shape"),
         (b"\xff\xd8", "got bytes"),

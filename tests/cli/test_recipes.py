@@ -113,6 +113,7 @@ def test_feature_recipes_learn(name, tmp_path, capsys):
         (b"model:\n  lr: 1\nmodel:\n  name: a\n", "sets model on line 1 and on line 3"),
         (b"trainer:\n  max_epochs: 010\n", "line 2: YAML reads 010 as 8"),
         (b"model:\n  milestones: [32,000]\n", "line 2: .* without .* thousands separators"),
+        (b"trainer:\n  max_time: 1:12:00:00\n", "line 2: .* as one number; put it in quotes"),
         (b"", "no lines of the form `key: value`"),
         (b"model;lr;1\n", "no lines of the form `key: value`"),
     ],

@@ -2,7 +2,6 @@
 
 import inspect
 import io
-import json
 import re
 import shutil
 from pathlib import Path
@@ -11,19 +10,18 @@ import pytest
 import timm
 import torch
 from lightning.pytorch import Trainer
-from PIL import Image
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from lit_shift.cli.main import main
 from lit_shift.data import CIFAR100DataModule
-from lit_shift.inference import Predictor
 from lit_shift.storage import architecture
 from lit_shift.storage import checkpoint as checkpoints
 from lit_shift.training import Classifier
 from tests.samples import CLASSES, TINY
 
 X = torch.randn(4, 3, 10, 10, generator=torch.Generator().manual_seed(0))
+EXPORT = ["export", "own.ckpt", "folder", "--mean=0", "--std=1", "--image-size=10"]
 
 
 @pytest.fixture(autouse=True)
@@ -41,7 +39,7 @@ def train(module, steps=1, **resume):
 
 
 def assert_reloads(expected, kind=Classifier, **arguments):
-    main(["export", "own.ckpt", "folder"])
+    main(EXPORT)
     for model in (
         kind.load_from_checkpoint("own.ckpt", **arguments),
         kind.load_from_checkpoint(io.BytesIO(Path("own.ckpt").read_bytes()), **arguments),
@@ -73,7 +71,7 @@ def test_a_network_that_timm_builds_otherwise_when_pretrained(is_pretrained):
     start = {"pretrained": is_pretrained, "pretrained_cfg_overlay": {"file": "start.pt"}}
     module = Classifier("fbnetc_100", 3, start, lr=0)
     train(module)
-    main(["export", "own.ckpt", "folder"])
+    main(EXPORT)
     loaded = Classifier.load_from_checkpoint("own.ckpt").model
     exported = timm.create_model("local-dir:folder", pretrained=True)
     assert {m.bn1.eps for m in (module.model, loaded, exported)} == {
@@ -118,21 +116,7 @@ def test_a_subclass_with_its_own_forward_is_not_served_silently():
 
     train(Mirrored("addressnet_20", 3, TINY))
     with pytest.warns(UserWarning, match="with its own forward"):
-        main(["export", "own.ckpt", "folder"])
-
-
-def test_nothing_is_invented_for_a_users_own_loader(capsys):
-    train(Classifier("addressnet_20", 3, TINY))
-    main(["export", "own.ckpt", "folder"])
-    assert "does not record its loader's mean, std" in capsys.readouterr().err
-    config = json.loads(Path("folder/config.json").read_text())
-    assert (
-        config["pretrained_cfg"]["input_size"] == config["lit_shift"]["input_shape"] == [3, 10, 10]
-    )
-    assert not {"mean", "std", "crop_pct"} & set(config["pretrained_cfg"])
-    assert config["lit_shift"]["mean"] is None and "crop_size" not in config["lit_shift"]
-    with pytest.warns(UserWarning, match="was not recorded. Assuming .*'crop_size': 10"):
-        assert len(Predictor("folder")(Image.new("RGB", (20, 20)))[0]) == 3
+        main(EXPORT)
 
 
 def test_the_parent_of_forked_processes_saves_their_record(cifar_folders):

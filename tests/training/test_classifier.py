@@ -21,6 +21,7 @@ from tests.training.support import last, tiny
 
 
 def test_it_learns_logs_and_keeps_best_and_last(trainer, data):
+    data.validates_on_test = False
     run = trainer(max_epochs=12)
     run.fit(tiny(lr=0.02, milestones=[2], factors=[0.5]), data)
     assert run.callback_metrics["val/top1"] == 1
