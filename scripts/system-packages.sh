@@ -29,7 +29,7 @@ test)
     has cmake || need cmake
     has aarch64-linux-gnu-g++ || need g++-aarch64-linux-gnu
     has qemu-aarch64 || need qemu-user
-    pkg-config --exists libjpeg libpng 2>/dev/null || need libjpeg-dev libpng-dev
+    pkg-config --exists libjpeg libpng lcms2 2>/dev/null || need libjpeg-dev libpng-dev liblcms2-dev
     # pip compiles FFCV against these.
     pkg-config --exists opencv4 libturbojpeg 2>/dev/null ||
         need pkg-config libopencv-dev libturbojpeg0-dev libgl1 libglib2.0-0

@@ -36,7 +36,7 @@ STUBS = {
 }
 REAL = ("sh", "bash", "make", "env", "cat", "dirname", "ln", "mkdir", "tee", "touch")
 CHECKS = ["ruff", "ruff", "mypy", "pytest"]
-DEPLOY = "cmake g++-aarch64-linux-gnu qemu-user libjpeg-dev libpng-dev"
+DEPLOY = "cmake g++-aarch64-linux-gnu qemu-user libjpeg-dev libpng-dev liblcms2-dev"
 FFCV = "pkg-config libopencv-dev libturbojpeg0-dev libgl1 libglib2.0-0"
 
 

@@ -143,4 +143,6 @@ def _record_sections(record: Preprocessing, channels: int) -> dict[str, Section]
         "crop_mode": (record.crop_mode or "").encode(),
         "mean": mean,
         "std": std.repeat(channels) if len(std) == 1 else std,
+        "colour": (record.colour or "stored").encode(),
+        "grey_range": torch.tensor(record.grey_range or [], dtype=torch.float64, device="cpu"),
     }

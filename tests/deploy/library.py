@@ -13,6 +13,8 @@ SIGNATURES = {
     "free": (None, c_void_p),
     "num_classes": (c_int, c_void_p),
     "class_name": (c_char_p, c_void_p, c_int),
+    "colour": (c_char_p, c_void_p),
+    "grey_range": (c_int, c_void_p, c_void_p, c_void_p),
     "classify": (c_int, c_void_p, c_void_p, c_int, c_int, c_size_t, c_void_p, c_int),
     "forward": (c_int, c_void_p, c_void_p, c_int, c_int, c_int, c_void_p, c_int),
     "instruction_set": (c_char_p,),

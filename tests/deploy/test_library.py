@@ -17,17 +17,18 @@ import numpy as np
 import pytest
 import timm
 import torch
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, ImageCms, PngImagePlugin
 
 from lit_shift import CosineHashHead, optimize_for_inference
 from lit_shift.cli.main import main
+from lit_shift.cli.predict import printable
 from lit_shift.inference import Predictor, export_cpp
 from lit_shift.native import backend
 from lit_shift.native.build import CPU
 from lit_shift.preprocessing.record import Preprocessing
 from lit_shift.storage import checkpoint as checkpoints
 from tests.deploy.library import Library, Model, build, run
-from tests.samples import CLASSES, TINY, photo
+from tests.samples import CLASSES, TINY, photo, swapping_profile
 from tests.support import ROOT, assert_near, scramble_norms
 
 RECORD = Preprocessing(CLASSES, [0.5, 0.4, 0.3], [0.2, 0.25, 0.3], 22, 19, "bicubic", "center")
@@ -152,7 +153,7 @@ def test_files_of_format_1_give_the_answers_that_they_gave(library, tmp_path):
     for name, expected in answers.items():
         (tmp_path / name).write_bytes(stored[name])
         with Model(library, tmp_path / name) as model:
-            assert model.classes == CLASSES
+            assert model.classes == CLASSES and model("colour") == b"stored"
             assert_near(model.classify(pixels), torch.tensor(expected), 1e-5)
 
 
@@ -188,7 +189,10 @@ def test_a_trained_checkpoint_gives_the_predictors_answers(built, cifar_folders,
 def test_grey_models_and_outputs_without_a_name(library, tmp_path):
     made = network(in_chans=1, num_classes=5)
     record = replace(RECORD, mean=[0.4], std=[0.2], classes=["a\tb", "caf\udce9", ""])
+    record, ends = replace(record, colour="srgb", grey_range=[-0.1, 4095]), np.zeros(2)
     with Model(library, write(tmp_path / "model.bin", made, record)) as model:
+        assert model("grey_range", ends.ctypes.data, ends[1:].ctypes.data) == 1
+        assert (model("colour"), ends.tolist()) == (b"srgb", record.grey_range)
         assert model.classes == record.classes
         expected = probabilities(optimize_for_inference(made), photo(1), record)
         assert_near(model.classify(photo(1)), expected, 1e-6)
@@ -311,6 +315,22 @@ def test_each_instruction_set_can_be_chosen(built, models, tmp_path):
     assert "LIT_SHIFT_ISA is 'neon'; use one of" in result.stderr
 
 
+def display_p3():
+    """sRGB's curves, with the primaries of a phone's camera."""
+    profile = bytearray(ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes())
+    primaries = [(0.5151, 0.2412, -0.0011), (0.292, 0.6922, 0.0419), (0.1571, 0.0666, 0.7841)]
+    for tag, xyz in zip((b"rXYZ", b"gXYZ", b"bXYZ"), primaries, strict=True):
+        (at,) = struct.unpack_from(">I", profile, profile.index(tag) + 4)
+        struct.pack_into(">3i", profile, at + 8, *(round(value * 65536) for value in xyz))
+    return bytes(profile)
+
+
+def linear_grey():
+    profile = display_p3().replace(b"RGB ", b"GRAY", 1).replace(b"rTRC", b"kTRC")
+    gamma = profile.index(b"para") + 12
+    return profile[:gamma] + struct.pack(">i", 65536) + profile[gamma + 4 :]
+
+
 def write_images(root):
     """Files of each kind that the example reads."""
     noise = np.random.default_rng(0).integers(0, 256, (5, 7, 4), np.uint8)
@@ -328,22 +348,52 @@ def write_images(root):
         exif.endian, exif[ExifTags.Base.Orientation] = "<>"[turn % 2], turn
         image.save(root / f"turn{turn}.{'png' if turn == 5 else 'jpg'}", exif=exif)
     image.save(root / "bad exif.jpg", exif=b"Exif\0\0MM\0*\xff\xff\xff\xf0")
+    attribute, element = b'<a tiff:Orientation="6"/>', "<tiff:Orientation>3</tiff:Orientation>"
+    exif[ExifTags.Base.Orientation] = 8
+    image.save(root / "xmp.jpg", xmp=attribute)
+    image.save(root / "exif and xmp.jpg", xmp=attribute, exif=exif)
+    raw = f"\nexif\n{len(exif.tobytes()):8}\n" + exif.tobytes().hex("\n", 9)
+    for key, text in [("XML:com.adobe.xmp", element), ("Raw profile type exif", raw)]:
+        (texts := PngImagePlugin.PngInfo()).add_itxt(key, text, zip=True)
+        image.save(root / f"{key[:3]}.png", pnginfo=texts)
+    profiles = {"swapped": swapping_profile(), "P3": display_p3(), "damaged": b"no profile"}
+    profiles["long"] = display_p3() + bytes(70_000)  # in two parts
+    for name, profile in profiles.items():
+        image.save(root / f"{name}.jpg", icc_profile=profile, exif=exif)
+    clear.save(root / "clear P3.png", icc_profile=display_p3())
+    for name, profile in [("linear", linear_grey()), ("misfit", swapping_profile())]:
+        for suffix in ("jpg", "png"):
+            image.convert("L").save(root / f"{name}.{suffix}", icc_profile=profile)
     (root / "comment.ppm").write_bytes(b"P6 # made by\r\n#hand\n41\t30 255\n" + image.tobytes())
     return sorted(root.iterdir())
 
 
 @pytest.mark.filterwarnings("ignore:Corrupt EXIF")
-def test_the_example_reads_files_as_the_predictor_does(built, tmp_path):
-    images, made = write_images(tmp_path), network()
+@pytest.mark.parametrize("colour", ["srgb", "stored"])
+def test_the_example_reads_files_as_the_predictor_does(built, tmp_path, colour):
+    images, made, record = write_images(tmp_path), network(), replace(RECORD, colour=colour)
     head = made.get_classifier()  # is centred and made steep, so that a pixel out of place shows
     head.bias.data -= probabilities(made, images[0]).detach().log()
     head.weight.data *= 20
     head.bias.data *= 20
     fast = optimize_for_inference(made)
-    expected = torch.stack([probabilities(fast, image) for image in images])
+    expected = torch.stack([probabilities(fast, image, record) for image in images])
+    found = dict(zip((image.name for image in images), expected[:, 0].tolist(), strict=True))
+    for pair in [("P3.jpg", "damaged.jpg"), ("linear.png", "L.png")]:
+        assert (abs(found[pair[0]] - found[pair[1]]) > 1e-3) == (colour == "srgb")
     assert len(expected[:, 0].round(decimals=4).unique()) > 12
-    result = run(built / "classify", write(tmp_path / "model.bin", made), *images)
+    result = run(built / "classify", write(tmp_path / "model.bin", made, record), *images)
     assert_near(printed(result), expected, 1e-5)
+
+
+def test_the_example_prints_names_as_predict_does(built, tmp_path):
+    names = ["café\tb\\", "it's\r\n\x1b", "'\"\x7f"]
+    model = write(tmp_path / "model.bin", network(), replace(RECORD, classes=names))
+    photo(0).save(image := tmp_path / "two\nlines.ppm")
+    rows = [line.split("\t") for line in run(built / "classify", model, image).stdout.splitlines()]
+    assert {(path, name) for path, _, name in rows} == {
+        (printable(str(image)), printable(name)) for name in names
+    }
 
 
 def test_the_example_names_bad_files_and_goes_on(built, folder, tmp_path):

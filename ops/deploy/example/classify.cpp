@@ -48,8 +48,23 @@ Options parse(int argc, char** argv) {
   return options;
 }
 
+// A name with a control character would break its line. It is quoted as Python's `repr` does it.
+std::string printable(std::string_view text) {
+  const auto is_control = [](unsigned char letter) { return letter < ' ' || letter == 127; };
+  if (std::none_of(text.begin(), text.end(), is_control)) return std::string(text);
+  const char quote = text.find('\'') != text.npos && text.find('"') == text.npos ? '"' : '\'';
+  std::string quoted(1, quote);
+  for (const char letter : text) {
+    char code[5] = {'\\', letter == '\t' ? 't' : letter == '\n' ? 'n' : letter == '\r' ? 'r' : letter};
+    if (is_control(code[1])) std::snprintf(code + 1, 4, "x%02x", std::uint8_t(letter));
+    quoted += is_control(letter) || letter == quote || letter == '\\' ? code : code + 1;
+  }
+  return quoted + quote;
+}
+
 void classify(const lit_shift_model* model, const char* path, int top) {
-  const Image image = read_image(path);
+  Image image = read_image(path);
+  if (std::string_view(lit_shift_colour(model)) == "srgb") convert_to_srgb(image);
   const int classes = lit_shift_num_classes(model);
   std::vector<float> probabilities(classes);
   if (lit_shift_classify(model, image.rgb.data(), image.width, image.height, image.row_bytes(),
@@ -61,7 +76,8 @@ void classify(const lit_shift_model* model, const char* path, int top) {
   std::stable_sort(order.begin(), order.end(), [&](int a, int b) { return probabilities[a] > probabilities[b]; });
   order.resize(std::min(top, classes));
   for (const int index : order)
-    std::printf("%s\t%.6f\t%s\n", path, probabilities[index], lit_shift_class_name(model, index));
+    std::printf("%s\t%.6f\t%s\n", printable(path).c_str(), probabilities[index],
+                printable(lit_shift_class_name(model, index)).c_str());
 }
 
 }  // namespace
@@ -87,7 +103,7 @@ int main(int argc, char** argv) {
     try {
       classify(model.get(), options.paths[i], options.top);
     } catch (const std::exception& error) {
-      std::fprintf(stderr, "classify: %s: %s\n", options.paths[i], error.what());
+      std::fprintf(stderr, "classify: %s: %s\n", printable(options.paths[i]).c_str(), error.what());
       status = 1;
     }
   }

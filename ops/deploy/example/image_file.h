@@ -10,6 +10,8 @@
 struct Image {
   int width = 0, height = 0;
   std::vector<std::uint8_t> rgb;
+  std::string profile;   // ICC, if the file has one
+  bool is_grey = false;  // in the file
 
   std::size_t row_bytes() const { return 3 * std::size_t(width); }
   std::uint8_t* row(int y) { return rgb.data() + y * row_bytes(); }
@@ -31,5 +33,8 @@ Image decode_pnm(std::string_view file);
 Image decode_jpeg(std::string_view file);
 Image decode_png(std::string_view file);
 
-// Turns the image as the orientation in these EXIF data says, if they have a sound one.
-Image upright(Image image, std::string_view exif);
+// Turns the image as the orientation in these EXIF data says, or else as that in the XMP packet does.
+void turn_upright(Image& image, std::string_view exif, std::string_view xmp);
+
+// Applies the image's profile, if it has one. Throws if the build did not find liblcms2.
+void convert_to_srgb(Image& image);

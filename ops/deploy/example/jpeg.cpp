@@ -1,6 +1,7 @@
 // JPEG through libjpeg, whose defaults are Pillow's too.
 #include <csetjmp>
 #include <cstdio>
+#include <set>
 
 #include <jpeglib.h>
 // This one needs the one above.
@@ -16,12 +17,29 @@ struct JpegDecoder {
   jpeg_error_mgr errors;
   std::jmp_buf on_error;
   Image image;
-  std::string exif;
+  std::string exif, xmp;
 
   ~JpegDecoder() { jpeg_destroy_decompress(&info); }
 
   [[noreturn]] static void stop(j_common_ptr info) {
     std::longjmp(static_cast<JpegDecoder*>(info->client_data)->on_error, 1);
+  }
+
+  // A profile comes in parts, each after its number and their count.
+  void read_markers() {
+    using namespace std::string_view_literals;
+    std::multiset<std::string_view> parts;
+    for (jpeg_saved_marker_ptr marker = info.marker_list; marker; marker = marker->next) {
+      std::string_view data(reinterpret_cast<const char*>(marker->data), marker->data_length);
+      const auto take = [&](std::string_view start) {
+        return data.substr(0, start.size()) == start && (data.remove_prefix(start.size()), true);
+      };
+      if (take("Exif\0\0"sv)) exif += data;
+      else if (take("http://ns.adobe.com/xap/1.0/\0"sv)) xmp = data;
+      else if (take("ICC_PROFILE\0"sv) && data.size() >= 2) parts.insert(data);
+    }
+    if (!parts.empty() && std::uint8_t((*parts.begin())[1]) == parts.size())
+      for (const std::string_view part : parts) image.profile += part.substr(2);
   }
 
   bool decode(std::string_view file) {
@@ -34,13 +52,11 @@ struct JpegDecoder {
     if (setjmp(on_error)) return false;
     jpeg_create_decompress(&info);
     jpeg_mem_src(&info, reinterpret_cast<const unsigned char*>(file.data()), file.size());
-    jpeg_save_markers(&info, JPEG_APP0 + 1, 0xffff);
+    jpeg_save_markers(&info, JPEG_APP0 + 1, 0xffff), jpeg_save_markers(&info, JPEG_APP0 + 2, 0xffff);
     jpeg_read_header(&info, TRUE);
     if (info.num_components == 4) throw std::runtime_error("it is a CMYK JPEG; save it as RGB");
-    for (jpeg_saved_marker_ptr marker = info.marker_list; marker && exif.empty(); marker = marker->next) {
-      const std::string_view data(reinterpret_cast<const char*>(marker->data), marker->data_length);
-      if (data.substr(0, 6) == std::string_view("Exif\0\0", 6)) exif = data.substr(6);
-    }
+    read_markers();
+    image.is_grey = info.num_components == 1;
     image.allocate(info.image_width, info.image_height);
     info.out_color_space = JCS_RGB;
     jpeg_start_decompress(&info);
@@ -56,7 +72,10 @@ struct JpegDecoder {
 
 Image decode_jpeg(std::string_view file) {
   JpegDecoder decoder;
-  if (decoder.decode(file)) return upright(std::move(decoder.image), decoder.exif);
+  if (decoder.decode(file)) {
+    turn_upright(decoder.image, decoder.exif, decoder.xmp);
+    return std::move(decoder.image);
+  }
   char message[JMSG_LENGTH_MAX];
   decoder.errors.format_message(reinterpret_cast<j_common_ptr>(&decoder.info), message);
   throw std::runtime_error(message);

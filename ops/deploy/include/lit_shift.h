@@ -28,6 +28,14 @@ LIT_SHIFT_API int lit_shift_num_classes(const lit_shift_model* model);
 /* In UTF-8, and valid as long as the model. */
 LIT_SHIFT_API const char* lit_shift_class_name(const lit_shift_model* model, int index);
 
+/* How validation read an image's colours, and so how yours should be read: "srgb" if it converted
+ * them from the file's profile to sRGB, and "stored" if it took them as they were. */
+LIT_SHIFT_API const char* lit_shift_colour(const lit_shift_model* model);
+
+/* Returns 1 and writes the values that became 0 and 255, if the model was trained on grey images of
+ * more than 8 bits. Scale yours between them, round and clip. Otherwise returns 0. */
+LIT_SHIFT_API int lit_shift_grey_range(const lit_shift_model* model, double* black, double* white);
+
 /* Resizes, crops and normalises an image as validation did, and writes each class's probability.
  *
  * `rgb` has `height` rows, from the top, which start `row_bytes` apart. Each has `width` pixels of

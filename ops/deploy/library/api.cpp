@@ -95,6 +95,22 @@ const char* lit_shift_class_name(const lit_shift_model* model, int index) {
   });
 }
 
+const char* lit_shift_colour(const lit_shift_model* model) {
+  return guarded<const char*>(nullptr, [&] {
+    require(model, "the model is NULL");
+    return model->reading().is_srgb ? "srgb" : "stored";
+  });
+}
+
+int lit_shift_grey_range(const lit_shift_model* model, double* black, double* white) {
+  return guarded(-1, [&] {
+    require(model && black && white, model ? "the output" : "the model", " is NULL");
+    const auto range = model->reading().grey_range;
+    if (range.size()) *black = range[0], *white = range[1];
+    return int(range.size() > 0);
+  });
+}
+
 int lit_shift_classify(const lit_shift_model* model, const uint8_t* rgb, int width, int height,
                        size_t row_bytes, float* probabilities, int num_classes) {
   return guarded(-1, [&] {

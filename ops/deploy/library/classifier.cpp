@@ -29,6 +29,15 @@ Record read_record(ModelFile& file) {
           .std = file.array<float>("std")};
 }
 
+Reading read_reading(ModelFile& file) {
+  if (file.format() == 1) return {};
+  const std::string_view colour = file.text("colour");
+  const auto range = file.array<double>("grey_range");
+  require(colour == "srgb" || colour == "stored", "its colour is unknown");
+  require(range.size() == 0 || range.size() == 2, "its grey_range is not two numbers");
+  return {.is_srgb = colour == "srgb", .grey_range = range};
+}
+
 // In format 1 a step ends before `zero_points`: it has none, and always a ReLU.
 std::vector<cpu::Step> read_steps(ModelFile& file) {
   const std::size_t size = file.format() == 1 ? offsetof(cpu::Step, zero_points) : sizeof(cpu::Step);
@@ -71,6 +80,7 @@ Classifier::Classifier(const char* path, Index threads)
       classes_(read_classes(file_)),
       gaps_(file_.text("gaps")),
       record_(read_record(file_)),
+      reading_(read_reading(file_)),
       program_(read_program(file_, steps_)),
       head_(read_head(file_, classes_.size(), program_.result.channels)),
       pool_(threads) {

@@ -9,12 +9,19 @@
 
 namespace lit_shift::deploy {
 
+// The record's keys for the way from a file to RGB bytes, which is the caller's part.
+struct Reading {
+  bool is_srgb;
+  cpu::Span<const double> grey_range;  // empty, or black and white
+};
+
 class Classifier {
  public:
   // Throws if the file is not sound.
   Classifier(const char* path, Index threads);
 
   const std::vector<const char*>& classes() const { return classes_; }
+  const Reading& reading() const { return reading_; }
   Index channels() const { return program_.image_channels; }
 
   // Threads may call these at once.
@@ -27,6 +34,7 @@ class Classifier {
   std::vector<const char*> classes_;
   std::string_view gaps_;  // the keys that the record lacks
   Record record_;
+  Reading reading_;
   std::vector<cpu::Step> steps_;
   cpu::Program program_;
   HeadArgs head_;

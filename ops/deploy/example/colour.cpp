@@ -1,0 +1,27 @@
+// From a file's colour profile to sRGB, by Little CMS, as in Pillow's ImageCms.
+#include "image_file.h"
+
+#if defined(HAVE_LCMS)
+#include <lcms2.h>
+
+#include <memory>
+
+void convert_to_srgb(Image& image) {
+  if (image.profile.empty()) return;
+  using Profile = std::unique_ptr<void, decltype(&cmsCloseProfile)>;
+  const Profile own(cmsOpenProfileFromMem(image.profile.data(), image.profile.size()), cmsCloseProfile);
+  const Profile srgb(cmsCreate_sRGBProfile(), cmsCloseProfile);
+  // A grey image has three equal channels here, of which two are skipped.
+  const cmsUInt32Number layout = image.is_grey ? TYPE_GRAY_8 | EXTRA_SH(2) : TYPE_RGB_8;
+  const cmsHTRANSFORM transform =
+      own ? cmsCreateTransform(own.get(), layout, srgb.get(), TYPE_RGB_8, INTENT_PERCEPTUAL, 0) : nullptr;
+  if (!transform) return;  // viewers too ignore a profile that is damaged, or is for other pixels
+  for (int y = 0; y < image.height; ++y) cmsDoTransform(transform, image.row(y), image.row(y), image.width);
+  cmsDeleteTransform(transform);
+}
+#else
+void convert_to_srgb(Image& image) {
+  if (!image.profile.empty())
+    throw std::runtime_error("it has a colour profile, and this build has no liblcms2; install it and run CMake again");
+}
+#endif
