@@ -36,11 +36,6 @@ def _caveats(record: Preprocessing, kind: str) -> Iterator[str]:
             "The model was trained with format 1's resizing, from which timm's transform differs "
             "by up to a pixel. Predictor keeps to it."
         )
-    elif kind == "cpp" and record.crop_mode == "square":
-        yield (
-            "The model was trained with format 1's resizing, which decodes a large JPEG at a "
-            "reduced scale. The library scales the pixels that it is given."
-        )
 
 
 def _calibration_batches(folder: Path, record: Preprocessing) -> list[Tensor]:

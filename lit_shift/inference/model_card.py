@@ -25,8 +25,12 @@ A classifier of {inputs} into {count:,} classes, trained with lit_shift.
 In this folder:
 
 ```python
-{code}```
+import lit_shift  # registers its networks with timm
+import timm
 
+model = timm.create_model("local-dir:.", pretrained=True).eval()
+```
+{use}
 ## Preprocessing
 
 {preprocessing}
@@ -35,22 +39,23 @@ In this folder:
 
 {classes}
 """
-LOADING = """\
-import lit_shift  # registers its networks with timm
-import timm
+ON_A_PHOTO = """
+timm's transform suits an upright photo of 8 bits in sRGB:
 
-model = timm.create_model("local-dir:.", pretrained=True).eval()
-"""
-ON_A_PHOTO = """\
-from lit_shift.inference import Predictor
-
-print(Predictor(".")("photo.jpg"))  # reads and prepares the photo as validation did
-
-# The same with timm's transform, for an upright photo of 8 bits in sRGB:
-{loading}from PIL import Image
+```python
+from PIL import Image
 
 transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
 probabilities = model(transform(Image.open("photo.jpg").convert("{mode}"))[None]).softmax(1)
+```
+
+`Predictor` reads any photo as validation did, and names its classes:
+
+```python
+from lit_shift.inference import Predictor
+
+print(Predictor(".")("photo.jpg"))
+```
 """
 
 
@@ -82,7 +87,7 @@ def model_card(
         classes += "\n\n`label_names` in `config.json` has them all."
     if 0 < len(names) < outputs:
         classes += f"\n\nIgnore the model's {outputs - len(names):,} further outputs."
-    code, steps = LOADING, {k: v for k, v in record.to_dict().items() if v and k != "classes"}
+    use, steps = "", {k: v for k, v in record.to_dict().items() if v and k != "classes"}
     if record.takes_features:
         preprocessing = f"It takes rows of features, of shape {record.shape() or 'unknown'}."
         if record.mean and (any(record.mean) or record.std != [1]):
@@ -91,13 +96,13 @@ def model_card(
         preprocessing = f"It takes what its training loader made.\n\n{_as_text(steps)}"
     else:
         mode = "RGB" if len(record.mean or []) == 3 else "L"
-        code, preprocessing = ON_A_PHOTO.format(loading=LOADING, mode=mode), _as_text(steps)
+        use, preprocessing = ON_A_PHOTO.format(mode=mode), _as_text(steps)
     return CARD.format(
         name=name,
         inputs="features" if record.takes_features else "images",
         count=len(names) or outputs,
         accuracy=_accuracy(accuracy),
-        code=code,
+        use=use,
         preprocessing=preprocessing,
         classes=classes,
     )

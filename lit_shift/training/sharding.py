@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from lit_shift._errors import InputError
+from lit_shift.storage.checkpoint import KEY
 from lit_shift.training.hashed_optimizers import HASHED
 from lit_shift.wta import WTAHashHead, shard_head
 from lit_shift.wta.head import heads_in
@@ -73,9 +74,10 @@ def make_whole(checkpoint: dict[str, Any], module: LightningModule) -> None:
         partition = Partition(rows.device_mesh.get_group(), len(rows))
         return partition.whole(rows.to_local(), wanted=module.trainer.is_global_zero)
 
-    for key in ("state_dict", "optimizer_states"):
-        if key in checkpoint:
-            checkpoint[key] = tree_map_only(DTensor, whole, checkpoint[key])
+    for part in (checkpoint, checkpoint[KEY]):
+        for key in ("state_dict", "optimizer_states", "module_state"):
+            if key in part:
+                part[key] = tree_map_only(DTensor, whole, part[key])
 
 
 class InStep(Callback):

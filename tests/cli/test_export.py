@@ -105,5 +105,5 @@ def test_the_model_card(fit, cifar_folders, capsys, monkeypatch):
     listed = card.partition("## Classes\n\n")[2].splitlines()
     assert listed == [f"    {label}: {json.dumps(name)}" for label, name in enumerate(names)]
     photo(1).save("photo.jpg")
-    exec(re.search("```python\n(.*?)```", card, re.S)[1], values := {})
+    exec("".join(re.findall("```python\n(.*?)```", card, re.S)), values := {})
     assert_near(values["probabilities"], Predictor("../named.ckpt").probabilities("photo.jpg"))

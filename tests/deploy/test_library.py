@@ -339,6 +339,8 @@ def write_images(root):
     for mode, suffixes in [("RGB", "ppm jpg png"), ("L", "pgm jpg png"), ("1", "png")]:
         for suffix in suffixes.split():
             image.convert(mode).save(root / f"{mode}.{suffix}")
+    for side in (87, 88, 181, 361):
+        image.resize((403, side), Image.Resampling.NEAREST).save(root / f"large{side}.jpg")
     image.save(root / "progressive.jpg", progressive=True)
     image.quantize(9).save(root / "palette.png", transparency=2)
     for mode in ("RGBA", "LA"):
@@ -369,9 +371,10 @@ def write_images(root):
 
 
 @pytest.mark.filterwarnings("ignore:Corrupt EXIF")
-@pytest.mark.parametrize("colour", ["srgb", "stored"])
-def test_the_example_reads_files_as_the_predictor_does(built, tmp_path, colour):
-    images, made, record = write_images(tmp_path), network(), replace(RECORD, colour=colour)
+@pytest.mark.parametrize(("colour", "crop_mode"), [("srgb", "center"), ("stored", "square")])
+def test_the_example_reads_files_as_the_predictor_does(built, tmp_path, colour, crop_mode):
+    images, made = write_images(tmp_path), network()
+    record = replace(RECORD, colour=colour, crop_mode=crop_mode)
     head = made.get_classifier()  # is centred and made steep, so that a pixel out of place shows
     head.bias.data -= probabilities(made, images[0]).detach().log()
     head.weight.data *= 20

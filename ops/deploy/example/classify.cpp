@@ -63,7 +63,7 @@ std::string printable(std::string_view text) {
 }
 
 void classify(const lit_shift_model* model, const char* path, int top) {
-  Image image = read_image(path);
+  Image image = read_image(path, lit_shift_least_jpeg_side(model));
   if (std::string_view(lit_shift_colour(model)) == "srgb") convert_to_srgb(image);
   const int classes = lit_shift_num_classes(model);
   std::vector<float> probabilities(classes);

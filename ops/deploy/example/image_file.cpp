@@ -21,12 +21,12 @@ std::string read_file(const char* path) {
 
 }  // namespace
 
-Image read_image(const char* path) {
+Image read_image(const char* path, [[maybe_unused]] int least_jpeg_side) {
   const std::string file = read_file(path), start = file.substr(0, 2);
   if (start == "P5" || start == "P6") return decode_pnm(file);
   if (start == "\xff\xd8") {
 #if defined(HAVE_JPEG)
-    return decode_jpeg(file);
+    return decode_jpeg(file, least_jpeg_side);
 #else
     throw std::runtime_error("this build has no libjpeg; install it and run CMake again, or give a PPM file");
 #endif

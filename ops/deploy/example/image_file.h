@@ -27,10 +27,11 @@ struct Image {
 };
 
 // Binary PPM or PGM; and JPEG and PNG, if the build found libjpeg and libpng. Throws if it cannot.
-Image read_image(const char* path);
+// The second argument is that of lit_shift_least_jpeg_side.
+Image read_image(const char* path, int least_jpeg_side);
 
 Image decode_pnm(std::string_view file);
-Image decode_jpeg(std::string_view file);
+Image decode_jpeg(std::string_view file, int least_side);
 Image decode_png(std::string_view file);
 
 // Turns the image as the orientation in these EXIF data says, or else as that in the XMP packet does.

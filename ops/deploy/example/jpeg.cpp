@@ -1,4 +1,5 @@
 // JPEG through libjpeg, whose defaults are Pillow's too.
+#include <algorithm>
 #include <csetjmp>
 #include <cstdio>
 #include <set>
@@ -42,7 +43,7 @@ struct JpegDecoder {
       for (const std::string_view part : parts) image.profile += part.substr(2);
   }
 
-  bool decode(std::string_view file) {
+  bool decode(std::string_view file, int least_side) {
     info.err = jpeg_std_error(&errors), info.client_data = this;
     errors.error_exit = stop;
     // libjpeg would only warn of a truncated file, and make the rest grey.
@@ -57,7 +58,10 @@ struct JpegDecoder {
     if (info.num_components == 4) throw std::runtime_error("it is a CMYK JPEG; save it as RGB");
     read_markers();
     image.is_grey = info.num_components == 1;
-    image.allocate(info.image_width, info.image_height);
+    const unsigned spare = least_side ? std::min(info.image_width, info.image_height) / least_side : 1;
+    info.scale_num = 1, info.scale_denom = spare >= 8 ? 8 : spare >= 4 ? 4 : spare >= 2 ? 2 : 1;
+    jpeg_calc_output_dimensions(&info);
+    image.allocate(info.output_width, info.output_height);
     info.out_color_space = JCS_RGB;
     jpeg_start_decompress(&info);
     while (info.output_scanline < info.output_height) {
@@ -70,9 +74,9 @@ struct JpegDecoder {
 
 }  // namespace
 
-Image decode_jpeg(std::string_view file) {
+Image decode_jpeg(std::string_view file, int least_side) {
   JpegDecoder decoder;
-  if (decoder.decode(file)) {
+  if (decoder.decode(file, least_side)) {
     turn_upright(decoder.image, decoder.exif, decoder.xmp);
     return std::move(decoder.image);
   }

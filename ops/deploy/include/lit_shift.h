@@ -36,6 +36,10 @@ LIT_SHIFT_API const char* lit_shift_colour(const lit_shift_model* model);
  * more than 8 bits. Scale yours between them, round and clip. Otherwise returns 0. */
 LIT_SHIFT_API int lit_shift_grey_range(const lit_shift_model* model, double* black, double* white);
 
+/* 0 if validation decoded a JPEG whole. Otherwise it took the least of 1/8, 1/4, 1/2 and all of its
+ * size that left both sides at least this long. */
+LIT_SHIFT_API int lit_shift_least_jpeg_side(const lit_shift_model* model);
+
 /* Resizes, crops and normalises an image as validation did, and writes each class's probability.
  *
  * `rgb` has `height` rows, from the top, which start `row_bytes` apart. Each has `width` pixels of

@@ -111,6 +111,13 @@ int lit_shift_grey_range(const lit_shift_model* model, double* black, double* wh
   });
 }
 
+int lit_shift_least_jpeg_side(const lit_shift_model* model) {
+  return guarded(-1, [&] {
+    require(model, "the model is NULL");
+    return model->record().crop_mode == "square" ? int(2 * model->record().image_size) : 0;
+  });
+}
+
 int lit_shift_classify(const lit_shift_model* model, const uint8_t* rgb, int width, int height,
                        size_t row_bytes, float* probabilities, int num_classes) {
   return guarded(-1, [&] {

@@ -21,6 +21,7 @@ class Classifier {
   Classifier(const char* path, Index threads);
 
   const std::vector<const char*>& classes() const { return classes_; }
+  const Record& record() const { return record_; }
   const Reading& reading() const { return reading_; }
   Index channels() const { return program_.image_channels; }
 
