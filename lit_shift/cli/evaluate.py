@@ -2,6 +2,7 @@
 
 import argparse
 import csv
+import os
 import sys
 import tempfile
 from pathlib import Path
@@ -9,11 +10,17 @@ from pathlib import Path
 from tqdm import tqdm
 
 from lit_shift._errors import InputError
+from lit_shift.cli import preprocessing_options
 from lit_shift.cli.predict import BATCH, outcomes, printable
 from lit_shift.data import folders, layout
+from lit_shift.data.held_out import held_out
+from lit_shift.data.image_files import ImageFiles
+from lit_shift.data.reading import cores
 from lit_shift.inference import report
 from lit_shift.inference.predictor import Predictor
 from lit_shift.inference.tally import Tally
+from lit_shift.storage import checkpoint as checkpoints
+from lit_shift.storage import overlap, provenance
 
 TABLE, PAGE, WORST = "predictions.csv", "report.html", 5
 COLUMNS = ("file", "label", "predicted", "probability", "correct", "in_top5", "error")
@@ -34,6 +41,19 @@ def _labelled(root: Path, classes: list[str]) -> tuple[Path, list[tuple[Path, in
     if odd:
         raise InputError(f"the model has no class for {folders.some(odd)}")
     return folder, folders.labelled_files(folder, [*map(folders.class_name, classes)])
+
+
+def _provenance(model: str, folder: Path, images: ImageFiles) -> provenance.Provenance:
+    """A checkpoint of format 2 has no ids, but names the folder that it split, and the share."""
+    if os.path.isdir(model):
+        return provenance.read(Path(model))
+    found = provenance.of(checkpoint := checkpoints.read(model))
+    origin = checkpoints.own_part(checkpoint).get("data_module")
+    if len(found.ids) or not found.held_out or not origin:
+        return found
+    if Path(origin["options"]["root"]).resolve() not in (folder.resolve(), folder.resolve().parent):
+        return found
+    return found.having_seen(images.ids[~held_out(images, folder, found.held_out)])
 
 
 def _classify(predictor: Predictor, files: list[tuple[Path, int]], table: Path) -> Tally:
@@ -74,12 +94,25 @@ def run(args: list[str]) -> None:
     parser.add_argument("checkpoint", help="or a folder that `lit-shift export` wrote")
     parser.add_argument("photos", type=Path, help="class folders, or splits that hold them")
     parser.add_argument("--out", type=Path, required=True, help=f"a folder for {TABLE} and {PAGE}")
+    parser.add_argument(
+        "--count-duplicates",
+        action="store_true",
+        help="also score the photos that the model was trained on",
+    )
+    preprocessing_options.add_to(parser)
     options = parser.parse_args(args[1:])
     out = options.out
     if taken := [out / name for name in (TABLE, PAGE) if (out / name).exists()]:
         raise InputError(f"{taken[0]} exists already")
-    predictor = Predictor(options.checkpoint, batch_size=BATCH)
+    predictor = Predictor(
+        options.checkpoint, batch_size=BATCH, **preprocessing_options.given(options)
+    )
+    predictor.check_takes_images()
     folder, files = _labelled(options.photos, predictor.classes)
+    images = ImageFiles(folder, files, min(cores(), 16))
+    known = _provenance(os.path.expanduser(options.checkpoint), folder, images)
+    scored, stated = overlap.scored(len(files), images.ids, known, options.count_duplicates)
+    files, remarks = [files[index] for index in scored], overlap.remarks(stated)
     try:
         out.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".draft-", dir=out) as hidden:
@@ -87,13 +120,13 @@ def run(args: list[str]) -> None:
             if not tally.photos:
                 raise InputError(f"none of the images in {folder} could be classified")
             unread = len(files) - tally.photos
-            page = report.page(tally, options.checkpoint, folder, unread)
+            page = report.page(tally, options.checkpoint, folder, unread, remarks)
             Path(hidden, PAGE).write_text(page, "utf-8", "backslashreplace")
             for name in (TABLE, PAGE):
                 Path(hidden, name).replace(out / name)
     except OSError as error:
         raise InputError(f"cannot write to {out}: {error.strerror or error}") from error
-    print(f"{tally.summary()} in {printable(str(folder))}")
+    print(f"{tally.summary()} in {printable(str(folder))}{remarks}")
     if worst := [s for s in tally.class_scores()[:WORST] if s.recall is not None and s.recall < 1]:
         print("Lowest recall:", ", ".join(f"{printable(s.name)} {s.recall:.1%}" for s in worst))
     print(f"Wrote {out / PAGE} and {out / TABLE}")

@@ -7,8 +7,9 @@ import glob
 import hashlib
 import itertools
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import Any
 
 import yaml
 from jsonargparse import Namespace
@@ -51,18 +52,22 @@ def _find(folder: str, pattern: str) -> list[str]:
     return [files.unstrip_protocol(path) for path in files.glob(f"{folder.rstrip('/')}/{pattern}")]
 
 
-def newest(places: Iterable[tuple[str, str]]) -> str | None:
-    """The latest file in any of these pairs of a folder and a pattern."""
+def _newest_first(places: Iterable[tuple[str, str]]) -> list[str]:
+    """The files in these pairs of a folder and a pattern."""
     paths = [path for folder, pattern in places for path in _find(folder, pattern)]
-    return max(paths, key=lambda path: (get_filesystem(path).modified(path), path), default=None)
+    return sorted(paths, key=lambda path: (get_filesystem(path).modified(path), path), reverse=True)
+
+
+def newest(places: Iterable[tuple[str, str]]) -> str | None:
+    return next(iter(_newest_first(places)), None)
 
 
 def latest_checkpoint(trainer: Trainer) -> str | None:
     """What this run saved last, or else what it resumed from."""
     if trainer.state.fn != "fit":
         return None
-    folders = [getattr(callback, "dirpath", None) for callback in trainer.checkpoint_callbacks]
-    places = [(str(folder), "*.ckpt") for folder in folders if folder]
+    savers: list[Any] = [c for c in trainer.checkpoint_callbacks if getattr(c, "dirpath", None)]
+    places = [(str(c.dirpath), "last*.ckpt" if c.filename == "last" else "*.ckpt") for c in savers]
     path = newest([*places, (trainer.default_root_dir, LAST)]) or trainer.ckpt_path
     return shown(str(path)) if path else None
 
@@ -92,29 +97,38 @@ def _with_continuations(run: Path) -> list[str]:
     return [shown(str(folder)) for folder in folders]
 
 
+def named_run(config: Namespace) -> Path | None:
+    """The run whose `config.yaml` was given."""
+    files = (Path(str(file)).absolute() for file in reversed(config.get("config") or []))
+    return next((file.parent for file in files if file.match("version_*/config.yaml")), None)
+
+
 def _places(keyword: str, config: Namespace) -> list[tuple[str, str]]:
     trainer = config.trainer
     root, name = root_of(trainer), HPC if keyword == "hpc" else f"checkpoints/{keyword}*.ckpt"
     if keyword != "hpc" and (own := _arguments(trainer.callbacks, "dirpath")):
         return [(folder, os.path.basename(name)) for folder in own]
-    for file in reversed([Path(str(file)) for file in config.get("config") or []]):
-        if file.name == "config.yaml" and file.absolute().parent.match("version_*"):
-            return [(folder, name) for folder in _with_continuations(file.absolute().parent)]
+    if run := named_run(config):
+        return [(folder, name) for folder in _with_continuations(run)]
     if keyword != "hpc":
         root = (*_arguments(trainer.logger, "save_dir"), root)[0]
     # A logger's name and version are folders, unless they are empty.
     return [(root, "*/" * depth + name) for depth in range(3)]
 
 
-def resolve(config: Namespace, command: str) -> str | None:
-    """The file that `ckpt_path` means."""
+def resolve(
+    config: Namespace, command: str, choose: Callable[[list[str]], str | None]
+) -> str | None:
+    """The file that `ckpt_path` means. `choose` takes those of any runs, the newest first."""
     keyword = config.ckpt_path and str(config.ckpt_path)
     if keyword not in ("last", "best", "hpc"):
         return keyword
-    places = _places(keyword, config)
-    if path := newest(places):
+    paths = _newest_first(places := _places(keyword, config))
+    if paths and (path := paths[0] if named_run(config) else choose(paths)):
         return path
     fault = f"--ckpt_path {keyword} finds no such checkpoint in {places[0][0]}"
+    if paths:
+        fault += f" that is of this model{' and these data' * (command == 'fit')}"
     if (command, keyword) != ("fit", "last"):
         raise InputError(fault)
     # As in Lightning, so that one command both starts a run and resumes it.

@@ -4,6 +4,7 @@ import argparse
 import os
 import sys
 import warnings
+from functools import partial
 from typing import Any
 
 from jsonargparse import Namespace
@@ -15,22 +16,46 @@ from lightning.pytorch.utilities import rank_zero_info
 
 from lit_shift import native
 from lit_shift._errors import InputError
-from lit_shift.cli import checkpoint_options, console, run_folders
+from lit_shift.cli import checkpoint_options, console, matching_run, run_folders
 from lit_shift.cli.allocator import keep_freed_memory
 from lit_shift.cli.recipes import with_recipe_paths
 from lit_shift.cli.supervisor import Supervisor
 from lit_shift.cli.trainer_help import USAGE
-from lit_shift.storage import architecture
+from lit_shift.storage import architecture, overlap, provenance
 from lit_shift.storage import checkpoint as checkpoints
 from lit_shift.training import Classifier
 from lit_shift.training.data_binding import describe
 from lit_shift.training.safeguards import check_strategy
 
 
+def _data_module(config: Namespace) -> Any:
+    alone = LightningArgumentParser()  # the full one would build a model and a trainer too
+    alone.add_lightning_class_args(LightningDataModule, "data", subclass_mode=True)
+    return alone.instantiate_classes(Namespace(data=config.data)).data
+
+
+def _option(options: list[str], name: str) -> str | None:
+    parser = argparse.ArgumentParser("lit-shift", add_help=False)
+    parser.add_argument(name, dest="value")
+    return parser.parse_known_args(options)[0].value
+
+
+def _check_has_weights(config: Namespace) -> None:
+    """Without a checkpoint, a run's settings would give the weights that it started from."""
+    options = config.model.model_kwargs or {}
+    is_given = config.model.initial_checkpoint or any(map(options.get, architecture.SOURCES[:2]))
+    if not is_given or run_folders.named_run(config):
+        raise InputError(
+            "there are no trained weights to evaluate; give --ckpt_path a file, `last` or `best`"
+        )
+    warnings.warn("no --ckpt_path: evaluating the weights that training starts from", stacklevel=1)
+
+
 class ClassifierCLI(LightningCLI):
     def __init__(self, args: list[str], supervisor: Supervisor) -> None:
         self.supervisor = supervisor
         self.architecture: architecture.Architecture | None = None
+        self.resumed: tuple[int, str | None] | None = None  # the step, and the data's fingerprint
         usages = {command: {"usage": USAGE.format(command)} for command in self.subcommands()}
         super().__init__(
             Classifier,
@@ -66,8 +91,10 @@ class ClassifierCLI(LightningCLI):
         check_strategy(strategy.class_path if isinstance(strategy, Namespace) else str(strategy))
         self.job_mark = mark = run_folders.job_mark(config) if command == "fit" else None
         path = mark and run_folders.before_requeue(config.trainer, mark)
-        if path := path or run_folders.resolve(config, command):
+        choose = partial(self._choose, parser, [*cifar, *first], options)
+        if path := path or run_folders.resolve(config, command, choose):
             checkpoint = checkpoints.read(path)
+            self.resumed = checkpoint["global_step"], provenance.fingerprint_of(checkpoint)
             if command == "fit" and "optimizer_states" not in checkpoint:
                 raise InputError(
                     f"{path} holds weights alone, so it cannot be resumed; to start from them, "
@@ -86,6 +113,18 @@ class ClassifierCLI(LightningCLI):
             self.config = parser.parse_args([*cifar, *options])
         self.config[command].ckpt_path = path
 
+    def _choose(
+        self, parser: LightningArgumentParser, args: list[str], options: list[str], paths: list[str]
+    ) -> str | None:
+        command = args[0]
+        name = self._parser(command).get_default("model.name")
+        self._parser(command).set_defaults({"model.name": matching_run.UNNAMED})
+        config = parser.parse_args([a for a in args if not a.startswith("--print_config")])[command]
+        self._parser(command).set_defaults({"model.name": name})
+        if command == "fit":
+            return matching_run.to_resume(paths, config.model, _data_module(config))
+        return matching_run.to_evaluate(paths, config.model, _option(options, "--data.root"))
+
     def instantiate_classes(self) -> None:
         with architecture.restoring(self.architecture):
             super().instantiate_classes()
@@ -97,16 +136,14 @@ class ClassifierCLI(LightningCLI):
         wants_width = model.name == "softmax_layer" and "in_features" not in kwargs
         if self.config.subcommand != "fit" or not (model.num_classes is None or wants_width):
             return
-        alone = LightningArgumentParser()  # the full one would build a model and a trainer too
-        alone.add_lightning_class_args(LightningDataModule, "data", subclass_mode=True)
-        built = alone.instantiate_classes(Namespace(data=config.data))
-        data = describe(built.data)
-        if model.num_classes is None and data.classes and "num_classes" not in kwargs:
-            model.num_classes = len(data.classes)
-        if wants_width and not data.takes_features:
+        data = _data_module(config)
+        classes = data.classes if hasattr(data, "follow") else describe(data).classes
+        if model.num_classes is None and classes and "num_classes" not in kwargs:
+            model.num_classes = len(classes)
+        if wants_width and not (record := describe(data)).takes_features:
             raise InputError("softmax_layer takes features; use lit_shift.data.FeatureDataModule")
         if wants_width:
-            model.model_kwargs = {**kwargs, "in_features": len(data.mean or [])}
+            model.model_kwargs = {**kwargs, "in_features": len(record.mean or [])}
 
     def _parse_ckpt_path(self) -> None:
         """Lightning's version lets the checkpoint override the flags."""
@@ -125,10 +162,12 @@ class ClassifierCLI(LightningCLI):
 
     def _prepare_subcommand_kwargs(self, subcommand: str) -> dict[str, Any]:
         if subcommand != "fit" and not self._get(self.config, "ckpt_path"):
-            warnings.warn("no --ckpt_path: evaluating the model as timm creates it", stacklevel=1)
+            _check_has_weights(self.config[subcommand])
         # Compile, or fail, before the data loads and the progress bar starts.
-        device = self.trainer.strategy.root_device
-        native.available(device.type, device.index)
+        device, launcher = self.trainer.strategy.root_device, self.trainer.strategy.launcher
+        forks = launcher and launcher.is_interactive_compatible
+        if device.type == "cpu" or not forks:  # CUDA cannot be used on both sides of a fork
+            native.available(device.type, device.index)
         return {**super()._prepare_subcommand_kwargs(subcommand), "weights_only": True}
 
     def before_fit(self) -> None:
@@ -139,14 +178,30 @@ class ClassifierCLI(LightningCLI):
             f"lit_shift: training {self.model.hparams.name} ({weights:,} weights) on {where}"
         )
 
+    def _report_finished(self, step: int, fingerprint: str | None) -> None:
+        path, data = self._get(self.config, "ckpt_path"), self.datamodule
+        finished = f"nothing was trained, since {path} had reached the run's end at step {step}"
+        if fingerprint and hasattr(data, "follow") and fingerprint != data.fingerprint():
+            raise InputError(
+                f"{finished}, on other data. Raise max_epochs, or start a new run with that file "
+                "as --model.initial_checkpoint"
+            )
+        rank_zero_info(f"lit_shift: {finished}")
+
     def after_fit(self) -> None:
         trainer = self.trainer
         if not trainer.is_global_zero:
             return
         metrics, lines = trainer.callback_metrics, {}
-        if "val/top1" in metrics:
+        callbacks = trainer.callbacks  # type: ignore[attr-defined]
+        if self.resumed and not metrics:
+            self._report_finished(*self.resumed)
+        if "val/top1" in metrics and any(getattr(c, "is_outdated", False) for c in callbacks):
+            lines["Held-out accuracy"] = "not measured for the final weights; see `validate`"
+        elif "val/top1" in metrics:
             accuracy = f"{metrics['val/top1']:.2%} top-1, {metrics['val/top5']:.2%} top-5"
-            lines["Held-out accuracy"] = accuracy
+            stated = {k: int(metrics[f"val/{k}"]) for k in overlap.REMARKS if f"val/{k}" in metrics}
+            lines["Held-out accuracy"] = accuracy + overlap.remarks(stated)
         if "train/images_per_second" in metrics:
             lines["Training speed"] = f"{metrics['train/images_per_second']:.0f} images/s"
         paths = [getattr(c, "best_model_path", "") for c in trainer.checkpoint_callbacks]
@@ -164,9 +219,7 @@ class ClassifierCLI(LightningCLI):
 
 def _with_ckpt_path_last(options: list[str]) -> list[str]:
     """A saved config names a `ckpt_path` too, if only as null, and would override the flag."""
-    parser = argparse.ArgumentParser("lit-shift", add_help=False)
-    parser.add_argument("--ckpt_path")
-    path = parser.parse_known_args(options)[0].ckpt_path
+    path = _option(options, "--ckpt_path")
     return options if path is None else [*options, f"--ckpt_path={path}"]
 
 

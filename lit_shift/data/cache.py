@@ -1,6 +1,6 @@
 """The copies that are prepared for FFCV unasked: who uses one, and when it is removed.
 
-A copy is named `<data set>-<state of its files>-<fingerprint>`. Each user holds a shared lock on
+A copy is named `<data set>-<state of its files>-<digest>`. Each user holds a shared lock on
 the file `.<copy>.use`, which the system releases however the process ends.
 """
 
@@ -9,7 +9,6 @@ import hashlib
 import os
 import shutil
 import weakref
-from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -26,10 +25,10 @@ def _beside(copy: Path, suffix: str) -> Path:
     return copy.with_name(f".{copy.name}.{suffix}")
 
 
-def copy_path(kind: str, root: Path, stamps: Iterable[object], fingerprint: str) -> Path:
-    """The stamps' order depends on settings, and other settings do not outdate a copy."""
-    data_set, state = _digest(os.path.abspath(root)), sum(map(_digest, stamps)) % 2**48
-    return cache_root() / "data" / f"{kind}-{data_set:012x}-{state:012x}-{fingerprint}"
+def copy_path(kind: str, root: Path, contents: str, digest: str) -> Path:
+    """Other `contents` outdate a copy. Other settings, which are in `digest` too, do not."""
+    data_set, state = _digest(os.path.abspath(root)), _digest(contents)
+    return cache_root() / "data" / f"{kind}-{data_set:012x}-{state:012x}-{digest}"
 
 
 class Lease:

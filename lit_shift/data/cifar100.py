@@ -1,17 +1,20 @@
 """CIFAR-100 (Krizhevsky, 2009)."""
 
+import os
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from lit_shift._errors import InputError
 from lit_shift._statistics import CIFAR100_MEAN, CIFAR100_STD
-from lit_shift.data import folders
+from lit_shift.data import file_index, folders
 from lit_shift.data.augmentation import Policy, checked_policy, checked_scale, training_crop
 from lit_shift.data.cifar100_archive import read_archive
+from lit_shift.data.image_files import ImageFiles
 from lit_shift.data.module import LoaderName, RecipeDataModule
 from lit_shift.data.samples import Split
 from lit_shift.data.small_images import SIDE, small_preprocessing
@@ -19,6 +22,7 @@ from lit_shift.preprocessing.images import read_exact
 from lit_shift.preprocessing.record import Preprocessing
 from lit_shift.preprocessing.transforms import Crop
 
+NAMES = {"train": "train", "val": "test"}
 ARCHIVES = [
     f"cifar-100-{kind}{end}" for end in ("", ".tar.gz", ".tar") for kind in ("python", "binary")
 ]
@@ -27,7 +31,8 @@ ARCHIVES = [
 class CIFAR100DataModule(RecipeDataModule):
     """CIFAR-100 from class folders or from an official archive. Nothing is downloaded.
 
-    It has no validation split, so validation and test both use the test split.
+    It has no validation split, so validation and test both use the whole test split, and the best
+    checkpoint is the last.
 
     Args:
         root: A folder with `train/<class>/` and `test/<class>/`; or the official Python or binary
@@ -50,6 +55,7 @@ class CIFAR100DataModule(RecipeDataModule):
     kind = "cifar100"
     stored_options = ("root", "batch_size", "padding", "flip", "crop_scale", "augment_policy")
     mean, std = CIFAR100_MEAN, CIFAR100_STD
+    validates_on_test = count_duplicates = True
 
     def __init__(
         self,
@@ -68,6 +74,7 @@ class CIFAR100DataModule(RecipeDataModule):
         if not 0 <= padding <= 32:
             raise InputError(f"padding must be from 0 to 32, got {padding}")
         self.padding, self.flip = padding, flip
+        self._listings: dict[tuple[str, ...], ImageFiles] = {}
 
     @cached_property
     def archive(self) -> Path | None:
@@ -94,16 +101,20 @@ class CIFAR100DataModule(RecipeDataModule):
             classes = folders.class_names(self.root / "train", self.root / "test")
         return {"classes": classes, "splits": ["train", "val"], "image_size": SIDE}
 
+    def _files(self, split: str) -> ImageFiles:
+        if (key := (split, *self.classes)) not in self._listings:
+            files = folders.labelled_files(self.root / NAMES[split], self.classes)
+            self._listings[key] = ImageFiles(self.root / NAMES[split], files, self._workers(1))
+        return self._listings[key]
+
     def load(self, split: str) -> Split:
-        name = "train" if split == "train" else "test"
         if self.archive:
-            return read_archive(self.archive, name)
-        paths, labels = zip(*folders.labelled_files(self.root / name, self.classes), strict=True)
-        images = torch.empty(len(paths), 3, SIDE, SIDE, dtype=torch.uint8)
-        colour = self.storage()["colour"]
-        for index, path in enumerate(paths):
-            images[index] = read_exact(path, SIDE, colour)
-        return Split(images, torch.tensor(labels), self.classes)
+            return read_archive(self.archive, NAMES[split])
+        files, colour = self._files(split), self.storage()["colour"]
+        images = torch.empty(len(files.labels), 3, SIDE, SIDE, dtype=torch.uint8)
+        for index in range(len(images)):
+            images[index] = read_exact(files.path(index), SIDE, colour)
+        return Split(images, files.labels, self.classes, files.ids)
 
     def preprocessing(self) -> Preprocessing:
         return small_preprocessing(self.followed, self.mean, self.std)
@@ -116,15 +127,14 @@ class CIFAR100DataModule(RecipeDataModule):
     def storage(self) -> dict[str, Any]:
         return {} if self.archive else {"colour": self.preprocessing().colour}
 
-    def sources(self) -> Iterable[Any]:
-        if self.archive:
-            return [
-                self.archive,
-                *(sorted(self.archive.iterdir()) if self.archive.is_dir() else []),
-            ]
-        return [
-            self.classes,
-            self.storage(),
-            *folders.image_files(self.root / "train"),
-            *folders.image_files(self.root / "test"),
-        ]
+    def contents(self) -> Iterable[np.ndarray]:
+        if not (archive := self.archive):
+            return [self._files(split).contents() for split in NAMES]
+        paths = sorted(archive.iterdir()) if archive.is_dir() else [archive]
+        entries = file_index.index(archive, np.array([*map(os.fsencode, paths)]), workers=0)
+        return [entries["id"][:, None]]
+
+    def sample_name(self, split: str, index: int) -> str:
+        if self.is_prepared or self.archive:
+            return super().sample_name(split, index)
+        return str(self._files(split).path(index))

@@ -52,7 +52,9 @@ def _write_features(path: Path, images: ImageFiles, extractor: Extractor) -> Non
 def _extract(data: ImageFolderDataModule, extractor: Extractor, folder: Path) -> None:
     data.follow(extractor.preprocessing, is_trained=False)
     extractor.preprocessing = data.preprocessing()
-    job = {"classes": data.classes, "extractor": extractor.spec(), "images": data.fingerprint()}
+    job: dict[str, Any]
+    job = {"classes": data.classes, "extractor": extractor.spec(), "images": data.digest()}
+    job["validates_on_test"] = data.validates_on_test
     if (folder / RECORD).exists():
         record = prepared.read_record(folder / RECORD)
         if any(record.get(key) != value for key, value in job.items()):
@@ -68,6 +70,7 @@ def _extract(data: ImageFolderDataModule, extractor: Extractor, folder: Path) ->
         images = data.load(split)
         images.exact = True  # a stored row is what `Predictor` computes for its photo
         np.save(folder / f"{split}_labels.npy", images.labels.numpy())
+        np.save(folder / f"{split}_ids.npy", images.ids)
         _write_features(folder / f"{split}_features.npy", images, extractor)
     prepared.write_record(folder / RECORD, {**job, "complete": True})
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor
 
 from lit_shift._errors import InputError
-from lit_shift.data import prepared
+from lit_shift.data import file_index, prepared
 from lit_shift.data.module import LoaderName, RecipeDataModule
 from lit_shift.data.samples import split_mask
 from lit_shift.preprocessing.record import Preprocessing
@@ -46,11 +47,22 @@ class FeatureRows:
             )
         if not 0 <= self.labels.min() <= self.labels.max() < MOST_CLASSES:
             raise InputError(f"the labels in {label_path} must be from 0 to {MOST_CLASSES - 1}")
-        self.rows = torch.arange(count)
+        self.name, self.rows = name, torch.arange(count)
         self.mapped: np.ndarray | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "mapped": None}  # a worker maps the file itself
+
+    @cached_property
+    def row_ids(self) -> np.ndarray:
+        """Of all the rows in the file."""
+        return file_index.index_rows(self.path, _array(self.path, 2, "fiub"))
+
+    @property
+    def ids(self) -> np.ndarray:
+        """Those of the photos, if the rows were extracted from photos."""
+        ids = prepared.read_ids(self.path.parent, self.name, len(_array(self.path, 2, "fiub")))
+        return (self.row_ids if ids is None else ids)[self.rows.numpy()]
 
     def keep(self, mask: Tensor) -> "FeatureRows":
         self.rows, self.labels = self.rows[mask], self.labels[mask]
@@ -82,13 +94,15 @@ class FeatureDataModule(RecipeDataModule):
         val_fraction: Without `val` and `test`, this share of each class is held out.
         num_workers: For each device.
         loader: `ffcv`, `torch`, or `auto`, which takes FFCV where it is installed.
+        count_duplicates: Whether validation and test count samples that the model was trained on,
+            as published benchmarks do. By default they leave them out.
 
     Raises:
         ValueError: An option is out of its range. When the data are first read: a file is missing
             or damaged, the arrays do not fit each other, or their extraction is unfinished.
     """
 
-    kind, stored_options = "features", ("root", "batch_size", "val_fraction")
+    kind, stored_options = "features", ("root", "batch_size", "val_fraction", "count_duplicates")
 
     def __init__(
         self,
@@ -97,9 +111,10 @@ class FeatureDataModule(RecipeDataModule):
         val_fraction: float = 0.5,
         num_workers: int = 0,
         loader: LoaderName = "auto",
+        count_duplicates: bool = False,
     ) -> None:
         super().__init__(root, batch_size, num_workers, loader)
-        self.val_fraction = val_fraction
+        self.val_fraction, self.count_duplicates = val_fraction, count_duplicates
 
     def _names(self) -> dict[str, str]:
         """Each split's name in the files."""
@@ -133,6 +148,7 @@ class FeatureDataModule(RecipeDataModule):
             "classes": classes,
             "splits": list(splits),
             "extractor": record.get("extractor"),
+            "validates_on_test": record.get("validates_on_test") or self._names()["val"] == "test",
             **statistics,
         }
 
@@ -157,5 +173,16 @@ class FeatureDataModule(RecipeDataModule):
     def transform(self) -> Standardise:
         return self.preprocessing().standardise()
 
-    def sources(self) -> Iterable[Any]:
-        return [self.val_fraction, self.root / RECORD, *sorted(self.root.glob("*.npy"))]
+    def contents(self) -> Iterable[np.ndarray]:
+        for name in dict.fromkeys(self._names().values()):
+            rows = FeatureRows(self.root, name)
+            yield np.stack([rows.row_ids, rows.labels.numpy()], 1)
+
+    def settings(self) -> object:
+        return self.val_fraction
+
+    def sample_name(self, split: str, index: int) -> str:
+        if self.is_prepared:
+            return super().sample_name(split, index)
+        rows = self.load(split)
+        return f"row {rows.rows[index]} of {rows.path}"

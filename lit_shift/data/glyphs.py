@@ -2,6 +2,7 @@
 
 import importlib.util
 import string
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -97,6 +98,9 @@ class GlyphDataModule(RecipeDataModule):
 
     def transform(self) -> Crop:
         return self.preprocessing().crop(padding=2)
+
+    def contents(self) -> Iterable[np.ndarray]:
+        return [np.array([[self.train_size, self.held_out_size]])]
 
     def load(self, split: str) -> Split:
         if split == "train":

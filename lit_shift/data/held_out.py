@@ -10,6 +10,8 @@ import numpy as np
 from lit_shift._errors import InputError
 from lit_shift.data import folders
 from lit_shift.data.image_files import ImageFiles
+from lit_shift.data.samples import check_fraction, split_mask
+from lit_shift.storage.provenance import HeldOut
 
 
 def _draw(parts: Sequence[str]) -> float:
@@ -18,20 +20,24 @@ def _draw(parts: Sequence[str]) -> float:
     return int.from_bytes(hashlib.sha256(name.encode()).digest()[:6], "big") / 2**48
 
 
-def held_out(images: ImageFiles, root: Path, fraction: float) -> np.ndarray:
-    """A mask of the files whose path below `root` draws less than `fraction`.
+def held_out(images: ImageFiles, root: Path, rule: HeldOut) -> np.ndarray:
+    """A mask of the photos below `root` whose hash, from 0 to 1, is less than the fraction.
 
     Two exceptions keep tiny data sets usable: each class keeps a photo for training, and at least
     one photo is held out.
     """
-    if not 0 < fraction < 1:
-        raise InputError(f"val_fraction must be above 0 and below 1, got {fraction}")
-    depth = len(root.parts)
-    draws = np.array([_draw(images.path(i).parts[depth:]) for i in range(len(images.paths))])
-    labels = images.labels.numpy()
+    check_fraction(rule.fraction)
+    if rule.by == "place":
+        return split_mask(images.labels, rule.fraction, "val").numpy()
+    labels, draws = images.labels.numpy(), images.ids.view(np.uint64) / 2**64
+    if rule.by == "name":
+        depth = len(root.parts)
+        draws = np.array([_draw(images.path(i).parts[depth:]) for i in range(len(labels))])
     highest = np.zeros(labels.max() + 1)
     np.maximum.at(highest, labels, draws)
-    spare = draws < highest[labels]
+    spare = ~np.isin(draws, highest)
     if not spare.any():
-        raise InputError("there is no validation split, and no class has two samples to make one")
-    return spare & ((draws < fraction) | (draws == draws[spare].min()))
+        raise InputError(
+            "there is no validation split, and no class has two different photos to make one"
+        )
+    return spare & ((draws < rule.fraction) | (draws == draws[spare].min()))

@@ -28,6 +28,13 @@ class ImageFiles:
         self.entries = file_index.index(folder, self.paths, workers)
         self.resize, self.exact = Resize(8), True
 
+    @property
+    def ids(self) -> np.ndarray:
+        return self.entries["id"]
+
+    def contents(self) -> np.ndarray:
+        return np.stack([self.ids, self.labels.numpy()], 1)
+
     def path(self, index: int) -> Path:
         return Path(os.fsdecode(self.paths[index]))
 

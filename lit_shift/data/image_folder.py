@@ -1,7 +1,6 @@
 """Photos in one folder per class, such as ImageNet's or a user's own."""
 
 import copy
-import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -9,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from lightning.pytorch.utilities import rank_zero_info
 from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 
 from lit_shift._errors import InputError
@@ -24,11 +22,12 @@ from lit_shift.preprocessing.deep_pixels import range_of
 from lit_shift.preprocessing.record import Preprocessing
 from lit_shift.preprocessing.resize import Resize
 from lit_shift.preprocessing.transforms import Crop
+from lit_shift.storage.provenance import HeldOut
 
 LARGEST_SIZE, IMAGE_SIZE, CROP_SIZE = 1024, 256, 224
 LEAST_SHARE = 0.7  # of a chosen `image_size`, below which a model's own crop would see too little
-HELD_OUT = "held_out_by_name"  # a key of prepared records and of checkpoints
-TRAIN_SIZE = "train_image_size"  # likewise
+RULES = ("content", "name")
+TRAIN_SIZE = "train_image_size"  # a key of prepared records and of checkpoints
 
 
 def _sizes(image_size: int | None, crop_size: int | None, model: Preprocessing) -> tuple[int, int]:
@@ -88,6 +87,8 @@ class ImageFolderDataModule(RecipeDataModule):
             `auto_augment_cifar10`, for the training images.
         train_image_size: The side at which training photos are kept for `crop_scale`, so that
             small crops stay sharp. By default `image_size`, or that of a prepared folder.
+        count_duplicates: Whether validation and test count samples that the model was trained on,
+            as published benchmarks do. By default they leave them out.
 
     Raises:
         ValueError: An option is out of its range. When the data are first read: the folders or the
@@ -97,7 +98,7 @@ class ImageFolderDataModule(RecipeDataModule):
 
     kind = "images"
     stored_options = (
-        *("root", "batch_size", "flip", "val_labels", "val_fraction"),
+        *("root", "batch_size", "flip", "val_labels", "val_fraction", "count_duplicates"),
         *("skip_corrupt", "jpeg_quality", "splits", "crop_scale", "augment_policy", TRAIN_SIZE),
     )
 
@@ -121,6 +122,7 @@ class ImageFolderDataModule(RecipeDataModule):
         crop_scale: Sequence[float] | None = None,
         augment_policy: Policy | None = None,
         train_image_size: int | None = None,
+        count_duplicates: bool = False,
     ) -> None:
         super().__init__(root, batch_size, num_workers, loader)
         self.crop_scale = checked_scale(crop_scale)
@@ -141,9 +143,8 @@ class ImageFolderDataModule(RecipeDataModule):
         self.flip, self.jpeg_quality = flip, jpeg_quality
         self.val_labels = None if val_labels is None else Path(val_labels).expanduser()
         self.val_fraction, self.skip_corrupt = val_fraction, skip_corrupt
-        self.splits = splits
+        self.splits, self.count_duplicates = splits, count_duplicates
         self._listings: dict[tuple[str, ...], ImageFiles] = {}
-        self._restored: dict[str, Any] = {}
 
     @cached_property
     def split_folders(self) -> dict[str, Path]:
@@ -160,13 +161,24 @@ class ImageFolderDataModule(RecipeDataModule):
         if self.val_labels and "val" not in self.split_folders:
             raise InputError(f"val_labels is given, but {self.root} has no train/ and val/ folders")
         by_class = [f for s, f in self.split_folders.items() if s != "val" or not self.val_labels]
-        facts: dict[str, Any] = {
+        val = self.split_folders.get("val") if self.splits is None else None
+        return {
             "classes": folders.class_names(*by_class),
             "splits": list(dict.fromkeys(["train", "val", *self.split_folders])),
+            "validates_on_test": val is not None and layout.role_of(val) == "test",
         }
-        if "val" not in self.split_folders:
-            facts[HELD_OUT] = float(self.val_fraction)
-        return facts
+
+    def held_out(self) -> HeldOut | None:
+        """A model whose training photos are not all known keeps its rule, and at most its share."""
+        if self.is_prepared:
+            rules = (HeldOut(by, self.facts.get(f"held_out_by_{by}", 0)) for by in RULES)
+            return next((rule for rule in rules if rule.fraction), None)
+        if "val" in self.split_folders:
+            return None
+        then = self.provenance.held_out if self.provenance else None
+        if then and then.by != "content":
+            return HeldOut(then.by, min(float(self.val_fraction), then.fraction))
+        return HeldOut("content", float(self.val_fraction))
 
     def _files(self, split: str) -> ImageFiles:
         """All those in one of `split_folders`."""
@@ -183,11 +195,11 @@ class ImageFolderDataModule(RecipeDataModule):
         return self._listings.setdefault(key, ImageFiles(folder, files, self._workers(1)))
 
     def listing(self, split: str) -> ImageFiles:
-        if "val" in self.split_folders:
-            images = copy.copy(self._files(split))
-        else:
-            mask = held_out(self._files("train"), self.class_folder(), self.val_fraction)
+        if rule := self.held_out():
+            mask = held_out(self._files("train"), self.class_folder(), rule)
             images = self._files("train").keep(mask if split == "val" else ~mask)
+        else:
+            images = copy.copy(self._files(split))
         images.resize, images.exact = self.preprocessing().resize(), split != "train"
         if split == "train" and self.train_image_size:
             images.resize = images.resize._replace(image_size=self.train_image_size)
@@ -242,7 +254,8 @@ class ImageFolderDataModule(RecipeDataModule):
 
     def storage(self) -> dict[str, Any]:
         larger = {TRAIN_SIZE: self.train_image_size} if self.train_image_size else {}
-        return self.preprocessing().resize()._asdict() | larger
+        share = {f"held_out_by_{rule.by}": rule.fraction} if (rule := self.held_out()) else {}
+        return self.preprocessing().resize()._asdict() | larger | share
 
     def train_dataloader(self) -> Any:
         size = self.train_image_size or self.image_size
@@ -262,40 +275,29 @@ class ImageFolderDataModule(RecipeDataModule):
             self.preprocessing(), 0, self.flip, self.crop_scale, self.augment_policy
         )
 
-    def sources(self) -> Iterable[Any]:
-        yield self.facts, self.storage(), self.skip_corrupt
-        for split in self.facts["splits"]:
-            images = self.listing(split)
-            yield images.labels.numpy().tobytes()
-            yield from map(images.path, range(len(images.labels)))
+    def contents(self) -> Iterable[np.ndarray]:
+        return [self._files(split).contents() for split in self.split_folders]
 
-    def label_files(self) -> list[Path]:
-        return [self.val_labels] if self.val_labels else []
+    def settings(self) -> object:
+        return self.storage(), self.skip_corrupt
 
-    def state_dict(self) -> dict[str, Any]:
-        """The share that is held out by name, or None where the data has another split."""
-        return {HELD_OUT: self.facts.get(HELD_OUT)}
+    def sample_name(self, split: str, index: int) -> str:
+        if self.is_prepared:
+            return super().sample_name(split, index)
+        images, ids = self.listing(split), self.ids(split)  # which lack the corrupt ones
+        assert ids is not None
+        return str(images.path(int((images.ids == ids[index]).argmax())))
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._restored = state_dict
-
-    def _loader(self, split: str) -> Any:
-        if split == "val" and self.trainer and self.trainer.ckpt_path:
-            self._warn_of_another_split()
-            if (share := self.facts.get(HELD_OUT)) and self.trainer.state.fn != "fit":
-                rank_zero_info(
-                    f"lit_shift: evaluating on the {share:.0%} of {self.root} that is held out; "
-                    "`lit-shift evaluate` takes all photos"
-                )
-        return super()._loader(split)
-
-    def _warn_of_another_split(self) -> None:
-        """Checkpoints without our state held photos out by their place in the listing."""
-        now, then = self.facts.get(HELD_OUT), self._restored.get(HELD_OUT)
-        if now and now != then:
-            before = f"val_fraction {then}" if then else "another rule"
-            warnings.warn(
-                f"the held-out split has changed: the checkpoint's was made by {before}, so "
-                "validation may include photos that it was trained on",
-                stacklevel=1,
+    def follow(self, record: Preprocessing, is_trained: bool) -> None:
+        """A prepared folder's split is fixed, and in formats 1 and 2 no ids tell photos apart."""
+        super().follow(record, is_trained)
+        model = self.provenance
+        if not (self.is_prepared and model and (then := model.held_out)):
+            return
+        if not (now := self.held_out()) or now.by == then.by == "content":
+            return
+        if now.by != then.by or now.fraction > then.fraction:
+            raise InputError(
+                f"{self.root} holds out {now.fraction:.0%} of the photos by their {now.by}, and "
+                f"the model's run held out others, by their {then.by}; give the photos' own folder"
             )

@@ -9,40 +9,42 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
+import numpy as np
 from lightning.pytorch import LightningDataModule
-from lightning.pytorch.utilities import rank_zero_info
+from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 
 from lit_shift._errors import InputError
 from lit_shift.data import ffcv_import, folders, prepared
-from lit_shift.data.reading import cores
+from lit_shift.data.reading import share_of_cores
 from lit_shift.data.samples import Samples
 from lit_shift.data.sampling import EpochSampler
 from lit_shift.data.torch_loader import torch_loader
 from lit_shift.preprocessing.record import Preprocessing
 from lit_shift.preprocessing.transforms import Transform
+from lit_shift.storage import overlap
+from lit_shift.storage.provenance import HeldOut, Provenance
 
 LoaderName = Literal["auto", "ffcv", "torch"]
 
 
-class _Stamp(tuple):
-    """A file's path, size and time of change."""
-
-    @classmethod
-    def of(cls, path: Path) -> "_Stamp":
-        stat = path.stat() if path.exists() else None
-        return cls((os.path.abspath(path), stat and (stat.st_size, stat.st_mtime_ns)))
+def _digest(*values: object) -> str:
+    digest = hashlib.sha256()
+    for value in values:
+        digest.update(value.tobytes() if isinstance(value, np.ndarray) else repr(value).encode())
+    return digest.hexdigest()[:20]
 
 
 class RecipeDataModule(LightningDataModule):
     """`root` is the user's files, or a folder that `lit-shift prepare` has made of them.
 
-    A subclass gives `kind`, `inspect`, `load`, `preprocessing`, `transform` and `sources`. The
+    A subclass gives `kind`, `inspect`, `load`, `preprocessing`, `transform` and `contents`. The
     splits are `train`, `val` and perhaps `test`; without that, testing uses `val`.
     """
 
     kind: ClassVar[str]
     stored_options: ClassVar[tuple[str, ...]]  # which a checkpoint keeps for the command line
     jpeg_quality: int | None = None
+    count_duplicates = False
 
     def __init__(
         self, root: str | Path | None, batch_size: int, num_workers: int | None, loader: LoaderName
@@ -58,9 +60,11 @@ class RecipeDataModule(LightningDataModule):
         self.is_prepared = root is not None and (self.root / prepared.RECORD).exists()
         self.batch_size, self.num_workers, self.loader = batch_size, num_workers, loader
         self._splits: dict[str, Samples] = {}
+        self._ids: dict[str, np.ndarray | None] = {}
         self._lease: object = None
         self.followed = Preprocessing()
-        self._loaded_as: dict[str, Any] | None = None  # the `storage` of the samples in `_splits`
+        self.provenance: Provenance | None = None  # of the model, if `Classifier` has told it
+        self._loaded_as: object = None  # the `settings` of the samples in `_splits`
 
     def inspect(self) -> dict[str, Any]:
         """From the user's files: `classes`, `splits`, and what else `transform` needs."""
@@ -76,13 +80,20 @@ class RecipeDataModule(LightningDataModule):
     def transform(self) -> Transform:
         raise NotImplementedError
 
-    def sources(self) -> Iterable[Any]:
-        """The files, as paths, and the settings on which the prepared data depend."""
+    def contents(self) -> Iterable[np.ndarray]:
+        """Of each of the user's splits, a row for each sample or file: its id, and any label."""
         raise NotImplementedError
 
-    def label_files(self) -> list[Path]:
-        """Files whose change outdates prepared data, though `sources` gives only their labels."""
-        return []
+    def settings(self) -> object:
+        """All else on which the stored samples depend."""
+        return self.storage()
+
+    def held_out(self) -> HeldOut | None:
+        """How the validation photos were taken from the training photos, if they were."""
+        return None
+
+    def sample_name(self, split: str, index: int) -> str:
+        return f"sample {index} of {split}"
 
     def class_folder(self) -> Path | None:
         """The folder whose subfolders name the classes, if there is one."""
@@ -105,6 +116,11 @@ class RecipeDataModule(LightningDataModule):
     def classes(self) -> list[str]:
         return self.facts["classes"]
 
+    @cached_property
+    def validates_on_test(self) -> bool:
+        """Whether the validation split is the data's test split, by which nothing is chosen."""
+        return self.facts.get("validates_on_test", False)
+
     def follow(self, record: Preprocessing, is_trained: bool) -> None:
         """Takes a model's preprocessing wherever the user has chosen none.
 
@@ -119,8 +135,8 @@ class RecipeDataModule(LightningDataModule):
         own = self.preprocessing()
         if record.classes:
             self._keep_numbering(record.classes)
-        if not self.is_prepared and (storage := self.storage()) != self._loaded_as:
-            self._loaded_as = storage
+        if not self.is_prepared and (settings := self.settings()) != self._loaded_as:
+            self._loaded_as = settings
             self._forget_samples()
         if is_trained and (changes := own.departures_from(record)):
             warnings.warn(
@@ -139,6 +155,7 @@ class RecipeDataModule(LightningDataModule):
 
     def _forget_samples(self) -> None:
         self._splits.clear()
+        self._ids.clear()
         vars(self).pop("ffcv_folder", None)
 
     def description(self) -> dict[str, Any]:
@@ -160,6 +177,26 @@ class RecipeDataModule(LightningDataModule):
             self._splits[name] = self.load(name)
         return self._splits[name]
 
+    def ids(self, split: str) -> np.ndarray | None:
+        """Of the samples that the loader reads."""
+        if split not in self._ids and (folder := self.ffcv_folder):
+            count = prepared.read_record(folder / prepared.RECORD)["splits"][split]["samples"]
+            self._ids[split] = prepared.read_ids(folder, split, count)
+        elif split not in self._ids:
+            self._ids[split] = self.split(split).ids
+        return self._ids[split]
+
+    def fingerprint(self) -> str:
+        """Of the classes and the labelled samples, wherever they lie and however they are read."""
+        if self.is_prepared:
+            return self.facts.get("fingerprint") or _digest(self.facts)
+        return _digest(self.classes, *(rows[np.lexsort(rows.T)] for rows in self.contents()))
+
+    def digest(self) -> str:
+        """Of all that decides what `prepare` writes."""
+        settings = prepared.FORMAT, self.jpeg_quality, self.classes, self.settings()
+        return _digest(settings, *self.contents())
+
     def prepare(self, folder: Path) -> None:
         """Writes the .beton files and their record, unless they are there."""
         ffcv_import.require("preparing data")
@@ -174,8 +211,10 @@ class RecipeDataModule(LightningDataModule):
                 path, samples = draft / f"{name}.beton", self.load(name)
                 quality = self.jpeg_quality if name == "train" else None
                 write_beton(path, samples, quality, self._workers(1))
+                np.save(draft / f"{name}_ids.npy", samples.ids)
                 splits[name] = {"samples": len(samples.labels), "bytes": path.stat().st_size}
             record = {"kind": self.kind, **self.facts, **self.storage(), "splits": splits}
+            record["fingerprint"] = self.fingerprint()
             prepared.write_record(draft / prepared.RECORD, record)
 
     @cached_property
@@ -203,38 +242,44 @@ class RecipeDataModule(LightningDataModule):
     def _cached_copy(self) -> Path:
         from lit_shift.data import cache  # needs POSIX locks, which the torch loader does not
 
-        sources = self._stamped_sources()
-        stamps = [s for s in (*sources, *map(_Stamp.of, self.label_files())) if type(s) is _Stamp]
-        folder = cache.copy_path(self.kind, self.root, stamps, self._digest(sources))
+        folder = cache.copy_path(self.kind, self.root, _digest(*self.contents()), self.digest())
         self._lease = cache.Lease(folder)
         cache.remove_outdated(folder)
         self.prepare(folder)
         return folder
 
-    def _stamped_sources(self) -> list[Any]:
-        return [_Stamp.of(s) if isinstance(s, Path) else s for s in self.sources()]
-
-    def _digest(self, sources: list[Any]) -> str:
-        digest = hashlib.sha256(repr((prepared.FORMAT, self.jpeg_quality)).encode())
-        for source in sources:
-            digest.update(repr(source).encode())
-        return digest.hexdigest()[:20]
-
-    def fingerprint(self) -> str:
-        return self._digest(self._stamped_sources())
-
     def _workers(self, processes: int) -> int:
-        most = max(cores() // processes, 1)
+        most = share_of_cores(processes)
         return min(most, 16) if self.num_workers is None else min(self.num_workers, most)
 
     def train_dataloader(self) -> Any:
-        return self._loader("train")
+        loader = self._loader("train")
+        self._report_duplicates()
+        return loader
+
+    def _report_duplicates(self) -> None:
+        if (trained := self.ids("train")) is None:
+            return
+        for split in list(self.facts["splits"])[1:]:
+            if (ids := self.ids(split)) is None or not (are_copies := np.isin(ids, trained)).any():
+                continue
+            copy = int(are_copies.argmax())
+            original = int((trained == ids[copy]).argmax())
+            rank_zero_warn(
+                f"{are_copies.sum():,} of the {len(ids):,} samples of the {split} split are "
+                f"training samples too: {self.sample_name(split, copy)} is the same as "
+                f"{self.sample_name('train', original)}"
+            )
 
     def val_dataloader(self) -> Any:
         return self._loader("val")
 
     def test_dataloader(self) -> Any:
-        return self._loader("test" if "test" in self.facts["splits"] else "val")
+        if "test" in self.facts["splits"]:
+            return self._loader("test")
+        if not self.validates_on_test:
+            rank_zero_info("lit_shift: there is no test split, so the validation split is scored")
+        return self._loader("val")
 
     def _loader(self, split: str) -> Any:
         trainer = self.trainer
@@ -257,16 +302,22 @@ class RecipeDataModule(LightningDataModule):
         else:
             make, source = torch_loader, self.split(split)
             size = len(source.labels)
-        if size < world_size:
+        indices, stated = np.arange(size), None
+        ids = self.ids(split)
+        if split != "train" and self.provenance:
+            indices, stated = overlap.scored(size, ids, self.provenance, self.count_duplicates)
+        if (size := len(indices)) < world_size:
             raise InputError(f"the {split} split has {size} samples for {world_size} devices")
         seed = int(os.environ.get("PL_GLOBAL_SEED", 0))  # set by seed_everything
         sampler = EpochSampler(size, split == "train", seed, world_size, rank)
+        sampler.indices = indices
         # A resumed trainer starts its first iterator before it tells the sampler the epoch.
         progress: Any = trainer and trainer.fit_loop.epoch_progress.current
         sampler.set_epoch(progress.processed if progress else 0)
         sampler.repeats = bool(getattr(trainer, "overfit_batches", 0))
         workers = self._workers(trainer.num_devices if trainer else 1)
         loader = make(source, self.transform(), sampler, self.batch_size // world_size, workers)
+        loader.ids, loader.overlap = ids, stated  # for `HeldOutCheck`
         if split != "train" and getattr(loader, "is_lossy", False):
             warnings.warn(
                 f"the {split} split of {self.root} is stored as JPEG, so its accuracy may differ "

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from filelock import FileLock
 
 from lit_shift._errors import InputError, check_format
@@ -42,6 +43,19 @@ def checked_file(folder: Path, record: dict[str, Any], split: str) -> Path:
     if size != expected:
         raise InputError(f"{path} has {size} bytes and should have {expected}; prepare it again")
     return path
+
+
+def read_ids(folder: Path, split: str, count: int) -> np.ndarray | None:
+    """Of the samples that a split was made of. Formats 1 and 2 have none."""
+    if not (path := folder / f"{split}_ids.npy").exists():
+        return None
+    try:
+        ids = np.load(path)
+    except (OSError, ValueError, EOFError) as error:
+        raise InputError(f"cannot read the array {path}: {error}") from error
+    if (ids.shape, ids.dtype) != ((count,), np.int64):
+        raise InputError(f"{path} should hold an int64 for each of {count} samples; remove it")
+    return ids
 
 
 @contextmanager

@@ -18,6 +18,12 @@ def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+def share_of_cores(processes: int) -> int:
+    """`srun` may have confined each of a node's processes to its share already."""
+    on_node = int(os.environ.get("SLURM_CPUS_ON_NODE") or cores())
+    return max(min(cores(), on_node // processes), 1)
+
+
 class _Caught(Dataset):
     def __init__(self, read: Callable[[Tensor], Any]) -> None:
         self.read = read

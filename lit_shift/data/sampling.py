@@ -23,6 +23,7 @@ class EpochSampler(DistributedSampler, SequentialSampler):
     def __init__(self, size: int, training: bool, seed: int, world_size: int, rank: int) -> None:
         super().__init__(range(size), world_size, rank, shuffle=training, seed=seed)  # type: ignore[arg-type]
         self.size, self.repeats = size, False
+        self.indices = np.arange(size)  # of the samples, which may be some of a split's
         self.skip = 0  # the samples that the next pass leaves out
 
     def __len__(self) -> int:
@@ -41,7 +42,7 @@ class EpochSampler(DistributedSampler, SequentialSampler):
             order = np.resize(generator.permutation(self.size), self.total_size)
             draws = generator.integers(2**62, size=self.size)
         own, self.skip = order[self.rank :: self.num_replicas][self.skip :], 0
-        return torch.from_numpy(np.stack([own, draws[own]], 1))
+        return torch.from_numpy(np.stack([self.indices[own], draws[own]], 1))
 
     def __iter__(self) -> Iterator[tuple[int, int]]:  # type: ignore[override]
         for piece in self.pairs().split(4096):

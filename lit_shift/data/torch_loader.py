@@ -1,5 +1,6 @@
 """The loader that needs no system library."""
 
+import multiprocessing
 import os
 import signal
 import sys
@@ -57,11 +58,12 @@ def _outlive_sigterm(worker: int) -> None:
     """
 
     def wait() -> None:
-        while signal.sigwaitinfo({signal.SIGTERM}).si_pid != os.getppid():
+        while signal.sigwaitinfo({signal.SIGTERM}).si_pid != loader:
             pass
         os._exit(0)
 
-    if sys.platform == "linux":
+    if sys.platform == "linux" and (parent := multiprocessing.parent_process()):
+        loader = parent.pid  # under `forkserver`, the system's parent is the server
         signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
         threading.Thread(target=wait, daemon=True).start()
 

@@ -84,8 +84,11 @@ def _figure(mistake: Mistake, folder: Path) -> str:
     )
 
 
-def page(tally: Tally, model: str, folder: Path, unread: int) -> str:
-    """`folder` holds the photos, of which `unread` could not be classified."""
+def page(tally: Tally, model: str, folder: Path, unread: int, remarks: str = "") -> str:
+    """`folder` holds the photos, of which `unread` could not be classified.
+
+    `remarks` follow the accuracy.
+    """
     scores = tally.class_scores()
     rows = (
         f"<th>{_text(s.name)}</th><td>{s.photos:,}</td>{_share(s.precision)}{_share(s.recall)}"
@@ -95,7 +98,7 @@ def page(tally: Tally, model: str, folder: Path, unread: int) -> str:
     figures = "\n".join(_figure(mistake, folder) for mistake in tally.confident_mistakes())
     parts = [
         f"{HEAD}<title>Evaluation of {escape(model)}</title>",
-        f"<h1>{tally.summary()}</h1>",
+        f"<h1>{tally.summary()}{remarks}</h1>",
         f"<p>{_text(model)} on {_text(folder)}.</p>",
         f"<p>{unread:,} more could not be classified; predictions.csv says why.</p>" * bool(unread),
         "<h2>Classes, the lowest recall first</h2>",

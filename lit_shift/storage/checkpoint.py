@@ -17,7 +17,7 @@ from lit_shift.storage.integrity import check_crc
 from lit_shift.wta import CosineHashHead, swap_head
 from lit_shift.wta.head import heads_in
 
-KEY, FORMAT = "lit_shift", 2
+KEY, FORMAT = "lit_shift", 3
 Checkpoint = dict[str, Any]
 
 
@@ -38,7 +38,6 @@ def _open(path: str) -> IO[bytes]:
 
 
 def _load(file: IO[bytes], name: object, device: str) -> Checkpoint:
-    check_crc(file, name)
     try:
         checkpoint = torch.load(file, map_location=device, weights_only=True)
     except (OSError, RuntimeError, EOFError, LookupError, pickle.UnpicklingError) as error:
@@ -49,9 +48,11 @@ def _load(file: IO[bytes], name: object, device: str) -> Checkpoint:
 
 
 def read(path: str, device: str = "cpu") -> Checkpoint:
-    """`path` may be a URL that fsspec knows. On the device `meta`, the weights take no memory."""
+    """`path` may be a URL that fsspec knows. On the device `meta`, the weights are not read."""
     try:
         with _open(path) as file:
+            if device != "meta":
+                check_crc(file, path)
             return _load(file, path, device)
     except OSError as error:
         raise InputError(f"cannot read the checkpoint {path}: {error.strerror or error}") from error
@@ -76,6 +77,7 @@ def peek_architecture(source: Any) -> architecture.Architecture | None:
     with suppress(OSError, UnreadableError), ExitStack() as stack:
         file = source if hasattr(source, "read") else stack.enter_context(_open(str(source)))
         stack.callback(file.seek, 0)
+        check_crc(file, source)
         return architecture_of(_load(file, source, "meta"))
     return None
 

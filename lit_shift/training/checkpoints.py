@@ -3,14 +3,18 @@
 import json
 import os
 from collections.abc import Container, MutableMapping
+from contextlib import suppress
 from typing import Any
 
+import torch
 from fsspec import AbstractFileSystem
-from lightning.pytorch import Callback, Trainer
+from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
+from torch import Tensor
 
 from lit_shift._errors import InputError
-from lit_shift.storage.checkpoint import FORMAT, KEY, split_state
+from lit_shift.storage.checkpoint import FORMAT, KEY, read, split_state
+from lit_shift.storage.provenance import fingerprint_of
 
 
 def primitives(values: dict[str, Any]) -> dict[str, Any]:
@@ -59,8 +63,52 @@ def best_and_last(trainer: Trainer) -> list[Callback]:
     current = trainer.checkpoint_callbacks
     if [type(c) for c in current] != [ModelCheckpoint] or not _is_default(current[0]):
         return []
+    last = ModelCheckpoint(filename="last", save_on_train_epoch_end=True)
+    if getattr(trainer.datamodule, "validates_on_test", False):  # type: ignore[attr-defined]
+        last.save_last, last.CHECKPOINT_NAME_LAST = True, "best"
+        return [last]
     # Two callbacks, because `save_last` writes only in the epochs that bring a new best.
-    return [
-        ModelCheckpoint(filename="best", monitor="val/top1", mode="max"),
-        ModelCheckpoint(filename="last", save_on_train_epoch_end=True),
-    ]
+    return [ModelCheckpoint(filename="best", monitor="val/top1", mode="max"), last]
+
+
+def _carried_over(trainer: Any, saver: ModelCheckpoint, best: dict[str, Tensor]) -> dict[str, Any]:
+    """Copies those files into the saver's folder, and gives their new paths and their scores."""
+    scores, data = {}, trainer.datamodule
+    fingerprint = data.fingerprint() if hasattr(data, "follow") else None
+    for path, score in best.items():
+        name = os.path.basename(path)
+        beside = os.path.join(os.path.dirname(trainer.ckpt_path), name)  # if the run has moved
+        for source in (beside, path):
+            with suppress(InputError):
+                checkpoint = read(source)
+                if fingerprint_of(checkpoint) in (None, fingerprint):  # or scores do not compare
+                    # It may have been replaced by a better one since the resumed file was saved.
+                    own = checkpoint.get("callbacks", {}).get(saver.state_key, {})
+                    target = os.path.join(str(saver.dirpath), name)
+                    trainer.strategy.checkpoint_io.save_checkpoint(checkpoint, target)
+                    scores[target] = float(own.get("current_score", score))
+                    break
+    return scores
+
+
+class BestOfWholeRun(Callback):
+    """Lightning forgets the best checkpoints when a run resumes into another folder."""
+
+    def on_load_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        for saver in trainer.checkpoint_callbacks if trainer.state.fn == "fit" else ():
+            state = checkpoint.get("callbacks", {}).get(saver.state_key)
+            if not isinstance(saver, ModelCheckpoint) or not saver.monitor or not state:
+                continue
+            if state["dirpath"] == saver.dirpath:
+                continue
+            best = state["best_k_models"] if trainer.is_global_zero else {}
+            found = trainer.strategy.broadcast(_carried_over(trainer, saver, best))
+            ranked = sorted(found, key=found.__getitem__, reverse=saver.mode == "max")
+            state["best_model_path"] = ranked[0] if ranked else ""
+            if ranked:
+                scores = {path: torch.tensor(score) for path, score in found.items()}
+                state.update(dirpath=saver.dirpath, best_k_models=scores, last_model_path="")
+                state.update(best_model_score=scores[ranked[0]], kth_value=scores[ranked[-1]])
+                state.update(kth_best_model_path=ranked[-1])

@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,6 +14,8 @@ from lit_shift.models.linear import SoftmaxLayer
 from lit_shift.preprocessing.record import Preprocessing
 from lit_shift.preprocessing.transforms import Standardise
 from lit_shift.storage import checkpoint as checkpoints
+from lit_shift.storage import provenance
+from lit_shift.storage.provenance import Provenance
 from lit_shift.training.checkpoints import primitives
 
 
@@ -30,6 +33,16 @@ def model_defaults(model: Any, has_weights: bool, checkpoint_path: str | None) -
         with suppress(InputError):  # it may be a plain state dict
             return checkpoints.preprocessing_of(checkpoints.read(checkpoint_path, "meta"))
     return (Preprocessing.of_timm_model if has_weights else Preprocessing.needed_by)(model)
+
+
+def earlier_training(name: str, options: dict[str, Any]) -> Provenance:
+    """What the weights that timm loads were trained on, if lit_shift trained them."""
+    if path := options.get("checkpoint_path"):
+        with suppress(InputError):  # it may be a plain state dict
+            return provenance.of(checkpoints.read(path))
+    folder = Path(name.removeprefix("local-dir:"))
+    is_export = options.get("pretrained") and (folder / provenance.FILE).exists()
+    return provenance.read(folder) if is_export else Provenance()
 
 
 def _layer(model: Any) -> SoftmaxLayer | None:
@@ -91,8 +104,8 @@ def _followed(
 class DataBinding:
     """Owns the record of the data that a model's weights belong to."""
 
-    def __init__(self, defaults: Preprocessing) -> None:
-        self.defaults = replace(defaults, classes=None)
+    def __init__(self, defaults: Preprocessing, earlier: Provenance | None = None) -> None:
+        self.defaults, self.provenance = defaults, earlier or Provenance()
         self.record = Preprocessing()
         self.origin: dict[str, Any] | None = None
 
@@ -103,6 +116,11 @@ class DataBinding:
         record = trained if is_trained else replace(self.defaults, classes=trained.classes)
         if trains and not resumes:  # a new run decides from its own data how they are read
             record = replace(record, colour=None)
+        if hasattr(datamodule, "follow"):
+            known = trained.classes or self.defaults.classes or ()
+            if not {*known} & {*datamodule.classes}:  # other data, with a split of their own
+                self.provenance = self.provenance._replace(held_out=None)
+            datamodule.provenance = self.provenance
         own = _followed(model, datamodule, record, is_trained)
         _check_classes(model, None if trains and not resumes else trained.classes, own.classes)
         if trains or trained == Preprocessing():
@@ -112,15 +130,19 @@ class DataBinding:
             self.origin = primitives(datamodule.origin()) if hasattr(datamodule, "origin") else None
 
     def state(self) -> dict[str, Any]:
-        return {"data": self.record.to_dict(), "data_module": self.origin}
+        data = {"data": self.record.to_dict(), "data_module": self.origin}
+        return {**data, provenance.KEY: self.provenance.to_dict()}
 
     def adopt(self, state: dict[str, Any]) -> None:
         self.record, self.origin = Preprocessing.from_dict(state["data"]), state["data_module"]
+        unknown = Provenance(is_complete=False).to_dict()  # in a state dict of format 2
+        self.provenance = Provenance.from_dict(state.get(provenance.KEY, unknown))
 
     def restore(self, model: Any, checkpoint: dict[str, Any], trainer: Any) -> None:
         """Lightning loads a checkpoint after `setup`, and before it asks for a loader."""
         self.record = checkpoints.preprocessing_of(checkpoint)
         self.origin = checkpoints.own_part(checkpoint).get("data_module")
+        self.provenance = provenance.of(checkpoint)
         if datamodule := getattr(trainer, "datamodule", None):
             self.bind(model, datamodule, trains=trainer.state.fn == "fit", resumes=True)
 

@@ -11,6 +11,7 @@ from torch.nn.modules.batchnorm import _NormBase
 
 from lit_shift._errors import InputError
 from lit_shift.storage import checkpoint as checkpoints
+from lit_shift.storage import provenance
 
 FROZEN = "frozen_backbone"  # the key in the checkpoint's own part
 
@@ -44,6 +45,7 @@ class InitialCheckpoint:
     Attributes:
         architecture: Of the earlier model.
         preprocessing: Its record, which names its classes.
+        provenance: What it was trained on.
     """
 
     def __init__(self, path: str, name: str | None) -> None:
@@ -57,6 +59,7 @@ class InitialCheckpoint:
                 stacklevel=1,
             )
         self.preprocessing = checkpoints.preprocessing_of(checkpoint)
+        self.provenance = provenance.of(checkpoint)
         earlier = checkpoints.model_of(checkpoint)
         self.rows = _class_rows(earlier)
         self.backbone = {k: v for k, v in earlier.state_dict().items() if k not in self.rows}

@@ -13,3 +13,4 @@ data:
   init_args:
     image_size: 182
     crop_size: 160
+    count_duplicates: true  # as published figures do

@@ -13,3 +13,4 @@ data:
   init_args:
     image_size: 219
     crop_size: 192
+    count_duplicates: true  # as published figures do

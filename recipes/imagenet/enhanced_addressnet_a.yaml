@@ -11,3 +11,5 @@ model:
   factors: [0.1, 0.1]
 data:
   class_path: lit_shift.data.ImageFolderDataModule
+  init_args:
+    count_duplicates: true  # as published figures do

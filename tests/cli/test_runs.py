@@ -17,6 +17,7 @@ from lightning.pytorch.trainer.connectors import signal_connector
 from lit_shift._errors import InputError
 from lit_shift.cli import console, run_folders, trainer
 from lit_shift.cli.main import main
+from lit_shift.data import CIFAR100DataModule
 
 LAST = "runs/version_{}/checkpoints/last.ckpt"
 
@@ -52,7 +53,8 @@ def test_a_terminated_run_says_so_and_resumes_with_flags_in_any_order(fit, at_st
     assert steps == [0, 1, 2, 3, 4, 5]
 
 
-def test_a_moved_run_names_only_the_checkpoints_that_exist(fit, capsys):
+def test_a_moved_run_names_only_the_checkpoints_that_exist(fit, capsys, monkeypatch):
+    monkeypatch.setattr(CIFAR100DataModule, "validates_on_test", False)
     main(fit)
     best = "runs/version_0/checkpoints/best.ckpt"
     assert f"{best}  {LAST.format(0)}\n" in capsys.readouterr().out
@@ -132,7 +134,7 @@ def test_only_the_same_job_and_settings_resume_and_only_after_a_restart(monkeypa
 
 def test_keywords_find_the_newest_checkpoint():
     def resolve(keyword, **trainer):
-        return run_folders.resolve(settings(keyword, **trainer), "test")
+        return run_folders.resolve(settings(keyword, **trainer), "test", lambda paths: paths[0])
 
     with pytest.raises(InputError, match="last finds no such checkpoint in runs"):
         resolve("last")
@@ -148,7 +150,7 @@ def test_a_runs_config_confines_the_keywords_to_that_run_and_its_continuations()
     def resolve(run):
         config = settings("last")
         config.config = [f"runs/version_{run}/config.yaml"]
-        return run_folders.resolve(config, "test")
+        return run_folders.resolve(config, "test", None)
 
     touch(*map(LAST.format, range(4)))
     for run, source in enumerate(["null", LAST.format(0), f"/moved/{LAST.format(1)}", "null"]):

@@ -90,6 +90,6 @@ def test_mistakes_get_one_line(fit, options, message):
 
 def test_a_file_wins_over_a_recipe_of_the_same_name():
     Path("demo").mkdir()
-    Path("demo/glyphs.yaml").touch()
+    Path("demo/glyphs.yaml").write_text("seed_everything: 0")
     args = ["--config", "demo/glyphs.yaml", "-c=demo/glyphs"]
     assert recipes.with_recipe_paths(args) == [*args[:2], f"-c={recipes.shipped()['demo/glyphs']}"]

@@ -71,7 +71,7 @@ def test_training_photos_may_be_kept_larger(tmp_path):
     data = module(root, train_image_size=24, **whole_photo)
     assert data.split("train").read(torch.arange(1)).shape == (1, 3, 24, 24)
     assert torch.equal(whole(data.val_dataloader()), whole(module(root).val_dataloader()))
-    assert data.fingerprint() != module(root).fingerprint()
+    assert data.digest() != module(root).digest()
 
     options = ["--image-size=8", "--train-image-size=24"]
     main(["prepare", "images", str(root), str(folder := tmp_path / "prepared"), *options])

@@ -1,8 +1,4 @@
-"""Which folders are splits, which are classes, and which photos are held out."""
-
-import shutil
-from pathlib import Path
-from types import SimpleNamespace
+"""Which folders are splits, and which are classes."""
 
 import pytest
 
@@ -18,7 +14,7 @@ def make(root, spec, count=3):
     for folder in {word.replace("*", tree) for word in spec.split() for tree in TREES}:
         (root / folder).mkdir(parents=True, exist_ok=True)
         for number in range(count):
-            (root / folder / f"{number}.png").touch()
+            (root / folder / f"{number}.png").write_text(f"{folder} {number}", "utf-8")
     return root
 
 
@@ -136,39 +132,3 @@ def test_a_link_to_another_class_or_split_is_refused(tmp_path, target, message):
     (make(tmp_path, "train/* val/*") / "train/oak/more").symlink_to(tmp_path / target)
     with pytest.raises(InputError, match=message):
         module(tmp_path).listing("train")
-
-
-def test_a_photos_side_follows_from_its_own_name(tmp_path, monkeypatch):
-    data = module(make(tmp_path / "first", "*", 100), val_fraction=0.25)
-    train, val = ({*names(data, split)} for split in ("train", "val"))
-    assert len(train | val) == len(train) + len(val) == 200 and 35 < len(val) < 65
-    make(root := data.root.rename(tmp_path / "moved"), "* ash", 110)
-    (root / min(train)).unlink()
-    monkeypatch.chdir(root)
-    assert {*names(module(Path(), val_fraction=0.25), "val")} & (train | val) == val
-
-
-@pytest.mark.parametrize("fraction", [1e-9, 1 - 1e-9])
-def test_a_tiny_data_set_has_both_splits(tmp_path, fraction):
-    data = module(make(tmp_path, "*", 2), val_fraction=fraction)
-    assert data.split("train").labels.unique().tolist() == [0, 1] and names(data, "val")
-    shutil.rmtree(tmp_path)
-    with pytest.raises(InputError, match="no class has two samples"):
-        module(make(tmp_path, "*", 1)).split("val")
-
-
-@pytest.mark.parametrize(
-    ("spec", "saved", "message"),
-    [("*", None, "another rule"), ("*", 0.2, "0.2"), ("*", 0.1, ""), ("train/* val/*", None, "")],
-)
-def test_a_checkpoint_from_another_split_warns(tmp_path, recwarn, spec, saved, message):
-    data = module(make(tmp_path, spec))
-    if saved:
-        data.load_state_dict(module(tmp_path, val_fraction=saved).state_dict())
-    loop = SimpleNamespace(epoch_progress=SimpleNamespace(current=None))
-    devices = {"world_size": 1, "global_rank": 0, "num_devices": 1}
-    state = SimpleNamespace(fn="validate")
-    data.trainer = SimpleNamespace(ckpt_path="last.ckpt", fit_loop=loop, state=state, **devices)
-    data.val_dataloader()
-    found = [str(w.message) for w in recwarn if "split has changed" in str(w.message)]
-    assert [message in text for text in found] == [True] * bool(message)

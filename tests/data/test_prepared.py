@@ -27,6 +27,7 @@ def test_the_record_has_its_version_classes_and_sizes(cifar_folders, tmp_path, c
     sizes = {name: (out / f"{name}.beton").stat().st_size for name in ("train", "val")}
     assert json.loads((out / "lit_shift.json").read_text()) == {
         **{"format": 3, "colour": "srgb", "kind": "cifar100", "classes": CLASSES, "image_size": 32},
+        "fingerprint": CIFAR100DataModule(cifar_folders).fingerprint(),
         "splits": {
             "train": {"samples": 24, "bytes": sizes["train"]},
             "val": {"samples": 7, "bytes": sizes["val"]},
@@ -87,7 +88,9 @@ def test_what_a_killed_write_left_is_replaced(cifar_folders, tmp_path):
     (tmp_path / ".out.draft").mkdir()
     (tmp_path / ".out.draft/test.beton").touch()
     prepare("cifar100", cifar_folders, tmp_path / "out")
-    assert sorted(os.listdir(tmp_path / "out")) == ["lit_shift.json", "train.beton", "val.beton"]
+    assert sorted(os.listdir(tmp_path / "out")) == [
+        *("lit_shift.json", "train.beton", "train_ids.npy", "val.beton", "val_ids.npy")
+    ]
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,36 @@
+"""The loaders' worker processes."""
+
+import multiprocessing
+import os
+import signal
+import time
+
+import pytest
+
+from lit_shift.data import reading, torch_loader
+
+
+@pytest.mark.parametrize(
+    ("allowed", "on_node", "share"), [(32, None, 8), (8, 32, 8), (32, 32, 8), (2, None, 1)]
+)
+def test_the_cores_are_divided_among_four_processes_once(monkeypatch, allowed, on_node, share):
+    monkeypatch.setattr(reading, "cores", lambda: allowed)
+    monkeypatch.setenv("SLURM_CPUS_ON_NODE", str(on_node or ""))
+    assert reading.share_of_cores(4) == share
+
+
+def test_a_worker_whose_parent_is_a_fork_server_ends_when_its_loader_says_so(monkeypatch):
+    def work():
+        torch_loader._outlive_sigterm(0)
+        ready.set()
+        time.sleep(10)
+        os._exit(1)
+
+    monkeypatch.setattr(os, "getppid", lambda: 1)
+    context = multiprocessing.get_context("fork")
+    ready, worker = context.Event(), context.Process(target=work)
+    worker.start()
+    ready.wait()
+    os.kill(worker.pid, signal.SIGTERM)
+    worker.join()
+    assert worker.exitcode == 0
