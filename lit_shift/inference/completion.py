@@ -15,7 +15,7 @@ from lit_shift.preprocessing.record import Preprocessing
 
 
 def channels_of(record: Preprocessing, model: nn.Module) -> int:
-    return (record.input_shape or get_model_input_config(model)["input_size"])[0]
+    return (record.shape() or get_model_input_config(model)["input_size"])[0]
 
 
 def can_take_photos(record: Preprocessing) -> bool:
@@ -41,10 +41,8 @@ def _checked(given: dict[str, Any], record: Preprocessing, model: Any) -> dict[s
     for key, value in given.items():
         if key == "classes":
             own[key] = [str(name) for name in value]
-            if (
-                isinstance(value, str)
-                or not 1 < len({*own[key]}) == len(value) <= model.num_classes
-            ):
+            fits = 1 < len({*own[key]}) == len(value) <= model.num_classes
+            if isinstance(value, str) or not fits:
                 raise InputError(
                     f"classes must be different names, for up to {model.num_classes} outputs"
                 )

@@ -18,7 +18,7 @@ from lit_shift.inference.model_card import model_card
 from lit_shift.inference.sliced import with_sliced_shifts
 from lit_shift.models.linear import SoftmaxLayer
 from lit_shift.preprocessing.record import Preprocessing
-from lit_shift.storage import cosine_model
+from lit_shift.storage import cosine_model, provenance
 from lit_shift.storage.checkpoint import Checkpoint, architecture_of, own_part
 from lit_shift.wta import CosineHashHead
 
@@ -102,6 +102,7 @@ def write_timm(model: Any, checkpoint: Checkpoint, record: Preprocessing, folder
     kept = {k: v for k, v in written["pretrained_cfg"].items() if k not in stale}
     written["pretrained_cfg"] = kept | {k: v for k, v in data.items() if v is not None}
     path.write_text(json.dumps(written, indent=2), "utf-8")
+    provenance.write(provenance.of(checkpoint), folder)
     (folder / "README.md").write_text(card, "utf-8", "backslashreplace")
     # safetensors lets only the owner read its file.
     shutil.copymode(path, folder / "model.safetensors")

@@ -25,6 +25,7 @@ from lit_shift.training import checkpoints, data_binding, final_weights, muon, s
 from lit_shift.training.averaging import MovingAverage
 from lit_shift.training.hashed_optimizers import HASHED
 from lit_shift.training.mixing import Mixing
+from lit_shift.training.own_forward import ForwardCheck
 from lit_shift.training.regrouping import regroup
 from lit_shift.training.safeguards import safeguards
 from lit_shift.training.sample_grid import SampleGrid
@@ -139,6 +140,7 @@ class Classifier(LightningModule):
         self._head_sizes = {each.num_classes for each in heads_in(model).values()}
         self.scores = nn.ModuleDict({f"{split}_": Scores() for split in ("train", "val", "test")})
         self.sample_grid = SampleGrid()
+        self._overrides_forward = type(self).forward is not Classifier.forward
 
     def _create_model(self, path: str | os.PathLike | None) -> Any:
         settings, name = self.hparams, self.hparams["name"]
@@ -158,7 +160,10 @@ class Classifier(LightningModule):
         self._binding = data_binding.DataBinding(
             self._initial.preprocessing
             if self._initial
-            else data_binding.model_defaults(model, has_weights, options.get("checkpoint_path"))
+            else data_binding.model_defaults(model, has_weights, options.get("checkpoint_path")),
+            self._initial.provenance
+            if self._initial
+            else data_binding.earlier_training(name, options),
         )
         if settings["head"] is not None:
             swap_head(model, **stored.whole_head(settings["head"]))
@@ -219,7 +224,7 @@ class Classifier(LightningModule):
         for key in {"num_classes", "model_kwargs"} & {*checkpoint.get("hyper_parameters", ())}:
             checkpoint["hyper_parameters"][key] = self.hparams[key]
         checkpoints.stamp(checkpoint, {**self._binding.state(), "architecture": self._architecture})
-        checkpoint[stored.KEY]["overrides_forward"] = type(self).forward is not Classifier.forward
+        checkpoint[stored.KEY]["overrides_forward"] = self._overrides_forward
         checkpoint[stored.KEY][transfer.FROZEN] = self._is_frozen
         self._average.save(checkpoint, self)
         final_weights.note(checkpoint, self._trainer)
@@ -344,7 +349,8 @@ class Classifier(LightningModule):
         present = self.trainer.callbacks  # type: ignore[attr-defined]
         if self._average.decay:
             callbacks.append(self._average)
-        for kind in (Throughput, final_weights.FinalWeights):
+        has_forward = type(self).forward is not Classifier.forward
+        for kind in (Throughput, final_weights.FinalWeights, *[ForwardCheck] * has_forward):
             if not any(isinstance(c, kind) for c in present):
                 callbacks.append(kind())
         if self._is_frozen:

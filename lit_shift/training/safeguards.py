@@ -13,7 +13,9 @@ from lit_shift._errors import InputError
 from lit_shift.training import muon
 from lit_shift.training.averaging import MovingAverage
 from lit_shift.training.checkpoint_io import AtomicCheckpointIO
+from lit_shift.training.checkpoints import BestOfWholeRun
 from lit_shift.training.divergence import DivergenceCheck
+from lit_shift.training.held_out import HeldOutCheck
 from lit_shift.training.resuming import ExactResume
 from lit_shift.training.signals import DeferredSignals
 from lit_shift.training.sync_batchnorm import TimmSyncBatchNorm
@@ -97,5 +99,12 @@ def safeguards(trainer: Trainer) -> list[Callback]:
         for kind in type(trainer.strategy).__mro__:
             check_strategy(kind.__name__)
     present = trainer.callbacks  # type: ignore[attr-defined]
-    kinds = (Safeguards, DivergenceCheck, ExactResume, DeferredSignals)
+    kinds = (
+        Safeguards,
+        DivergenceCheck,
+        ExactResume,
+        DeferredSignals,
+        HeldOutCheck,
+        BestOfWholeRun,
+    )
     return [kind() for kind in kinds if not any(isinstance(c, kind) for c in present)]

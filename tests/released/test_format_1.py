@@ -63,6 +63,7 @@ def test_data_and_checkpoints_validate_as_before(answers, root):
         found = Trainer(accelerator="cpu", logger=False).validate(module, data, verbose=False)[0]
     assert any("stored as JPEG" in str(w.message) for w in caught) == (root == "prepared_images")
     logits = torch.tensor(answers[root].pop("logits"))
+    assert found.pop("val/unchecked") == 12
     assert found == pytest.approx(answers[root], abs=1e-5)
     if "prepared" not in root:
         x = torch.cat([x for x, _ in data.val_dataloader()])

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
@@ -216,3 +218,23 @@ def test_an_optimizers_own_limit_on_the_gradient_holds(trainer, clip, length):
     trainer(max_steps=1, gradient_clip_val=clip, **BARE).fit(module, loader(torch.arange(4)))
     step = parameters_to_vector(module.parameters()) - before
     assert step.norm().item() == pytest.approx(length, rel=1e-2)
+
+
+@pytest.mark.parametrize(
+    ("forward", "overrides"),
+    [
+        (lambda model, x: model(x.contiguous(memory_format=torch.channels_last)), False),
+        (lambda model, x: model(x.sub_(1)), True),
+        (lambda model, x: model(x).div_(2), True),
+        (lambda model, x: model(x) + model(x.flip(3)), True),
+    ],
+)
+def test_a_checkpoint_says_whether_a_subclass_changes_the_answers(trainer, forward, overrides):
+    class Own(Classifier):
+        def forward(self, images):
+            return forward(self.model, images)
+
+    run = trainer(**BARE)
+    run.validate(Own(num_classes=3, model_kwargs=TINY), loader(torch.arange(3)), verbose=False)
+    run.save_checkpoint(path := Path(run.default_root_dir, "own.ckpt"))
+    assert torch.load(path)["lit_shift"]["overrides_forward"] == overrides
