@@ -119,13 +119,20 @@ def joined_state(checkpoint: Checkpoint, expected: Mapping[str, Tensor]) -> dict
 
 
 def model_of(checkpoint: Checkpoint) -> Any:
-    """The timm model, in eval mode, with a dense classifier unless it was a cosine head."""
-    if own_part(checkpoint).get("overrides_forward"):
-        warnings.warn(
+    """`network_of`, to answer in the Classifier's place. One of format 2 answers as it did."""
+    if (own := own_part(checkpoint)).get("overrides_forward"):
+        fault = (
             "a subclass of Classifier with its own forward wrote this checkpoint, and the timm "
-            "model alone may answer otherwise; that class's load_from_checkpoint keeps all of it",
-            stacklevel=1,
+            "model alone may answer otherwise; that class's load_from_checkpoint keeps all of it"
         )
+        if own["format"] > 2:
+            raise InputError(fault)
+        warnings.warn(fault, stacklevel=1)
+    return network_of(checkpoint)
+
+
+def network_of(checkpoint: Checkpoint) -> Any:
+    """The timm model, in eval mode, with a dense classifier unless it was a cosine head."""
     stored = architecture_of(checkpoint)
     with torch.random.fork_rng([]):  # its first weights are thrown away
         model = architecture.build(stored)

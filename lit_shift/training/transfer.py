@@ -60,7 +60,7 @@ class InitialCheckpoint:
             )
         self.preprocessing = checkpoints.preprocessing_of(checkpoint)
         self.provenance = provenance.of(checkpoint)
-        earlier = checkpoints.model_of(checkpoint)
+        earlier = checkpoints.network_of(checkpoint)
         self.rows = _class_rows(earlier)
         self.backbone = {k: v for k, v in earlier.state_dict().items() if k not in self.rows}
         self.fresh: dict[str, Tensor] = {}

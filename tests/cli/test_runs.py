@@ -211,3 +211,21 @@ def test_only_the_first_node_makes_a_run_folder(monkeypatch):
         monkeypatch.setenv("NODE_RANK", node)
         run_folders.create("runs", None)
     assert [path.name for path in Path("runs").iterdir()] == ["version_0"]
+
+
+def test_untrained_weights_are_not_evaluated(fit):
+    with pytest.raises(SystemExit, match="no trained weights to evaluate; give --ckpt_path"):
+        main(["validate", *fit[1:]])
+
+
+@pytest.mark.parametrize(("strategy", "devices"), [("ddp_fork", []), ("ddp_spawn", ["cuda"])])
+def test_cuda_is_left_alone_before_a_fork(fit, monkeypatch, strategy, devices):
+    def note(cli):
+        cli.trainer.strategy.parallel_devices = [torch.device("cuda", 0)]
+
+    asked = []
+    monkeypatch.setattr(trainer.ClassifierCLI, "after_instantiate_classes", note)
+    monkeypatch.setattr(trainer.native, "available", lambda kind, _: asked.append(kind))
+    monkeypatch.setattr("lightning.pytorch.trainer.call._call_and_handle_interrupt", lambda *_: None)
+    main([*fit, f"--trainer.strategy={strategy}"])
+    assert asked == devices

@@ -115,6 +115,11 @@ def test_a_subclass_with_its_own_forward_is_not_served_silently():
             return self.model(images.flip(3))
 
     train(Mirrored("addressnet_20", 3, TINY))
+    with pytest.raises(SystemExit, match="with its own forward"):
+        main(EXPORT)
+    checkpoint = torch.load("own.ckpt")
+    checkpoint["lit_shift"]["format"] = 2
+    torch.save(checkpoint, "own.ckpt")
     with pytest.warns(UserWarning, match="with its own forward"):
         main(EXPORT)
 
