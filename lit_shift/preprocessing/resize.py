@@ -25,17 +25,23 @@ def _scaled(
     method: Image.Resampling,
     box: tuple[float, float, float, float],
 ) -> Image.Image:
-    """`Image.resize` of the whole, to the byte: it too scales the rows first."""
+    """`Image.resize` of the whole, to the byte.
+
+    It scales the rows first, which can be done strip by strip; but in Pillow 13 not those of a tall
+    image, whose strips are therefore joined as they are.
+    """
     first = next(strips)
     if first.size == size:
         return first.resize(scaled, method, box)
-    (left, top, right, bottom), width = box, scaled[0]
-    narrow, row = Image.new("RGB", (width, size[1])), 0
+    is_tall = size[1] - scaled[1] > 2 * max(size[0] - scaled[0], 0)
+    (left, top, right, bottom), width = box, size[0] if is_tall else scaled[0]
+    joined, row = Image.new("RGB", (width, size[1])), 0
     for strip in itertools.chain([first], strips):
-        rows = strip.resize((width, strip.height), method, (left, 0, right, strip.height))
-        narrow.paste(rows, (0, row))
+        if not is_tall:
+            strip = strip.resize((width, strip.height), method, (left, 0, right, strip.height))
+        joined.paste(strip, (0, row))
         row += strip.height
-    return narrow.resize(scaled, method, (0, top, width, bottom))
+    return joined.resize(scaled, method, box if is_tall else (0, top, width, bottom))
 
 
 class Resize(NamedTuple):
@@ -63,6 +69,9 @@ class Resize(NamedTuple):
         with opened(source) as file:
             if file is not source and (self.crop_mode == "square" or not exact):
                 file.draft(None, (2 * size, 2 * size))
+            if file is not source and self.colour == "srgb":
+                # Pillow maps a raw TIFF that has a name, and scrambles one that lies sideways.
+                vars(file)["filename"] = ""
             (width, height), strips = upright_rgb(file, self.colour, self.grey_range)
             short, long = sorted((width, height))
             box: Any = (0, 0, width, height)

@@ -226,6 +226,8 @@ def test_cuda_is_left_alone_before_a_fork(fit, monkeypatch, strategy, devices):
     asked = []
     monkeypatch.setattr(trainer.ClassifierCLI, "after_instantiate_classes", note)
     monkeypatch.setattr(trainer.native, "available", lambda kind, _: asked.append(kind))
-    monkeypatch.setattr("lightning.pytorch.trainer.call._call_and_handle_interrupt", lambda *_: None)
+    monkeypatch.setattr(
+        "lightning.pytorch.trainer.call._call_and_handle_interrupt", lambda *_: None
+    )
     main([*fit, f"--trainer.strategy={strategy}"])
     assert asked == devices
