@@ -27,6 +27,20 @@ CODE_VALUES, EDGE = (-1.5104, -0.4528, 0.4528, 1.5104), 0.9816
 ZERO_LEVEL, SLACK = 31, 1.03
 
 
+class Turn(NamedTuple):
+    within: Tensor  # [blocks, size, size]
+    across: Tensor  # [blocks, blocks]
+
+    def __call__(self, vectors: Tensor) -> Tensor:
+        """From [rows, width] to [rows, blocks * size]."""
+        blocks, size, _ = self.within.shape
+        if padding := blocks * size - vectors.size(1):
+            vectors = F.pad(vectors, (0, padding))
+        turned = torch.bmm(vectors.reshape(-1, blocks, size).transpose(0, 1), self.within)
+        mixed = self.across @ turned.view(blocks, -1)
+        return mixed.view_as(turned).transpose(0, 1).flatten(1)
+
+
 class RowCodes(NamedTuple):
     """The first three are padded to whole blocks of classes."""
 
@@ -85,7 +99,7 @@ def bounds_reference(turned: Tensor, rows: RowCodes, classes: int, deviations: f
 
 def bounded_topk(
     x: Tensor,
-    turned: Tensor,
+    turn: Turn,
     layer: tuple[Tensor, Tensor | None, bool],
     rows: RowCodes,
     k: int,
@@ -100,9 +114,9 @@ def bounded_topk(
     All else is float32. `permitted` is a mask, and `excluded` has lists that are padded with -1.
     Each has a row for each sample, or one for all.
     """
-    batch = len(x)
+    batch = x.size(0)
     classes = torch.empty(batch, k, dtype=torch.int64, device=x.device)
     found = Found(x.new_empty(batch, k), classes, classes.new_empty(batch))
     search = native.kernels(x).bounded_topk.default
-    search(x, turned, *layer, *rows, permitted, excluded, deviations, limit, *found)
+    search(x, *turn, *layer, *rows, permitted, excluded, deviations, limit, *found)
     return found

@@ -24,7 +24,7 @@ def safe_norms(vectors: Tensor) -> Tensor:
     """Along the last dimension, in at least float32."""
     dtype = torch.promote_types(vectors.dtype, torch.float32)
     norms = torch.linalg.vector_norm(vectors, 2.0, [-1], dtype=dtype)
-    return torch.where(norms == 0, torch.ones_like(norms), norms)
+    return norms.masked_fill(norms == 0, 1)
 
 
 def cosine_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_map_only
 from lit_shift import native
 from lit_shift.functional import wta_hash, wta_sample, wta_select
 from lit_shift.functional.blocks import Operands, blocks_reference, by_name, fused_blocks
-from lit_shift.functional.bounded_topk import RowCodes, bounded_topk, encode
+from lit_shift.functional.bounded_topk import RowCodes, Turn, bounded_topk, encode
 from lit_shift.functional.moves import FOUR_WAYS, moves_for
 from lit_shift.functional.row_grad import Factors
 from lit_shift.functional.shift import shift_op, shift_reference
@@ -111,7 +111,8 @@ def _bounded_topk_error(random: Random) -> float:
     """Gaussian rows need no turn. Wrong bounds miss classes, or let too many through."""
     x, weight, bias, mean = random(11, 88), random(2000, 88), random(2000), random(88)
     rows = RowCodes(*encode(weight, mean), torch.zeros_like(mean), mean)
-    values = bounded_topk(x, x, (weight, bias, False), rows, 3, 4.0, 500).values
+    turn = Turn(torch.eye(88)[None], torch.ones(1, 1))
+    values = bounded_topk(x, turn, (weight, bias, False), rows, 3, 4.0, 500).values
     return _distance(values, torch.addmm(bias, x, weight.T).topk(3).values).item()
 
 

@@ -62,10 +62,10 @@ CPU_SCHEMAS = (
     "select_isa(int isa) -> ()",
     "has_bfloat16() -> bool",
     # ops/cpu/wta/search_bindings.h
-    """bounded_topk(Tensor x, Tensor turned, Tensor weight, Tensor? bias, bool unit_rows,
-        Tensor codes, Tensor scales, Tensor anchors, Tensor centre, Tensor turned_mean,
-        Tensor? permitted, Tensor? excluded, float deviations, int limit, Tensor(a!) values,
-        Tensor(b!) classes, Tensor(c!) computed) -> ()""",
+    """bounded_topk(Tensor x, Tensor within, Tensor across, Tensor weight, Tensor? bias,
+        bool unit_rows, Tensor codes, Tensor scales, Tensor anchors, Tensor centre,
+        Tensor turned_mean, Tensor? permitted, Tensor? excluded, float deviations, int limit,
+        Tensor(a!) values, Tensor(b!) classes, Tensor(c!) computed) -> ()""",
     # ops/cpu/network/bindings.h
     "encode_cpu_conv(int row=0, int depth=0, int channels=0, int offset=0) -> int[]",
     "encode_cpu_run(int[] conv, int dy, int dx, int[] incoming1, int[] incoming2) -> int[]",

@@ -65,7 +65,8 @@ class Layer:
 
     def logits_dtype(self) -> torch.dtype:
         """What `F.linear` would give, under autocast too."""
-        device, dtype = self.weight.device.type, self.weight.dtype
+        weight = self.weight
+        device, dtype = "cpu" if weight.is_cpu else weight.device.type, weight.dtype
         casts = torch.is_autocast_enabled(device) and dtype != torch.float64
         return torch.get_autocast_dtype(device) if casts else dtype
 

@@ -13,11 +13,12 @@ pytestmark = pytest.mark.cpu_kernels
 
 
 def coded(weight):
-    """Gaussian rows need no turn, but only padding."""
-    padding = (0, -weight.size(1) % 8)
-    centre, mean = weight.mean(0), F.pad(torch.randn(weight.size(1)), padding)
-    rows = bounded.encode(F.pad(weight - centre, padding), mean)
-    return bounded.RowCodes(*rows, centre, mean), padding
+    """Under a rotation, which serves rows and queries alike."""
+    blocks = -(-weight.size(1) // 24)
+    sizes = (blocks, 24, 24), (blocks, blocks)
+    turn = bounded.Turn(*(torch.linalg.qr(torch.randn(size)).Q.contiguous() for size in sizes))
+    centre, mean = weight.mean(0), turn(torch.randn(1, weight.size(1)))[0]
+    return bounded.RowCodes(*bounded.encode(turn(weight - centre), mean), centre, mean), turn
 
 
 @pytest.mark.usefixtures("_each_instruction_set")
@@ -34,11 +35,11 @@ def test_it_finds_the_classes_whose_bounds_hold(data, width, batch, threads):
     permitted = permitted and torch.rand(permitted, classes) < 0.7
     excluded = data.draw(st.sampled_from([None, 1, batch]))
     excluded = excluded and torch.randint(-1, classes, (excluded, 9))
-    rows, padding = coded(weight)
-    turned, layer = F.pad(x, padding), (weight, bias, False)
+    rows, turn = coded(weight)
+    turned, layer = turn(x), (weight, bias, False)
     with using_threads(threads):
         found = bounded.bounded_topk(
-            x, turned, layer, rows, k, deviations, classes, permitted, excluded
+            x, turn, layer, rows, k, deviations, classes, permitted, excluded
         )
 
     out = torch.zeros(batch, classes + 1, dtype=torch.bool)
@@ -63,8 +64,8 @@ def test_it_finds_the_classes_whose_bounds_hold(data, width, batch, threads):
 def test_bfloat16_rows_rank_as_their_rounded_logits_do(width, unit):
     weight, x = torch.randn(3000, width).bfloat16(), torch.randn(200, width)
     used = F.normalize(weight.float()) if unit else weight.float()
-    rows, padding = coded(used)
-    found = bounded.bounded_topk(x, F.pad(x, padding), (weight, None, unit), rows, 5, 5.0, 3000)
+    rows, turn = coded(used)
+    found = bounded.bounded_topk(x, turn, (weight, None, unit), rows, 5, 5.0, 3000)
     values, classes = (x.double() @ used.double().T).bfloat16().sort(descending=True, stable=True)
     assert (values[:, :5].diff() == 0).any()
     assert (found.classes == classes[:, :5]).float().mean() > 0.995
@@ -73,8 +74,8 @@ def test_bfloat16_rows_rank_as_their_rounded_logits_do(width, unit):
 
 def test_the_errors_have_the_deviation_that_the_bounds_assume():
     weight, x = torch.randn(2000, 256), torch.randn(50, 256)
-    rows, _ = coded(weight)
-    estimates, one_more = (bounded.bounds_reference(x, rows, 2000, n) for n in (0, 1))
+    rows, turn = coded(weight)
+    estimates, one_more = (bounded.bounds_reference(turn(x), rows, 2000, n) for n in (0, 1))
     exact = x @ (weight - rows.centre).T
     errors = (estimates - exact) / (one_more - estimates)
     assert 0.95 < errors.std() < 1 and errors[exact > 2 * exact.std()].mean().abs() < 0.07
@@ -85,6 +86,6 @@ def test_it_gives_up_on_nan_and_beyond_its_limit(odd):
     weight, x, bias = torch.randn(3000, 64), torch.randn(2, 64), torch.zeros(3000)
     if odd != "limit":
         (x[0] if odd == "query" else bias)[7] = torch.nan
-    limit, rows = 20 if odd == "limit" else 1500, coded(weight)[0]
-    found = bounded.bounded_topk(x, x, (weight, bias, False), rows, 5, 4.0, limit)
+    limit, (rows, turn) = 20 if odd == "limit" else 1500, coded(weight)
+    found = bounded.bounded_topk(x, turn, (weight, bias, False), rows, 5, 4.0, limit)
     assert (found.computed < 0).tolist() == [True, odd != "query"]

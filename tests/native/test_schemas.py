@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from lit_shift.functional.blocks import Operands, Results
-from lit_shift.functional.bounded_topk import Found, RowCodes
+from lit_shift.functional.bounded_topk import Found, RowCodes, Turn
 from lit_shift.functional.row_grad import Factors
 from lit_shift.functional.sparse_adamw import AdamWOptions, AdamWState
 from lit_shift.functional.sparse_sgd import SgdOptions
@@ -19,7 +19,7 @@ UNPACKED = {
     "lit_shift_kernels::cuda_network": [CudaProgram],
     "lit_shift_kernels::cuda_network_capture": [CudaProgram],
     "lit_shift_kernels::cuda_network_workspace_size": [CudaProgram],
-    "lit_shift_kernels::bounded_topk": [RowCodes, Found],
+    "lit_shift_kernels::bounded_topk": [Turn, RowCodes, Found],
     "lit_shift_kernels::sparse_adamw": [Factors, AdamWOptions, AdamWState],
     "lit_shift_kernels::sparse_sgd": [Factors, SgdOptions],
     "lit_shift_kernels::wta_tables": [HashTables],

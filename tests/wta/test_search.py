@@ -167,7 +167,7 @@ def test_it_follows_the_weights(change):
 def test_a_write_to_one_row_behind_torch_shows_within_a_turn_of_the_slices():
     head, x = trained(1)
     indexed(head, x).weight.detach().numpy()[77] = x[0]
-    assert [head.topk(x, 1)[1].item() for _ in range(CLASSES // 256)][-1] == 77
+    assert [head.topk(x, 1)[1].item() for _ in range(CLASSES // 64)][-1] == 77
 
 
 def test_a_watched_weight_is_an_ordinary_parameter_and_is_let_go_when_it_is_cast():

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lit_shift.functional.bounded_topk import Found, RowCodes, bounded_topk, encode
+from lit_shift.functional.bounded_topk import Found, RowCodes, Turn, bounded_topk, encode
 from lit_shift.functional.cosine_linear import safe_norms
 from lit_shift.functional.wta_hash import BLOCK
 from lit_shift.wta import seeded
@@ -24,7 +24,7 @@ SAMPLE_ROWS, PIECE = 8, 1 << 18
 
 
 class SearchIndex(NamedTuple):
-    turn: turn.Turn  # of the queries
+    turn: Turn  # of the queries
     rows: RowCodes
 
     @property
@@ -40,15 +40,12 @@ class SearchIndex(NamedTuple):
         limit: int,
         only: Restriction | None = None,
     ) -> Found:
-        if torch.is_autocast_enabled("cpu"):
-            with torch.autocast("cpu", enabled=False):
-                return self.bounded(layer, x, k, effort, limit, only)
-        x, bias = x.detach().float().contiguous(), layer.bias
+        x, bias = x.float().contiguous(), layer.bias
         parts = layer.weight.flatten(1), bias if bias is None else bias.float()
         permitted, excluded = only.for_search() if only else (None, None)
         options = k, DEVIATIONS * effort, limit, permitted, excluded
         unit_rows = layer.product.unit_rows
-        return bounded_topk(x, self.turn(x), (*parts, unit_rows), self.rows, *options)
+        return bounded_topk(x, self.turn, (*parts, unit_rows), self.rows, *options)
 
     def topk(
         self, layer: Layer, x: Tensor, k: int, effort: float, only: Restriction | None
@@ -56,14 +53,12 @@ class SearchIndex(NamedTuple):
         """The dense layer takes the samples whose bounds rule out too few classes."""
         limit = most_computed(layer.weight.size(0), x.size(0))
         values, classes, computed = self.bounded(layer, x, k, effort, limit, only)
-        values, counts = values.to(layer.logits_dtype()), computed.tolist()
         # Under k computed, the other biases are -inf, or the restriction leaves no more.
-        if left := [row for row, n in enumerate(counts) if n < (0 if only else k)]:
+        if left := [row for row, n in enumerate(computed.tolist()) if n < (0 if only else k)]:
             rows = classes.new_tensor(left)
             with torch.no_grad():
-                values[rows], classes[rows] = layer.dense_topk(
-                    x[rows], k, only and only.of_rows(rows)
-                )
+                best, classes[rows] = layer.dense_topk(x[rows], k, only and only.of_rows(rows))
+                values[rows] = best.float()
         tensors = x, layer.weight, layer.bias
         if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors):
             logits = layer.sparse(x, classes.clamp(min=0)).to(values.dtype)

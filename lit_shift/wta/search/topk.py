@@ -3,13 +3,26 @@
 from typing import TYPE_CHECKING
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from lit_shift.wta.layer import DOT
 from lit_shift.wta.search.restriction import Restriction
 from lit_shift.wta.settings import check_int
 
 if TYPE_CHECKING:
     from lit_shift.wta.head import WTAHashHead
+
+
+def _few_logits(head: "WTAHashHead", features: Tensor) -> Tensor | None:
+    """Of a call so small that our checks and choices would show in its time."""
+    is_plain = head.product is DOT and not (head.partition or head.searcher.uses_votes())
+    if is_plain and features.numel() * head.out_features < head.searcher.least_work:
+        try:
+            return F.linear(features, head.weight.flatten(1), head.bias)
+        except RuntimeError:  # the checks will name the cause
+            pass
+    return None
 
 
 @torch.compiler.disable
@@ -43,8 +56,12 @@ def topk(
         TypeError: `exclude` or `allow` is not a tensor of bools or signed integers, or the
             features have the wrong dtype.
     """
+    unrestricted = allow is None and exclude is None
+    is_usual = unrestricted and type(k) is int and 0 < k <= head.out_features
+    if is_usual and (logits := _few_logits(head, features)) is not None:
+        return logits.topk(k)
     x, k, layer = head.as_rows(features), check_int("k", k, 1, head.num_classes), head.layer
-    if allow is None and exclude is None:
+    if unrestricted:
         values, classes = layer.topk(None if exact else head.searcher, x, k)
     else:
         restriction = Restriction(allow, exclude, features, head.num_classes)

@@ -6,33 +6,16 @@ seeded rotation within and then across the blocks spreads both evenly. With bloc
 stay a small part of the weight's size, and turning a weight costs the same at any width.
 """
 
-from typing import NamedTuple
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from lit_shift.functional.bounded_topk import Turn
 from lit_shift.wta import seeded
 
 MAX_BLOCK = 128
 # These bound the matrices' condition. The second also allows for queries unlike those seen.
 ROW_RIDGE, QUERY_RIDGE = 1e-4, 0.1
-
-
-class Turn(NamedTuple):
-    within: Tensor  # [blocks, size, size]
-    across: Tensor  # [blocks, blocks]
-
-    def __call__(self, vectors: Tensor) -> Tensor:
-        """From [rows, width] to [rows, blocks * size]."""
-        blocks, size, _ = self.within.shape
-        if padding := blocks * size - vectors.size(1):
-            vectors = F.pad(vectors, (0, padding))
-        if blocks == 1:
-            return vectors @ self.within[0]
-        turned = torch.bmm(vectors.reshape(-1, blocks, size).transpose(0, 1), self.within)
-        mixed = self.across @ turned.view(blocks, -1)
-        return mixed.view_as(turned).transpose(0, 1).flatten(1)
 
 
 def block_shape(classes: int, width: int) -> tuple[int, int]:
@@ -70,6 +53,5 @@ def fit(rows: Tensor, queries: Tensor, classes: int, seed: int) -> tuple[Turn, T
     for_queries = torch.linalg.solve_triangular(factor.mT, vectors * stretch, upper=True) @ within
     # Turned rows get norms near 1, whatever the weight's scale.
     gain = values.sqrt().nansum().rsqrt()
-    return Turn((for_rows * gain).float(), across), Turn(
-        (for_queries * usual / gain).float(), across
-    )
+    for_queries, across = (for_queries * usual / gain).float().contiguous(), across.contiguous()
+    return Turn((for_rows * gain).float(), across), Turn(for_queries, across)

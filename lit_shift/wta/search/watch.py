@@ -15,7 +15,7 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 
 from lit_shift.functional.checks import version_of
 
-SLICE_ROWS = 256
+SLICE_ROWS = 64
 # By the weight's id, since a weak reference to a tensor would stop `swap_tensors`.
 _watches: "weakref.WeakValueDictionary[int, Watch]" = weakref.WeakValueDictionary()
 
@@ -26,16 +26,15 @@ def stamp_of(weight: Tensor) -> tuple[Any, ...]:
 
 
 class Watch:
-    """For writes that the stamp misses. Each call also sums a column of another slice of the rows.
+    """For writes that the stamp misses. Each call also compares a column of another slice of the rows.
 
     So a write that goes round torch shows at once if it is to all rows, and otherwise after a turn.
     """
 
     def __init__(self, weight: Tensor) -> None:
         rows, count = weight.detach().flatten(1), -(-len(weight) // SLICE_ROWS)
-        slices = [rows[first::count, first % rows.size(1)] for first in range(count)]
-        sums = torch.stack([each.sum(dtype=torch.float32) for each in slices]).tolist()
-        self.slices, self.calls = list(zip(slices, sums, strict=True)), 0
+        slices = (rows[first::count, first % rows.size(1)] for first in range(count))
+        self.slices, self.calls = [(each, each.clone()) for each in slices], 0
         self.stamp = stamp_of(weight)
 
     @staticmethod
@@ -51,8 +50,7 @@ class Watch:
     def is_intact(self) -> bool:
         if slices := self.slices:
             self.calls += 1
-            values, total = slices[self.calls % len(slices)]
-            if values.sum(dtype=torch.float32).item() != total:
+            if not torch.equal(*slices[self.calls % len(slices)]):
                 self.slices = []
         return bool(self.slices)
 

@@ -42,7 +42,8 @@ class Tile {
  public:
   Tile(const Search& s, Index samples)
       : s_(s), width_(4 * s.rows.layout.codes_per_row), pitch_(s.rows.layout.blocks() * kBlock + 16),
-        lut_bytes_(lut_offset(0, width_ / 2)), luts_(lut_bytes_), bounds_(samples * pitch_), query_(width_) {
+        lut_bytes_(lut_offset(0, width_ / 2)), luts_(lut_bytes_), bounds_(samples * pitch_), query_(width_),
+        turned_(width_), rows_(std::max(s.turn.size, s.turn.blocks)) {
     if (samples >= 4) std::memset(luts_.at(), 0, lut_bytes_);  // VNNI takes the samples in fours
   }
 
@@ -50,7 +51,7 @@ class Tile {
     samples_ = samples;
     const double mean_squares = dot(s_.turned_mean, s_.turned_mean, width_);
     for (Index i = 0; i < samples; ++i) {
-      const float* turned = s_.turned + (first + i) * width_;
+      const float* turned = turn(s_.x + (first + i) * s_.exact.width);
       const float along = mean_squares > 0 ? dot(turned, s_.turned_mean, width_) / mean_squares : 0;
       float largest = 0;
       for (Index j = 0; j < width_; ++j) query_[j] = turned[j] - along * s_.turned_mean[j];
@@ -70,11 +71,28 @@ class Tile {
   float* bounds(Index sample) const { return bounds_.at(sample * pitch_); }
 
  private:
+  // out = factors @ matrix, which has `count` rows of a block's size.
+  void multiply(const float* factors, const float* matrix, Index count, float* out) {
+    for (Index i = 0; i < count; ++i) rows_[i] = matrix + i * s_.turn.size;
+    micro().wta.weighted_sum({rows_.data(), factors, count, s_.turn.size}, out);
+  }
+
+  const float* turn(const float* x) {
+    const auto [within, across, blocks, size] = s_.turn;
+    for (Index first = 0; first < width_; first += size) {
+      const Index present = std::clamp<Index>(s_.exact.width - first, 0, size);
+      multiply(present ? x + first : x, within + first * size, present, &query_[first]);
+    }
+    for (Index block = 0; block < blocks; ++block) multiply(across + block * blocks, query_.data(), blocks, &turned_[block * size]);
+    return turned_.data();
+  }
+
   const Search& s_;
   const Index width_, pitch_, lut_bytes_;
   const Workspace<std::uint8_t> luts_;
   const Workspace<float> bounds_;
-  std::vector<float> query_;
+  std::vector<float> query_, turned_;
+  std::vector<const float*> rows_;
   QueryTerms terms_[kScanSamples];
   Index samples_ = 0;
 };

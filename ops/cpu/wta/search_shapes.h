@@ -18,6 +18,12 @@ struct RowCodes {
   const float* anchors;
 };
 
+// Each block of `size` coordinates is multiplied by its own matrix, and the blocks are then mixed.
+struct Turn {
+  const float *within, *across;  // [blocks, size, size] and [blocks, blocks]
+  Index blocks, size;
+};
+
 struct ExactRows {
   const void* weight;  // [classes, width] of float32 or bfloat16
   Index width;
@@ -37,7 +43,8 @@ struct PerSample {
 struct Search {
   Index batch, k, limit;
   float deviations;
-  const float *x, *turned, *centre, *turned_mean, *bias;  // the last may be null
+  const float *x, *centre, *turned_mean, *bias;  // the last may be null
+  Turn turn;
   RowCodes rows;
   ExactRows exact;
   PerSample<bool> permitted;
