@@ -1,6 +1,7 @@
 """Trains one model with each kind of softmax, and follows its quality over time.
 
 python -m benchmarks.head_accuracy words|purchases|features PATH
+python -m benchmarks.head_accuracy mixed|changing --epochs 1
 
 benchmarks/tasks.py says what PATH holds. The methods start from the same weights, see the same
 batches, and take turns, a few steps each. Testing is exact and is not timed. Those that multiply
@@ -24,6 +25,7 @@ from lit_shift import HashedAdamW, HashedSGD, WTAHashHead
 
 TURN, POINTS, CURVE_ROWS = 16, 8, 5000
 TASKS = {"words": tasks.words, "purchases": tasks.purchases, "features": tasks.features}
+TASKS |= {"mixed": lambda _: tasks.synthetic(False), "changing": lambda _: tasks.synthetic(True)}
 HEADS = {"head": {}, "head, num_sampled=0": {"num_sampled": 0}, "votes": {"scoring": "votes"}}
 
 
@@ -92,9 +94,8 @@ def bfloat16_is_faster(task: tasks.Task, layer: nn.Linear) -> bool:
 
 def train(task: tasks.Task, learners: dict[str, Learner], epochs: int) -> dict[str, Any]:
     (x, labels), steps = task.train, len(task.train[0]) // task.batch
-    order = [
-        rows for _ in range(epochs) for rows in torch.randperm(len(x)).split(task.batch)[:steps]
-    ]
+    arrange = torch.arange if task.in_order else torch.randperm
+    order = [rows for _ in range(epochs) for rows in arrange(len(x)).split(task.batch)[:steps]]
     shown = torch.randperm(len(task.test[0]))[:CURVE_ROWS]
     results: dict[str, Any] = {method: {"seconds": 0.0, "curve": []} for method in learners}
     turns = range(0, len(order), TURN)
@@ -130,16 +131,18 @@ def plot(results: dict[str, Any], metric: str, path: Path) -> None:
 def main() -> None:
     parser = harness.parser(__doc__)
     parser.add_argument("task", choices=TASKS)
-    parser.add_argument("path", type=Path)
+    parser.add_argument("path", type=Path, nargs="?")
     methods = ["dense", "head", "head, torch's optimizer", "head, num_sampled=0"]
     parser.add_argument("--methods", nargs="*", choices=[*methods, "votes"], default=methods)
     parser.add_argument("--negatives", nargs="*", type=int, default=[256, 1024, 4096])
     parser.add_argument("--epochs", type=int, default=2)
+    parser.add_argument("--width", type=int, help="of the features; by default, all")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--plot", type=Path)
     args = parser.parse_args()
     harness.restart_with_tuned_allocator()
-    task = TASKS[args.task](args.path)
+    torch.manual_seed(args.seed)
+    task = tasks.narrowed(TASKS[args.task](args.path), args.width)
     torch.manual_seed(args.seed)
     start = nn.Sequential(task.body(), nn.Linear(task.width, task.classes))
     bfloat16 = bfloat16_is_faster(task, start[1])

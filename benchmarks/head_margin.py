@@ -61,12 +61,6 @@ def hashed(weight: Tensor, bfloat16: bool) -> Callable:
 METHODS = {"dense": dense, "Partial FC": partial_fc, "head": hashed}
 
 
-def principal_components(task: tasks.Task, width: int) -> tasks.Task:
-    basis = torch.svd_lowrank(task.train[0][:: max(len(task.train[0]) // 8192, 1)], width, 1)[2]
-    train, test = ((x @ basis, labels) for x, labels in (task.train, task.test))
-    return task._replace(train=train, test=test, width=width)
-
-
 def main() -> None:
     parser = twins.parser(__doc__, METHODS, epochs=2, lr=1.0)
     parser.add_argument("path", type=Path)
@@ -75,8 +69,7 @@ def main() -> None:
     args = parser.parse_args()
     harness.restart_with_tuned_allocator()
     torch.manual_seed(args.seed)
-    task = tasks.features(args.path)
-    task = task if args.width == task.width else principal_components(task, args.width)
+    task = tasks.narrowed(tasks.features(args.path), args.width)
     torch.manual_seed(args.seed)
     (x, labels), start = task.train, nn.Linear(task.width, task.classes).weight.detach()
     order = twins.shuffled(len(x), task.batch, args.epochs)[: args.steps]

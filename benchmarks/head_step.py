@@ -2,8 +2,9 @@
 
 python -m benchmarks.head_step
 
-Features and labels are random, which spreads a batch over the most rows. A hashed turn is a whole
-rehash period, so rehashing is counted.
+Features are random. So are the labels, which spreads a batch over the most rows; under AdamW they
+follow Zipf's law. A hashed turn is a whole period, so probes and rehashing are counted. Random
+features have no rivals, so the head keeps to its pool. `scanning` is a head that may have none.
 """
 
 import copy
@@ -22,7 +23,7 @@ import torch.nn.functional as F
 from timm.loss import LabelSmoothingCrossEntropy, SoftTargetCrossEntropy
 from torch import Tensor, nn
 
-from benchmarks import harness
+from benchmarks import harness, tasks
 from benchmarks.turns import SGD, Batch, Turn, turn
 from lit_shift import HashedAdamW, HashedSGD, WTAHashHead, swap_head
 from lit_shift.native.backend import kernels
@@ -53,8 +54,11 @@ def dense_turn(layer: nn.Linear, data: list[Batch], kind: str, adamw: bool = Fal
     return turn(loss, make(layer.parameters(), fused=True), data, 1)
 
 
-def hashed_turn(layer: nn.Linear, data: list[Batch], optimizer: Callable, **settings: Any) -> Turn:
+def hashed_turn(
+    layer: nn.Linear, data: list[Batch], optimizer: Callable, pools: bool = True, **settings: Any
+) -> Turn:
     head = WTAHashHead.from_linear(copy.deepcopy(layer), **settings)
+    head.selector.adapts &= pools
     with torch.no_grad():
         logits, classes, _ = head.active_logits(data[0][0][:64])
         torch.testing.assert_close(logits, layer(data[0][0][:64]).gather(1, classes))
@@ -89,6 +93,7 @@ def layer_alone(classes: int, input_grad: bool, all_peers: bool, rounds: int) ->
     optimizer = partial(HashedSGD, **SGD)
     turns["hashed"] = hashed_turn(layer, data, optimizer)
     if all_peers:
+        turns["scanning"] = hashed_turn(layer, data, optimizer, pools=False)
         turns["hashed, unsampled"] = hashed_turn(layer, data, optimizer, num_sampled=0)
         turns["hashed, votes"] = hashed_turn(layer, data, optimizer, scoring="votes")
     return race(f"4096 × {classes}, input gradient {input_grad}", turns, rounds)
@@ -96,13 +101,16 @@ def layer_alone(classes: int, input_grad: bool, all_peers: bool, rounds: int) ->
 
 def under_adamw(classes: int, rounds: int) -> dict[str, Any]:
     layer, data = nn.Linear(256, classes), batches(256, classes, size=1024)
-    for x, _ in data:
-        x.requires_grad_()
-    turns = {kind: dense_turn(layer, data, kind, adamw=True) for kind in TYPES}
+    ranked = torch.randperm(classes)
+    data = [(x.requires_grad_(), ranked[tasks.zipf(classes, len(x))]) for x, _ in data]
+    kinds = TYPES if classes <= 1_000_000 else ()  # its logits and their gradients take 12 GB
+    turns = {kind: dense_turn(layer, data, kind, adamw=True) for kind in kinds}
     turns["hashed"] = hashed_turn(layer, data, HashedAdamW)
-    turns["hashed, torch's AdamW"] = hashed_turn(
-        layer, data, lambda head: torch.optim.AdamW(head.parameters(), fused=True)
-    )
+    if classes <= 200_000:
+        turns["scanning"] = hashed_turn(layer, data, HashedAdamW, pools=False)
+        turns["hashed, torch's AdamW"] = hashed_turn(
+            layer, data, lambda head: torch.optim.AdamW(head.parameters(), fused=True)
+        )
     return race(f"256 × {classes}, batch 1024, AdamW, input gradient", turns, rounds)
 
 
@@ -219,6 +227,8 @@ CASES: dict[str, Callable[[int], dict[str, Any]]] = {
     "ten_times_the_classes": lambda rounds: layer_alone(101_840, False, False, rounds // 2),
     "adamw_18000": lambda rounds: under_adamw(18_000, rounds),
     "adamw_200000": lambda rounds: under_adamw(200_000, rounds // 2),
+    "adamw_1000000": lambda rounds: under_adamw(1_000_000, rounds // 4),
+    "adamw_2000000": lambda rounds: under_adamw(2_000_000, rounds // 4),
     "own_loss": lambda rounds: own_loss("HashedAdamW", rounds // 2),
     "own_loss_torch_adamw": lambda rounds: own_loss("torch's AdamW", rounds // 2),
     "own_loss_soft": lambda rounds: own_loss("soft", rounds // 2),

@@ -1,4 +1,4 @@
-"""Three tasks for a large classifier, each with its model, optimizer and exact evaluation."""
+"""Tasks for a large classifier, each with its model, optimizer and exact evaluation."""
 
 from collections import defaultdict
 from collections.abc import Callable
@@ -24,6 +24,7 @@ class Task(NamedTuple):
     optimizer: str  # sgd or adamw
     options: dict[str, float]  # the rate falls linearly to zero
     metric: str
+    in_order: bool = False
 
 
 def _next_item(train: Tensor, test: Tensor, classes: int, metric: str) -> Task:
@@ -77,6 +78,41 @@ def features(folder: Path) -> Task:
     splits = (x.mul_(scale), labels.long()), (test_x.sub_(mean).mul_(scale), test_labels.long())
     options = {"lr": 3.2, "momentum": 0.9}
     return Task(*splits, int(labels.max()) + 1, x.size(1), 256, nn.Identity, "sgd", options, "top1")
+
+
+def synthetic(changes: bool) -> Task:
+    """Samples of two kinds: frequency tells the likely classes, or a label has nine close rivals.
+
+    They are mixed, each with half of the classes; or all are of the first kind until halfway.
+    """
+    classes, width, half = 10_000, 128, 5000
+    centres = torch.randn(classes // 10, width).repeat_interleave(10, 0)
+    centres += 0.3 * torch.randn(classes, width)
+
+    def split(has_rivals: Tensor) -> Split:
+        rows = len(has_rivals)
+        labels = torch.where(has_rivals, half + torch.randint(half, (rows,)), zipf(half, rows))
+        strength = torch.where(has_rivals, 1, 0.15)[:, None]
+        return strength * centres[labels] + torch.randn(rows, width), labels
+
+    kinds = torch.arange(200_000) >= 100_000
+    tested = torch.ones(20_000, dtype=torch.bool) if changes else kinds[::10]
+    rest = classes, width, 256, nn.Identity, "adamw", {"lr": 0.01, "weight_decay": 0.1}, "top1"
+    return Task(split(kinds), split(tested), *rest, in_order=changes)
+
+
+def zipf(classes: int, count: int) -> Tensor:
+    """Labels whose frequency falls as 1 / rank."""
+    return ((classes + 1) ** torch.rand(count, dtype=torch.float64)).long() - 1
+
+
+def narrowed(task: Task, width: int | None) -> Task:
+    """With features that are cut to their principal components."""
+    if width in (None, task.width):
+        return task
+    basis = torch.svd_lowrank(task.train[0][:: max(len(task.train[0]) // 8192, 1)], width, 1)[2]
+    train, test = ((x @ basis, labels) for x, labels in (task.train, task.test))
+    return task._replace(train=train, test=test, width=width)
 
 
 @torch.no_grad()

@@ -119,7 +119,10 @@ class HeadMonitor(Callback):
             if values := self.measured.pop(head, None):
                 prefix = "wta/" if len(self.heads) == 1 else f"wta/{name}/"
                 pl_module.log_dict({prefix + key: value for key, value in values.items()})
-                self._track_recall(name, values["recall"])
+                if values["pooled"]:  # which does not look for the top class
+                    self.recalls.pop(name, None)
+                else:
+                    self._track_recall(name, values["recall"])
                 self._track_gap(name, values["loss_gap"])
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:

@@ -30,7 +30,14 @@ from lit_shift.wta.search import calibration, lazy  # noqa: F401  (lazy register
 from lit_shift.wta.search import topk as search
 from lit_shift.wta.search.searcher import Searcher
 from lit_shift.wta.selection.selector import Selector
-from lit_shift.wta.settings import MAX_CLASSES, NAMES, check_int, merge_settings, resolve_settings
+from lit_shift.wta.settings import (
+    MAX_CLASSES,
+    NAMES,
+    check_int,
+    has_default_draws,
+    merge_settings,
+    resolve_settings,
+)
 
 # In the metadata of a checkpoint's state dict, the settings of the head that wrote it.
 STORED_SETTINGS = "lit_shift_settings"
@@ -64,7 +71,8 @@ class WTAHashHead(nn.Linear):
             Under `votes` the default is 8, the most 128, and `window ** sections` at most 32,768.
         num_active: The active classes of each sample, labels included. By default
             `4 * num_classes / in_features`, from 64 to 256. Under 2,048 classes, 32 features or
-            2²⁰ weights the default is to compute densely.
+            2²⁰ weights the default is to compute densely. While this and `num_sampled` are at
+            their defaults, a CPU measures what the task needs: one pool for the batch, or more.
         num_sampled: How many of them are drawn at random in training, so that the loss estimates
             the full softmax's. By default half, and none under `votes`. With none, the softmax
             covers the best classes alone, which suits only labels that are nearly certain.
@@ -245,8 +253,9 @@ class WTAHashHead(nn.Linear):
         self.selector.settings = self.searcher.settings = self._settings
 
     def rehash(self) -> None:
-        """Drops both indexes. Needed only after writing to a few rows outside torch."""
-        self.selector.settings, self.selector.index = self._settings, None
+        """Drops the indexes and counts. Needed only after writing to a few rows outside torch."""
+        adapts = has_default_draws(self._settings, self.in_features, self.num_classes)
+        self.selector.restart(self._settings, adapts)
         self.searcher = Searcher(self._settings, self.selector)
 
     def forward(self, input: Tensor) -> Tensor:

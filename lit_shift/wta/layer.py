@@ -16,6 +16,7 @@ from torch.utils.checkpoint import checkpoint
 
 from lit_shift.functional.cosine_linear import cosine_linear, sparse_cosine_linear
 from lit_shift.functional.sparse_linear import sparse_linear
+from lit_shift.functional.take_rows import take_rows
 from lit_shift.wta.losses.active import ActiveLogits
 
 if TYPE_CHECKING:
@@ -74,7 +75,11 @@ class Layer:
         return self.product.dense(x, self.weight.flatten(1), self.bias)
 
     def sparse(self, x: Tensor, classes: Tensor, *grad_options: Any) -> Tensor:
-        return self.product.sparse(x, self.weight, self.bias, classes, *grad_options)
+        """Of each sample's own classes, [rows, any]; or of the same for all, [1, any]."""
+        if len(classes) == len(x):
+            return self.product.sparse(x, self.weight, self.bias, classes, *grad_options)
+        bias = None if self.bias is None else self.bias.index_select(0, classes[0])
+        return self.holding(take_rows(self.weight, classes[0], *grad_options), bias).dense(x)
 
     def chunks(self, x: Tensor, least: int = 0) -> Iterator[tuple[int, "Layer"]]:
         """Ranges of the classes whose logits take little memory, each with its first class."""
@@ -123,12 +128,7 @@ class Layer:
     ) -> tuple[Tensor, Tensor]:
         candidates = F.pad(candidates, (0, max(k - candidates.size(1), 0)), value=-1)
         rows, classes = candidates.clamp(min=0), candidates.expand(len(x), -1)
-        if len(rows) == 1:
-            bias = None if self.bias is None else self.bias[rows[0]]
-            logits = self.holding(self.weight[rows[0]], bias).dense(x)
-        else:
-            logits = self.sparse(x, rows)
-        values, positions = only.apply(logits, classes).topk(k)
+        values, positions = only.apply(self.sparse(x, rows), classes).topk(k)
         return values, classes.gather(1, positions)
 
     def dense_topk(self, x: Tensor, k: int, only: "Restriction | None") -> tuple[Tensor, Tensor]:

@@ -7,6 +7,7 @@ import math
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 _COORDINATES, _ORDER, _DRAWS, _ROTATION = 0, 1, 2, 3
@@ -50,6 +51,12 @@ def rotation(seed: int, size: int) -> Tensor:
     return q * r.diagonal().sign()
 
 
-def sampling_seed(seed: int, rank: int) -> int:
-    """The seed of the first sample's draws, in the process with this rank."""
+def uniform(seed: int) -> float:
+    """From 0 to below 1."""
+    return (int(splitmix64(seed % 2**64, 1)[0]) >> 11) / 2**53
+
+
+def sampling_seed(seed: int) -> int:
+    """The seed of the first sample's draws, which differs between processes."""
+    rank = dist.get_rank() if dist.is_initialized() else 0
     return int(_stream(seed, _DRAWS, rank + 1)[rank]) >> 32

@@ -83,6 +83,13 @@ def _default_sampled(scoring: str, active: int | None) -> int | None:
     return active and (max(active // 2, 1) if scoring == "lookup" else 0)
 
 
+def has_default_draws(settings: Settings, width: int, classes: int) -> bool:
+    """Whether nobody has chosen how many classes each sample gets, so that probes may."""
+    active = _default_active(width, classes)
+    default = "lookup", active, _default_sampled("lookup", active)
+    return (settings.scoring, settings.num_active, settings.num_sampled) == default
+
+
 def merge_settings(
     width: int, classes: int, given: dict[str, Any], changes: dict[str, Any]
 ) -> dict:

@@ -109,6 +109,23 @@ def check_the_estimate():
     assert (sums.mean() - whole(x).exp().sum()).abs() < 4 * sums.std() / 2000**0.5
 
 
+def check_the_pool():
+    """Its gradient is that of its classes, whether all processes have a pool or only some."""
+    for all_pool in (True, False):
+        whole, x, y = WTAHashHead(64, 16_384), torch.randn(8, 64), torch.randint(16_384, (8,))
+        part = shard_head(whole)
+        part.selector.adapts &= all_pool or dist.get_rank() == 0
+        own_x = own(x).clone().requires_grad_()
+        logits, classes, log_weights = part.layer.active(part.selector, own_x, own(y)[:, None])
+        assert len(classes) == (1 if all_pool else len(own_x))
+        rows = classes.expand_as(logits)
+        expected = F.linear(own_x, whole.weight, whole.bias).gather(1, rows)
+        assert_near(logits, expected)
+        assert_near(*(torch.autograd.grad(z.square().sum(), own_x)[0] for z in (logits, expected)))
+        assert ((rows == own(y)[:, None]) & (log_weights == 0)).any(1).all()
+        assert_near(part.loss(own(x), own(y)), whole.eval().loss(x, y), 0.01)
+
+
 def train(model, wrapped, optimizer, of):
     generator = torch.Generator().manual_seed(1)
     for _ in range(3):
@@ -191,6 +208,7 @@ def check_everything():
     for check in (
         check_calls,
         check_the_estimate,
+        check_the_pool,
         check_training,
         check_logits_after_steps,
         check_refusals,

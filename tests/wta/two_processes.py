@@ -1,5 +1,6 @@
 """Trains under DDP and FSDP on two processes, and alone on their batches together."""
 
+import copy
 import sys
 from pathlib import Path
 
@@ -92,6 +93,27 @@ def train_the_head_alone(rank):
                 loss.backward()
 
 
+def check_that_replicas_with_their_own_pools_stay_alike(rank):
+    """At the last step the second process scans."""
+    torch.manual_seed(0)
+    head = WTAHashHead(64, 16_384)
+    twin, optimizer = copy.deepcopy(head), HashedSGD(head, 1, process_group=dist.group.WORLD)
+    wrapped = DistributedDataParallel(head)
+    torch.manual_seed(rank)
+    for step in range(2):
+        x, y = torch.randn(3 + rank, 64), torch.randint(16_384, (3 + rank,))
+        head.selector.adapts = twin.selector.adapts = not (step and rank)
+        F.cross_entropy(wrapped(x), y).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        grads = torch.autograd.grad(twin.loss(x, y), [*twin.parameters()])
+        for parameter, grad in zip(twin.parameters(), grads, strict=True):
+            dist.all_reduce(grad)
+            parameter.data -= grad / 2
+    assert head.selector.planner.plan.pools
+    torch.testing.assert_close(head.weight, twin.weight)
+
+
 def check_that_ranks_draw_apart():
     torch.manual_seed(0)
     classes = WTAHashHead(32, 200, num_active=20).active_logits(torch.randn(3, 32)).classes
@@ -108,6 +130,7 @@ def run(rank, folder):
     if rank is not None:
         train_the_head_alone(rank)
         check_that_ranks_draw_apart()
+        check_that_replicas_with_their_own_pools_stay_alike(rank)
         dist.destroy_process_group()
 
 

@@ -22,7 +22,7 @@ _MOVES = (aten.clone, aten._to_copy, aten.slice_backward, aten.select_backward)
 class Pick(NamedTuple):
     """The active classes that one loss drew from a forward pass, with the layer's own logits."""
 
-    active: Any  # the `logits`, the `classes` and their `log_weights`, as [rows, active] each
+    active: Any  # the `logits`, the `classes` and their `log_weights`, as `ActiveLogits` has them
     classes: int
     traced: Traced
     owner: object  # by which the pass knows it again
@@ -107,7 +107,8 @@ class LogitGrad(Deferred):
             if not by_class:
                 total += values.sum()
             elif pick.classes == len(total):
-                total.index_add_(0, pick.active.classes.flatten(), values.flatten())
+                classes = pick.active.classes
+                total.index_add_(0, classes.flatten(), values.sum_to_size(classes.shape).flatten())
             else:
                 return None
         return total.to(like.dtype).view(like.shape)
@@ -126,7 +127,8 @@ class Entries(torch.autograd.Function):
         pick, like = ctx.pick, ctx.like
 
         def dense() -> Tensor:
-            rows = grad.new_zeros(len(grad), like.size(-1)).scatter(1, pick.active.classes, grad)
+            classes = pick.active.classes.expand_as(grad)
+            rows = grad.new_zeros(len(grad), like.size(-1)).scatter(1, classes, grad)
             return rows.to(like.dtype).view(like.shape)
 
         if torch.is_grad_enabled():  # for a second derivative

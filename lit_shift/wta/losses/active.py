@@ -18,9 +18,16 @@ class ActiveLogits(NamedTuple):
     over all classes. So the softmax's normaliser is `(logits + log_weights).logsumexp(-1)`.
     """
 
+    # Inside the head's own losses, the last two have a single row if all samples share a pool.
+
     logits: Tensor  # exact, and differentiable
     classes: Tensor  # distinct, in rising order
     log_weights: Tensor  # importance weights: -log(probability of being active), 0 if certain
+
+
+def at_classes(values: Tensor, classes: Tensor) -> Tensor:
+    """Of `values`, [rows, all classes], those at the active classes."""
+    return values.gather(1, classes.expand(len(values), -1))
 
 
 def all_active(logits: Tensor) -> ActiveLogits:
@@ -91,7 +98,7 @@ def active_logits(
         if columns := target.shape[len(leading) :].numel():
             forced = labels.reshape(len(x), columns).contiguous()
     if head.training and head.hashes:
-        active = head.layer.active(head.selector, x, forced, may_redraw=False)
+        active = head.layer.active(head.selector, x, forced, is_own=True)
     else:
         active = all_active(head.layer.dense(x))
     return ActiveLogits(*(tensor.view(*leading, tensor.size(1)) for tensor in active))

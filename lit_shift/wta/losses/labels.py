@@ -24,9 +24,12 @@ def class_indices(labels: Tensor, classes: int, ignore_index: int | None) -> Ten
 
 
 def positions_among(classes: Tensor, labels: Tensor) -> Tensor:
-    """Where each label is in its row of rising `classes`, or -1."""
-    positions = torch.searchsorted(classes, labels.contiguous()).clamp_(max=classes.size(1) - 1)
-    return positions.masked_fill_(classes.gather(1, positions) != labels, -1)
+    """Where each label is in its row of rising `classes`, or in their only row; or -1."""
+    positions = torch.searchsorted(classes.squeeze(0), labels.contiguous())
+    positions.clamp_(max=classes.size(1) - 1)
+    return positions.masked_fill_(
+        classes.expand(len(labels), -1).gather(1, positions) != labels, -1
+    )
 
 
 def soft_labels(

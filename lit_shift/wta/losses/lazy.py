@@ -15,7 +15,7 @@ from torch import Tensor
 from lit_shift.functional.higher_order import keeping_own_tensors
 from lit_shift.functional.lazy.grad import Entries
 from lit_shift.functional.lazy.logits import LazyLogits
-from lit_shift.wta.losses.active import ActiveLogits, estimate_dot, estimate_mean
+from lit_shift.wta.losses.active import ActiveLogits, at_classes, estimate_dot, estimate_mean
 from lit_shift.wta.losses.labels import class_indices, positions_among, soft_labels
 from lit_shift.wta.losses.margin import NEEDS_INDICES
 from lit_shift.wta.losses.softmax import CrossEntropy, in_loss_dtype
@@ -162,7 +162,7 @@ def _soft_sums(log_probs: LazyLogits, dim: int, target: Tensor, sums: Tensor) ->
     if target.is_cpu and (lowest < 0).any():
         return None
     (values, classes, log_weights), rows = _soft_draw(log_probs, dim, target, lowest)
-    return estimate_dot(values, rows.gather(1, classes), sums.abs(), log_weights) * sums.sign()
+    return estimate_dot(values, at_classes(rows, classes), sums.abs(), log_weights) * sums.sign()
 
 
 @_handles(torch.sum, Tensor.sum, torch.mean, Tensor.mean)

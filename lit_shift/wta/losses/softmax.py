@@ -7,7 +7,13 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 from torch import Tensor
 
-from lit_shift.wta.losses.active import ActiveLogits, all_active, estimate_dot, estimate_mean
+from lit_shift.wta.losses.active import (
+    ActiveLogits,
+    all_active,
+    at_classes,
+    estimate_dot,
+    estimate_mean,
+)
 from lit_shift.wta.losses.labels import class_indices, soft_labels
 from lit_shift.wta.losses.margin import NEEDS_INDICES, WithMargin
 
@@ -132,7 +138,7 @@ class CrossEntropy:
     ) -> tuple[Tensor, Tensor | None]:
         """Estimates `SoftmaxSums.nll`. Without draws, the mean covers the active classes."""
         log_probs = _weighted_log_softmax(active)
-        label_nll = -log_probs.gather(1, torch.searchsorted(active.classes, labels))
+        label_nll = -log_probs.gather(1, torch.searchsorted(active.classes.squeeze(0), labels))
         if not self.smoothing:
             return label_nll, None
         nll, weight = active.log_weights - log_probs, self.weight
@@ -143,7 +149,7 @@ class CrossEntropy:
         """The reduced loss for soft targets."""
         nll = active.log_weights - _weighted_log_softmax(active)
         kept, spread, weight = 1 - self.smoothing, self.smoothing / self.classes, self.weight
-        own = probabilities.gather(1, active.classes) * kept + spread
+        own = at_classes(probabilities, active.classes) * kept + spread
         if weight is None:
             total = probabilities.sum(1, dtype=nll.dtype) * kept + self.smoothing
         else:

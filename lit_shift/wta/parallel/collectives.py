@@ -41,9 +41,7 @@ class _AllToAll(torch.autograd.Function):
         return all_to_all(grad, *ctx.reverse).mul_(ctx.grad_scale), None, None, None, None
 
 
-def _all_gather(
-    own: Tensor, rows: list[int], group: dist.ProcessGroup, grad_scale: float
-) -> Tensor:
+def all_gather(own: Tensor, rows: list[int], group: dist.ProcessGroup, grad_scale: float) -> Tensor:
     """Each process has so many `rows`. The backward pass is a reduce-scatter."""
     copies = torch.cat([own] * group.size())
     return _AllToAll.apply(copies, [len(own)] * group.size(), rows, group, grad_scale)
@@ -54,7 +52,7 @@ def agree(
 ) -> list[list[int]]:
     """Raises in every process unless all describe the same `call`. Gives each number by rank."""
     own = torch.tensor([[zlib.crc32(call.encode()), *numbers]], device=device)
-    codes, *by_rank = _all_gather(own, [1] * group.size(), group, 1).T.tolist()
+    codes, *by_rank = all_gather(own, [1] * group.size(), group, 1).T.tolist()
     if len(set(codes)) > 1:
         raise RuntimeError(
             "all processes must call a sharded head alike, and they differ. Process "
@@ -66,7 +64,7 @@ def agree(
 def total(value: Tensor, group: dist.ProcessGroup) -> Tensor:
     """The sum over the processes, bit for bit the same in each."""
     agree(group, f"a sum of {value.dtype} {list(value.shape)}", value.device)
-    return _all_gather(value[None], [1] * group.size(), group, 1).sum(0)
+    return all_gather(value[None], [1] * group.size(), group, 1).sum(0)
 
 
 class Batches(NamedTuple):
@@ -88,12 +86,12 @@ class Batches(NamedTuple):
 
     def features(self, x: Tensor) -> Tensor:
         """Of all samples. Their gradient undoes the mean that `to_owners` takes."""
-        return _all_gather(x, self.rows, self.group, self.group.size())
+        return all_gather(x, self.rows, self.group, self.group.size())
 
     def labels(self, labels: Tensor) -> Tensor:
         """Of all samples, padded with -1."""
         padded = F.pad(labels, (0, self.columns - labels.size(1)), value=-1)
-        return _all_gather(padded, self.rows, self.group, 1)
+        return all_gather(padded, self.rows, self.group, 1)
 
     def to_owners(self, values: Tensor, widths: list[int]) -> Tensor:
         """From [all samples, this process's width] to [this process's samples, all widths]."""

@@ -2,7 +2,7 @@
 
 In each call, every process gathers all samples, and computes or selects among its own classes. It
 sends each sample's results to the process that the sample came from, which then has what a whole
-layer would have given. So the losses are the whole head's own code. Priority sampling within each
+layer would have given. So the losses are the whole head's own code. Sampling within each
 range is still unbiased.
 
 Paper, for the layout: Partial FC: Training 10 Million Identities on a Single Machine. An et al.
@@ -69,10 +69,15 @@ class ShardedLayer(Layer):
         if options.get("shift") is not None:
             options["shift"] = options["shift"][own.start : own.stop]
         logits, classes, log_weights = self.own.active(selector, x, forced, **options)
-        widths = [selector.count(batches.columns, len(r)) for r in self.partition.ranges]
-        active = logits, (classes + own.start).int(), log_weights
-        logits, classes, log_weights = (batches.to_owners(each, widths) for each in active)
-        return ActiveLogits(logits, classes.long(), log_weights)
+        group, sizes = self.partition.group, (logits.size(1), len(classes) == 1)
+        widths, pooled = collectives.agree(group, "its active classes", x.device, *sizes)
+        dtype = torch.promote_types(logits.dtype, torch.float32)
+        drawn = [(classes + own.start).int(), log_weights]
+        if all(pooled):
+            drawn = [collectives.all_gather(each[0], widths, group, 1)[None] for each in drawn]
+        else:
+            drawn = [batches.to_owners(each.expand_as(logits), widths) for each in drawn]
+        return ActiveLogits(batches.to_owners(logits.to(dtype), widths), drawn[0].long(), drawn[1])
 
     def topk(
         self, searcher: Searcher | None, x: Tensor, k: int, only: Restriction | None = None

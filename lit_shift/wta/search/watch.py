@@ -26,7 +26,7 @@ def stamp_of(weight: Tensor) -> tuple[Any, ...]:
 
 
 class Watch:
-    """For writes that the stamp misses. Each call also compares a column of another slice of the rows.
+    """For writes that the stamp misses. Each call also checks a column of another slice of rows.
 
     So a write that goes round torch shows at once if it is to all rows, and otherwise after a turn.
     """

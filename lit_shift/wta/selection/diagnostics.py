@@ -19,23 +19,33 @@ def diagnose(
     `recall` is how often the exact top class is active without labels. `certain_mass` is the
     probability that the certain classes hold. `loss_gap` is the exact loss less the logged one.
     `active_classes` counts the distinct classes of the whole batch. `staleness` is the share of
-    codes that a rehash would change.
+    codes that a rehash would change. `pooled` is 1 if the batch shared a pool; the recall is then
+    the pool's, which holds all labels.
     """
     index, weight = selector.index, layer.detached()[0]
-    assert index is not None
+    pooled = len(active.classes) < len(features) or not index
     rows = slice(0, None, -(-len(features) // MAX_ROWS))
-    x, (logits, classes, log_weights) = features[rows], (tensor[rows] for tensor in active)
+    x, (logits, classes, log_weights) = (
+        features[rows],
+        (t[rows] for t in torch.broadcast_tensors(*active)),
+    )
     with torch.autocast(x.device.type, enabled=False):
         x = x.to(weight.dtype)
         best = layer.topk(None, x, 1)[1]
         sums = SoftmaxSums(len(weight), None)
         nll = sums.nll(layer.reduce(x, classes, sums))[0]
-    unlabelled = index.draw(x, logits.size(1), None, selector.samples_seen)[0]
-    used = torch.zeros_like(index.dirty).index_fill_(0, active.classes.flatten(), True)
+    unlabelled, staleness = classes, 0.0
+    if index and not pooled:
+        unlabelled = index.draw(x, logits.size(1), None, selector.samples_seen)[0]
+        staleness = index.staleness(weight).item()
+    used = classes.new_zeros(len(weight), dtype=torch.bool).index_fill_(
+        0, active.classes.flatten(), True
+    )
     return {
         "recall": (unlabelled == best).any(1).double().mean().item(),
         "certain_mass": ((-nll).exp() * (log_weights == 0)).sum(1).mean().item(),
         "loss_gap": -(log_weights - nll).logsumexp(1).mean().item(),
         "active_classes": float(used.sum()),
-        "staleness": index.staleness(weight).item(),
+        "staleness": staleness,
+        "pooled": float(pooled),
     }

@@ -102,7 +102,13 @@ class TrainingIndex(Index):
             self.version, self.dirty_confirmed = version_of(weight), True
 
     def draw(
-        self, x: Tensor, count: int, forced: Tensor | None, samples_seen: int, **affine: Any
+        self,
+        x: Tensor,
+        count: int,
+        forced: Tensor | None,
+        samples_seen: int,
+        more_drawn: int = 0,
+        **affine: Any,
     ) -> tuple[Tensor, Tensor]:
         """[batch, count] active classes, `forced` among them, and their log weights.
 
@@ -117,7 +123,7 @@ class TrainingIndex(Index):
             return every_class, x.new_zeros(len(x), count)
         if self.sampler and self.settings.num_sampled:
             unforced = count - (0 if forced is None else forced.size(1))
-            drawn = min(self.settings.num_sampled, unforced)
+            drawn = min(self.settings.num_sampled + more_drawn, unforced)
             return self.sampler.draw(x, selection, drawn, samples_seen, **affine)
         return self.scoring.select(x, selection), x.new_zeros(len(x), count)
 

@@ -34,6 +34,7 @@ def _same(a: Tensor | None, b: Tensor | None) -> bool:
 class _Draw:
     fingerprint: Tensor
     forced: Tensor | None
+    is_own: bool
     classes: Tensor
     log_weights: Tensor
 
@@ -46,23 +47,27 @@ class Replay:
         self.without_graph: deque[_Draw] = deque(maxlen=MAX_DRAWS_WITHOUT_GRAPH)
         self.recorded = 0
 
-    def record(self, x: Tensor, forced: Tensor | None, logits: Tensor, *drawn: Tensor) -> None:
-        draw = self.draws[self.recorded] = _Draw(_fingerprint(x), forced, *drawn)
+    def record(
+        self, x: Tensor, forced: Tensor | None, is_own: bool, logits: Tensor, *drawn: Tensor
+    ) -> None:
+        draw = self.draws[self.recorded] = _Draw(_fingerprint(x), forced, is_own, *drawn)
         self.recorded += 1
         if logits.grad_fn is None:
             self.without_graph.append(draw)
         else:
             logits.grad_fn.metadata["draw"] = draw  # type: ignore[index]
 
-    def find(self, x: Tensor, forced: Tensor | None, count: int, required: bool) -> Any:
+    def find(self, x: Tensor, forced: Tensor | None, is_own: bool) -> Any:
         """The classes and log weights of the latest pass with these labels and features."""
         fingerprint = _fingerprint(x).nan_to_num_(0, 0, 0)
         for draw in reversed(list(self.draws.values())):
-            if draw.classes.shape == (len(x), count) and _same(draw.forced, forced):
+            if (len(draw.fingerprint), draw.is_own) == (len(x), is_own) and _same(
+                draw.forced, forced
+            ):
                 distance = (draw.fingerprint.nan_to_num(0, 0, 0) - fingerprint).norm()
                 if distance <= 1e-3 * fingerprint.norm():
                     return draw.classes, draw.log_weights
-        if required:
+        if is_own:
             raise RuntimeError(
                 "activation checkpointing has called the hashed head again, but not with the "
                 f"features of one of its last {MAX_DRAWS_WITHOUT_GRAPH} calls. Pass "

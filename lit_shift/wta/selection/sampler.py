@@ -10,7 +10,6 @@ The second term is exact as of the last rehash. The estimates decide only how no
 import math
 
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -46,9 +45,7 @@ class Sampler:
         self.lookup, self.subset = lookup, subset
         self.mean, self.terms = torch.zeros_like(lookup.centre), torch.zeros_like(lookup.terms)
         self.rows_in_mean = 0
-        self.first_seed = seeded.sampling_seed(
-            seed, dist.get_rank() if dist.is_initialized() else 0
-        )
+        self.first_seed = seeded.sampling_seed(seed)
         self.seed, self.samples_seen = subset.new_zeros(()), -1
 
     def refresh(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> None:

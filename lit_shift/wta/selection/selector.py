@@ -10,9 +10,13 @@ import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
+from lit_shift import native
 from lit_shift.wta.layer import Layer
 from lit_shift.wta.losses.active import ActiveLogits
 from lit_shift.wta.selection.index import TrainingIndex, key_of
+from lit_shift.wta.selection.planner import Plan, Planner
+from lit_shift.wta.selection.pool import Pool
+from lit_shift.wta.selection.probe import Affine
 from lit_shift.wta.selection.replay import Replay, is_recomputing
 from lit_shift.wta.settings import Settings
 
@@ -23,14 +27,19 @@ StepHook = Callable[[Layer, Tensor, ActiveLogits], None]
 
 
 class Selector:
-    """What a head keeps from one training step to the next. The index is built when needed."""
+    """What a head keeps from one training step to the next. Its parts are made when needed."""
 
     def __init__(self, settings: Settings, samples_seen: int) -> None:
-        self.settings, self.samples_seen, self.replay = settings, samples_seen, Replay()
-        self.index: TrainingIndex | None = None
+        self.samples_seen, self.replay = samples_seen, Replay()
+        self.restart(settings, adapts=False)
         self.hooks: dict[int, StepHook] = OrderedDict()
         self.optimizer: Callable[[], Any] = lambda: None
         self.grad_read_error, self.has_warned = "", False
+
+    def restart(self, settings: Settings, adapts: bool) -> None:
+        self.settings, self.adapts = settings, adapts
+        self.index: TrainingIndex | None = None
+        self.planner: Planner | None = None
 
     def attach(self, optimizer: torch.optim.Optimizer, grad_read_error: str) -> None:
         """While this `HashedOptimizer` lives, a hashed call keeps its gradient as factors."""
@@ -55,33 +64,57 @@ class Selector:
         return settings.active_count(unforced + forced, classes)
 
     def draw(
-        self, layer: Layer, x: Tensor, count: int, forced: Tensor | None, **affine: Any
+        self, layer: Layer, x: Tensor, count: int, forced: Tensor | None, **options: Any
     ) -> tuple[Tensor, Tensor]:
-        """A step's active classes and their log weights, as [rows, count] each."""
+        """The scan's active classes and their log weights, as [rows, count] each."""
         if not len(x):
             return x.new_empty(0, count, dtype=torch.int64), x.new_empty(0, count).float()
         index = self.index_for(layer)
         index.begin_step(x, *layer.detached())
-        return index.draw(x, count, forced, self.samples_seen, **affine)
+        return index.draw(x, count, forced, self.samples_seen, **options)
+
+    @torch.inference_mode(False)
+    @torch.no_grad()
+    def choose(
+        self, layer: Layer, x: Tensor, forced: Tensor | None, is_own: bool, **affine: Any
+    ) -> tuple[Tensor, Tensor]:
+        """A GPU keeps to the scan: it would have to wait for a probe, and for a pool's size."""
+        count = self.count(0 if forced is None else forced.size(1), len(layer.weight))
+        if is_own or not (self.adapts and len(x) and x.is_cpu) or native.uses_cuda_kernels(x):
+            return self.draw(layer, x, count, forced, **affine)
+
+        def scan(more: int) -> tuple[Tensor, Tensor]:
+            active = min(count + more, len(layer.weight))
+            return self.draw(layer, x, active, forced, more_drawn=more // 2, **affine)
+
+        labels = x.new_empty(len(x), 0, dtype=torch.int64) if forced is None else forced
+        if not self.planner:
+            pool = Pool.starting_from(layer, x, Affine(**affine))
+            self.planner = Planner(self.settings, pool, Plan())
+        drawn = self.planner.draw(layer, x, labels, self.samples_seen, Affine(**affine), scan)
+        if self.index and len(drawn[0]) < len(x):
+            self.index.steps_since_rehash += 1
+        return drawn
 
     def active_logits(
-        self, layer: Layer, x: Tensor, forced: Tensor | None, may_redraw: bool = True, **affine: Any
+        self, layer: Layer, x: Tensor, forced: Tensor | None, is_own: bool = False, **affine: Any
     ) -> ActiveLogits:
         """`affine` is the `scale` and the `shift` [classes] that the logits get before a softmax.
 
+        The classes and log weights of a pool have a single row. A loss that `is_own`, a user's,
+        keeps to the settings, since a probe cannot know what matters to it.
+
         When activation checkpointing repeats a call, it gets the first call's classes. If those
-        are lost, that is an error unless `may_redraw`: the caller's result then means the same
-        whichever classes are active.
+        are lost, that is an error for a user's loss. Ours mean the same whichever are active.
         """
-        count = self.count(0 if forced is None else forced.size(1), len(layer.weight))
         recomputing = is_recomputing()
-        replayed = self.replay.find(x, forced, count, not may_redraw) if recomputing else None
-        classes, log_weights = replayed or self.draw(layer, x, count, forced, **affine)
+        replayed = self.replay.find(x, forced, is_own) if recomputing else None
+        classes, log_weights = replayed or self.choose(layer, x, forced, is_own, **affine)
         factored = self.optimizer() is not None
         logits = layer.sparse(x, classes, factored, self.grad_read_error if factored else "")
         if not replayed:
             self.samples_seen += len(x)
-            self.replay.record(x, forced, logits, classes, log_weights)
+            self.replay.record(x, forced, is_own, logits, classes, log_weights)
         if len(x) and not recomputing:
             for hook in self.hooks.values():
                 hook(layer, x.detach(), ActiveLogits(logits.detach(), classes, log_weights))
@@ -100,12 +133,21 @@ class Selector:
 
 
 def index_state(head: "WTAHashHead") -> dict[str, Any] | None:
-    """The stale codes that the next training step would use, for a checkpoint."""
-    index = head.selector.index
-    return {"settings": head.settings, "index": index.state_dict(head.weight)} if index else None
+    """The stale codes and the counts that the next training step would use, for a checkpoint."""
+    index, planner = head.selector.index, head.selector.planner
+    return {
+        "settings": head.settings,
+        "index": index and index.state_dict(head.weight),
+        "planner": planner and planner.state_dict(),
+    }
 
 
 def load_index_state(head: "WTAHashHead", state: dict[str, Any] | None) -> None:
     """Takes what `index_state` gave. Under other settings, the next step hashes afresh."""
-    if state and state["settings"] | (own := {"search_effort": 1}) == head.settings | own:
-        head.selector.index_for(head.layer).load_state_dict(state["index"], head.weight)
+    if not state or state["settings"] | (own := {"search_effort": 1}) != head.settings | own:
+        return
+    selector = head.selector
+    if state["index"]:
+        selector.index_for(head.layer).load_state_dict(state["index"], head.weight)
+    if state.get("planner"):
+        selector.planner = Planner.from_state_dict(selector.settings, state["planner"])

@@ -1,0 +1,264 @@
+"""The batch's shared pool: its estimate, its probe, and the losses that take it."""
+
+import copy
+import io
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from timm.loss import LabelSmoothingCrossEntropy, SoftTargetCrossEntropy
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from lit_shift import CosineHashHead, HashedAdamW, HashedSGD, WTAHashHead, swap_head
+from lit_shift.functional.row_grad import RowGrad
+from lit_shift.wta.selection.diagnostics import diagnose
+from lit_shift.wta.selection.pool import Pool
+from lit_shift.wta.selection.probe import Affine, Probe
+from lit_shift.wta.selection.selector import index_state, load_index_state
+from tests.support import OpLog, assert_near
+
+pytestmark = pytest.mark.cpu_kernels
+CLASSES, WIDTH, BATCH = 16_384, 64, 24
+
+
+def batch(size=BATCH):
+    return torch.randn(size, WIDTH) / 2, (CLASSES ** torch.rand(size)).long() - 1
+
+
+def watched(head):
+    """A list that gets each step's active logits."""
+    seen = []
+    head.selector.register_hook(lambda layer, x, active: seen.append(active))
+    return seen
+
+
+def are_pooled(seen):
+    return [len(active.classes) == 1 for active in seen]
+
+
+@settings(max_examples=4)
+@given(st.integers(0, 99), st.sampled_from([60, 400]), st.floats(0, 2))
+def test_the_weights_make_any_sum_unbiased(seed, draws, skew):
+    torch.manual_seed(seed)
+    made = Pool(torch.randn(500).mul(skew).exp(), torch.zeros(501).double())
+    made.spread(draws)
+    labels, totals = torch.tensor([0, 77, 499]), torch.zeros(500)
+    for turn in range(400):
+        (classes,), (log_weights,) = made.draw(labels, turn)
+        assert (classes.diff() > 0).all() and len(classes) <= draws + 4
+        totals[classes] += log_weights.exp() / 400
+    chances = made.ends.diff().index_fill(0, labels, 1)
+    assert ((totals - 1).abs() <= 5 * ((1 - chances) / chances / 400).sqrt() + 1e-4).all()
+
+
+def hooked(logits):
+    logits.register_hook(lambda grad: grad + 0)
+    return logits
+
+
+SHIFT = torch.linspace(-1, 1, CLASSES, device="cpu").requires_grad_()
+WEIGHT = SHIFT.detach().cos()
+
+
+def soft(y):
+    return F.one_hot(y.abs(), CLASSES) * 0.6 + F.one_hot(y.abs().roll(1), CLASSES) * 0.3 + 6e-6
+
+
+LOSSES = {
+    "options": lambda h, x, y: h.loss(x, y, weight=WEIGHT, label_smoothing=0.1),
+    "mixup": lambda h, x, y: h.loss(x, y, mix_target=y.roll(1), lam=0.3, reduction="none"),
+    "several labels": lambda h, x, y: h.multilabel_loss(
+        x, torch.stack([y, y.roll(1)], 1), pos_weight=WEIGHT
+    ),
+    "lazy": lambda h, x, y: F.cross_entropy(h(x), y, reduction="none"),
+    "soft": lambda h, x, y: h.loss(x, soft(y), weight=WEIGHT, label_smoothing=0.1),
+    "shifted": lambda h, x, y: F.cross_entropy((h(x) / 2 + SHIFT).tanh(), y),
+    "a hook on the logits": lambda h, x, y: F.cross_entropy(hooked(h(x)), y),
+    "timm's smoothing": lambda h, x, y: LabelSmoothingCrossEntropy()(h(x), y.abs()),
+    "timm's soft targets": lambda h, x, y: SoftTargetCrossEntropy()(h(x), soft(y)),
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "cosine"), [*((name, False) for name in LOSSES), *((n, True) for n in [*LOSSES][:4])]
+)
+def test_a_loss_of_a_pool_is_that_of_the_same_classes_for_each_sample(name, cosine):
+    head = CosineHashHead(WIDTH, CLASSES, scale=4) if cosine else WTAHashHead(WIDTH, CLASSES)
+    twin, (x, y), seen = copy.deepcopy(head), batch(), watched(head)
+    y[3] = -100
+    twin.selector.choose = lambda *_, **__: [t.repeat(BATCH, 1) for t in seen[0][1:]]
+    results = []
+    for each in (head, twin):
+        loss = LOSSES[name](each, x.requires_grad_(), y)
+        inputs = x, *each.parameters(), SHIFT
+        results.append([loss, *torch.autograd.grad(loss.sum(), inputs, materialize_grads=True)])
+    assert are_pooled(seen) == [True]
+    for found, expected in zip(*results, strict=True):
+        assert_near(found, expected, 1e-4, floor=1e-9)
+    if not cosine:  # whose margins are for training alone
+        assert_near(results[0][0], LOSSES[name](head.eval(), x, y), 0.03)
+
+
+@pytest.mark.parametrize("kind", ["linear", "convolution", "cosine"])
+@pytest.mark.parametrize("make", [HashedAdamW, lambda head: HashedSGD(head, 0.1, 0.9, 0.01)])
+def test_the_optimizers_take_its_factors_as_they_take_the_dense_gradient(kind, make):
+    layer = nn.Conv2d(WIDTH, CLASSES, 1) if kind == "convolution" else nn.Linear(WIDTH, CLASSES)
+    options = {"cosine": True, "scale": 4} if kind == "cosine" else {}
+    head = swap_head(nn.Sequential(layer), **options)[0]
+    twin, before, seen = copy.deepcopy(head), head.weight.detach().clone(), watched(head)
+    data = [batch(), batch()]
+    for each in (head, twin):
+        optimizer = make(each)
+        for x, y in data:
+            each.loss(x, y).backward()
+        assert isinstance(each.weight.grad, RowGrad) and each.weight.grad.factors()
+        if each is twin:
+            each.weight.grad.densified()
+        optimizer.step()
+    assert_near(head.weight, twin.weight)
+    moved = (head.weight != before).flatten(1).any(1).nonzero()[:, 0]
+    assert torch.equal(moved, torch.cat([active.classes[0] for active in seen]).unique())
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+def test_it_takes_bfloat16(autocast):
+    head, (x, y) = WTAHashHead(WIDTH, CLASSES), batch()
+    exact, seen = F.cross_entropy(F.linear(x, head.weight, head.bias), y), watched(head)
+    if not autocast:
+        head, x = head.bfloat16(), x.bfloat16()
+    optimizer = HashedAdamW(head)
+    with torch.autocast("cpu", enabled=autocast):
+        loss = F.cross_entropy(head(x), y)
+    loss.backward()
+    optimizer.step()
+    assert are_pooled(seen) == [True] and abs(loss - exact) < 0.07
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_activation_checkpointing_gets_the_same_pool(reentrant):
+    head, (x, y) = WTAHashHead(WIDTH, CLASSES), batch()
+    twin = copy.deepcopy(head)
+    checkpoint(head.loss, x.requires_grad_(), y, use_reentrant=reentrant).backward()
+    twin.loss(x, y).backward()
+    assert torch.equal(head.weight.grad, twin.weight.grad)
+    assert torch.equal(head.selector.planner.pool.counts, twin.selector.planner.pool.counts)
+
+
+def test_the_probe_measures_the_distance_to_the_exact_softmax(monkeypatch):
+    monkeypatch.setattr("lit_shift.wta.layer.CHUNK_LOGITS", 1)
+    layer, (x, y) = WTAHashHead(WIDTH, CLASSES).layer, batch()
+    shift = SHIFT.detach().index_fill(0, torch.arange(1024, 3000), -torch.inf)
+    classes = torch.cat([y, torch.arange(0, CLASSES, 9)]).unique()[None]
+    log_weights = torch.rand(classes.shape)
+    logits = (7 * layer.dense(x).detach() + shift).scatter(1, y[:, None], -torch.inf)
+    inside = (logits[:, classes[0]] + log_weights).softmax(1)
+    estimate = torch.zeros_like(logits).index_copy(1, classes[0], inside)
+    expected = (estimate - logits.softmax(1)).square().sum(1).sqrt().mean().item()
+    with torch.no_grad():
+        found = Probe(layer, x, y[:, None], Affine(7, shift)).error(classes, log_weights)
+    assert found == pytest.approx(expected, rel=1e-3)
+
+
+def test_the_scan_has_the_steps_just_while_samples_have_rivals_of_their_own():
+    head = WTAHashHead(WIDTH, CLASSES, rehash_every=1)
+    seen, rows = watched(head), F.normalize(head.weight.detach())
+    for has_rivals, steps in ((False, 4), (True, 4), (False, 40)):
+        for _ in range(steps):
+            x, y = batch()
+            x[: 8 * has_rivals] = 30 * rows[torch.randint(CLASSES, (8 * has_rivals,))]
+            head.loss(x, y)
+    pooled = are_pooled(seen)
+    assert pooled[:8] == [True] * 4 + [False] * 4 and all(pooled[-8:])
+    assert seen[4].classes.size(1) == 256
+
+
+def test_a_scan_that_misses_the_rivals_takes_more_classes_and_then_all_until_they_are_gone():
+    head = WTAHashHead(WIDTH, CLASSES, rehash_every=2)
+    seen = watched(head)
+    for scale in (100,) * 12 + (0.1,) * 90:
+        x, y = batch(64)
+        head.loss(scale * x, y)
+    sizes = [active.classes.size(1) for active in seen]
+    assert sizes[0] == 256 < sizes[1] < CLASSES and CLASSES in sizes[:12] and sizes[-1] < 1000
+    exact = seen[sizes.index(CLASSES)]
+    assert not exact.log_weights.any() and len(exact.classes) == 1
+
+
+def test_the_draws_follow_the_labels_and_a_trained_layers_own_preferences():
+    head = WTAHashHead(WIDTH, CLASSES, rehash_every=1)
+    head.bias.data[-300:] += 8
+    seen = watched(head)
+    head.loss(batch(1000)[0], torch.randint(200, (1000,)))
+    head.loss(batch()[0], torch.full((BATCH,), 5000))
+    chances = head.selector.planner.pool.ends.diff()
+    assert min(chances[:200].mean(), chances[-300:].mean()) > 10 * chances[200:-300].mean()
+    assert are_pooled(seen) == [True, True]
+
+
+def test_between_probes_a_step_reads_only_its_pool():
+    head = WTAHashHead(WIDTH, CLASSES)
+    optimizer = HashedAdamW(head)
+    head.loss(*batch())
+    with OpLog() as log:
+        head.loss(*batch()).backward()
+        optimizer.step()
+    assert sum("mm" in name for name in log.names) == 2 and head.selector.index is None
+    assert not any("cumsum" in name or "wta_" in name for name in log.names)
+
+
+@pytest.mark.parametrize("chosen", [{"num_active": 128}, {"num_sampled": 0}, {"scoring": "votes"}])
+def test_chosen_settings_and_a_users_own_loss_get_no_pool(chosen):
+    head = WTAHashHead(WIDTH, CLASSES)
+    seen, stored = watched(head), head.settings
+    head.configure(**chosen)
+    head.loss(*batch())
+    head.configure(**stored)
+    assert head.active_logits(*batch()).classes.shape == (BATCH, 256)
+    head.loss(*batch())
+    assert are_pooled(seen) == [False, False, True]
+
+
+def test_more_labels_than_a_pool_can_afford_go_to_the_scan():
+    head = WTAHashHead(WIDTH, CLASSES)
+    seen = watched(head)
+    head.multilabel_loss(batch(200)[0], torch.randint(CLASSES, (200, 100)))
+    assert are_pooled(seen) == [False]
+
+
+@pytest.mark.parametrize("odd", ["a sample", "a row", "no labels"])
+def test_nan_shows_in_the_loss_and_spoils_no_later_step(odd):
+    head, (x, y) = WTAHashHead(WIDTH, CLASSES, rehash_every=1), batch()
+    weight, seen = head.weight.detach().clone(), watched(head)
+    if odd == "no labels":
+        y[:] = -100
+    else:
+        (x if odd == "a sample" else head.weight.data)[9, 0] = torch.nan
+    assert head.loss(x, y).isnan()
+    head.weight.data.copy_(weight)
+    assert all(head.loss(*batch()).isfinite() for _ in range(40)) and are_pooled(seen)[-1]
+
+
+@pytest.mark.parametrize("way", ["the selector's state", "rehash"])
+def test_a_resumed_run_equals_an_unbroken_one(way):
+    head, data = WTAHashHead(WIDTH, CLASSES, rehash_every=2), [batch() for _ in range(8)]
+    for each in data[:3]:
+        head.loss(*each)
+    resumed = copy.deepcopy(head)
+    if way == "rehash":
+        head.rehash()
+    else:
+        torch.save(index_state(head), file := io.BytesIO())
+        load_index_state(resumed, torch.load(io.BytesIO(file.getvalue())))
+    assert all(head.loss(*each) == resumed.loss(*each) for each in data[3:])
+
+
+def test_the_diagnosis_of_a_pool():
+    head, (x, y) = WTAHashHead(WIDTH, CLASSES), batch()
+    seen, loss = watched(head), head.loss(x, y)
+    with torch.no_grad():
+        values = diagnose(head.selector, head.layer, x, seen[0])
+        assert values["loss_gap"] == pytest.approx((head.eval().loss(x, y) - loss).item(), abs=1e-4)
+    assert (values["pooled"], values["active_classes"]) == (1, seen[0].classes.numel())
