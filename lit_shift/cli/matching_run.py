@@ -1,8 +1,11 @@
 """Which of the runs in a folder `--ckpt_path last`, `best` or `hpc` means."""
 
 import os
+from pathlib import Path
 from typing import Any
 
+import fsspec
+import yaml
 from jsonargparse import Namespace
 
 from lit_shift._errors import InputError
@@ -30,8 +33,9 @@ def _is_of_model(checkpoint: checkpoints.Checkpoint, model: Namespace) -> bool:
 
 
 def _is_of_root(checkpoint: checkpoints.Checkpoint, root: object) -> bool:
+    """The glyphs have none, which counts as the current folder."""
     stored = (checkpoints.own_part(checkpoint).get("data_module") or {}).get("options", {})
-    return "root" in stored and os.path.realpath(stored["root"]) == os.path.realpath(str(root))
+    return bool(stored) and os.path.realpath(stored.get("root", "")) == os.path.realpath(str(root))
 
 
 def to_evaluate(paths: list[str], model: Namespace, root: str | None) -> str | None:
@@ -45,26 +49,35 @@ def to_evaluate(paths: list[str], model: Namespace, root: str | None) -> str | N
     return newest
 
 
-def to_resume(paths: list[str], model: Namespace, data: Any) -> str | None:
+def _has_options(path: str, options: dict[str, Any]) -> bool:
+    """Whether the data options are those in the `config.yaml` of this checkpoint's run."""
+    files, place = fsspec.url_to_fs(path)
+    configs = (f"{folder.as_posix()}/config.yaml" for folder in Path(place).parents[:2])
+    config = next(filter(files.exists, configs), None)
+    return config is None or yaml.safe_load(files.cat_file(config)).get("data") == options
+
+
+def to_resume(paths: list[str], model: Namespace, data: Any, options: dict[str, Any]) -> str | None:
     """The newest of this model and these data, wherever they now lie.
 
-    Formats 1 and 2, and runs on a user's own data module, have no fingerprint. Their classes
-    stand in for it, and their root if they have one.
+    Where there is no fingerprint, format 2 goes by its root, format 1 by its classes, and a user's
+    own data module by its `options`.
     """
-    is_ours = hasattr(data, "follow")
-    fingerprint, outdated = data.fingerprint() if is_ours else None, None
+    fingerprint, outdated = data.fingerprint() if hasattr(data, "follow") else None, None
     for path in paths:
         if not _is_of_model(checkpoint := checkpoints.read(path, "meta"), model):
             continue
-        is_here = is_ours and _is_of_root(checkpoint, data.root)
-        if then := fingerprint_of(checkpoint):
-            if then == fingerprint:
-                return path
-            outdated = outdated or (path if is_here else None)
-        elif is_here or not checkpoints.own_part(checkpoint).get("data_module"):
-            classes = checkpoints.preprocessing_of(checkpoint).classes or ()
-            if {*map(str, getattr(data, "classes", ()))} <= {*map(str, classes)}:
-                return path
+        if not fingerprint:
+            is_same = not fingerprint_of(checkpoint) and _has_options(path, options)
+        elif then := fingerprint_of(checkpoint):
+            is_same = then == fingerprint
+            outdated = outdated or (path if _is_of_root(checkpoint, data.root) else None)
+        elif checkpoints.own_part(checkpoint)["format"] == 1:
+            is_same = {*data.classes} <= {*(checkpoints.preprocessing_of(checkpoint).classes or ())}
+        else:
+            is_same = _is_of_root(checkpoint, data.root)
+        if is_same:
+            return path
     if outdated:
         raise InputError(
             f"{data.root} has changed since {outdated} was trained on it. To go on from that run, "

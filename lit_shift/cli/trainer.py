@@ -7,6 +7,7 @@ import warnings
 from functools import partial
 from typing import Any
 
+import yaml
 from jsonargparse import Namespace
 from lightning.fabric.utilities.cloud_io import get_filesystem
 from lightning.pytorch import LightningDataModule, Trainer
@@ -122,7 +123,8 @@ class ClassifierCLI(LightningCLI):
         config = parser.parse_args([a for a in args if not a.startswith("--print_config")])[command]
         self._parser(command).set_defaults({"model.name": name})
         if command == "fit":
-            return matching_run.to_resume(paths, config.model, _data_module(config))
+            saved = yaml.safe_load(self._parser(command).dump(config, skip_none=False))
+            return matching_run.to_resume(paths, config.model, _data_module(config), saved["data"])
         return matching_run.to_evaluate(paths, config.model, _option(options, "--data.root"))
 
     def instantiate_classes(self) -> None:

@@ -61,7 +61,8 @@ class FeatureRows:
     @property
     def ids(self) -> np.ndarray:
         """Those of the photos, if the rows were extracted from photos."""
-        ids = prepared.read_ids(self.path.parent, self.name, len(_array(self.path, 2, "fiub")))
+        folder, count = self.path.parent, len(_array(self.path, 2, "fiub"))
+        ids = prepared.read_ids(folder, self.name, count) if (folder / RECORD).exists() else None
         return (self.row_ids if ids is None else ids)[self.rows.numpy()]
 
     def keep(self, mask: Tensor) -> "FeatureRows":

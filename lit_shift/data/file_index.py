@@ -8,12 +8,13 @@ import os
 import time
 import uuid
 import zlib
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from filelock import FileLock
 from torch import Tensor
 from tqdm import tqdm
 
@@ -88,11 +89,8 @@ def _entries(paths: np.ndarray, indices: Tensor) -> list[tuple[int, float, float
     return [_entry(path) for path in paths[indices.numpy()].tolist()]
 
 
-def index(folder: Path, paths: np.ndarray, workers: int) -> np.ndarray:
-    """An `ENTRY` for each of these encoded paths, which lie in `folder`."""
+def _look_up(folder: Path, paths: np.ndarray, stamps: np.ndarray, workers: int) -> np.ndarray:
     entries, known = np.zeros(len(paths), ENTRY), _recall(folder, ENTRY)
-    top = len(os.fsencode(folder / "_")) - 1
-    stamps = np.fromiter((_stamp(path, path[top:]) for path in map(bytes, paths)), np.int64)
     is_known = np.isin(stamps, known["stamp"])
     entries[is_known] = known[np.searchsorted(known["stamp"], stamps[is_known])]
     if len(new := np.flatnonzero(~is_known)):
@@ -104,3 +102,13 @@ def index(folder: Path, paths: np.ndarray, workers: int) -> np.ndarray:
         order = np.argsort(stamps)
         _remember(folder, entries[order[stamps[order] != 0]])
     return entries
+
+
+def index(folder: Path, paths: np.ndarray, workers: int) -> np.ndarray:
+    """An `ENTRY` for each of these encoded paths in `folder`. One process hashes for all."""
+    top = len(os.fsencode(folder / "_")) - 1
+    stamps = np.fromiter((_stamp(path, path[top:]) for path in map(bytes, paths)), np.int64)
+    with ExitStack() as stack:
+        with suppress(OSError):
+            stack.enter_context(FileLock(_place(folder).with_suffix(".lock")))
+        return _look_up(folder, paths, stamps, workers)

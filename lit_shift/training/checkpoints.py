@@ -3,14 +3,12 @@
 import json
 import os
 from collections.abc import Container, MutableMapping
-from contextlib import suppress
 from typing import Any
 
 import torch
 from fsspec import AbstractFileSystem
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
-from torch import Tensor
 
 from lit_shift._errors import InputError
 from lit_shift.storage.checkpoint import FORMAT, KEY, read, split_state
@@ -71,23 +69,28 @@ def best_and_last(trainer: Trainer) -> list[Callback]:
     return [ModelCheckpoint(filename="best", monitor="val/top1", mode="max"), last]
 
 
-def _carried_over(trainer: Any, saver: ModelCheckpoint, best: dict[str, Tensor]) -> dict[str, Any]:
-    """Copies those files into the saver's folder, and gives their new paths and their scores."""
+def _carried_over(trainer: Any, saver: ModelCheckpoint, state: dict[str, Any]) -> dict[str, float]:
+    """Copies the best files into the saver's folder, and gives their new paths and their scores.
+
+    A file may have moved with the resumed one, or have been replaced by a better one of its run.
+    A score on other data does not compare.
+    """
     scores, data = {}, trainer.datamodule
     fingerprint = data.fingerprint() if hasattr(data, "follow") else None
-    for path, score in best.items():
+    for path, score in state["best_k_models"].items():
         name = os.path.basename(path)
-        beside = os.path.join(os.path.dirname(trainer.ckpt_path), name)  # if the run has moved
-        for source in (beside, path):
-            with suppress(InputError):
+        for source in (os.path.join(os.path.dirname(trainer.ckpt_path), name), path):
+            try:
                 checkpoint = read(source)
-                if fingerprint_of(checkpoint) in (None, fingerprint):  # or scores do not compare
-                    # It may have been replaced by a better one since the resumed file was saved.
-                    own = checkpoint.get("callbacks", {}).get(saver.state_key, {})
-                    target = os.path.join(str(saver.dirpath), name)
-                    trainer.strategy.checkpoint_io.save_checkpoint(checkpoint, target)
-                    scores[target] = float(own.get("current_score", score))
-                    break
+            except InputError:
+                continue
+            own = checkpoint.get("callbacks", {}).get(saver.state_key, {"current_score": score})
+            is_of_run = own["current_score"] == score or own["dirpath"] == state["dirpath"]
+            if is_of_run and fingerprint_of(checkpoint) in (None, fingerprint):
+                target = os.path.join(str(saver.dirpath), name)
+                trainer.strategy.checkpoint_io.save_checkpoint(checkpoint, target)
+                scores[target] = float(own["current_score"])
+                break
     return scores
 
 
@@ -103,8 +106,8 @@ class BestOfWholeRun(Callback):
                 continue
             if state["dirpath"] == saver.dirpath:
                 continue
-            best = state["best_k_models"] if trainer.is_global_zero else {}
-            found = trainer.strategy.broadcast(_carried_over(trainer, saver, best))
+            found = _carried_over(trainer, saver, state) if trainer.is_global_zero else {}
+            found = trainer.strategy.broadcast(found)
             ranked = sorted(found, key=found.__getitem__, reverse=saver.mode == "max")
             state["best_model_path"] = ranked[0] if ranked else ""
             if ranked:

@@ -116,6 +116,8 @@ class DataBinding:
         record = trained if is_trained else replace(self.defaults, classes=trained.classes)
         if trains and not resumes:  # a new run decides from its own data how they are read
             record = replace(record, colour=None)
+        elif not record.colour:  # as `Predictor` reads them, with no pass over the training photos
+            record = replace(record, colour="srgb" if trained == Preprocessing() else "stored")
         if hasattr(datamodule, "follow"):
             known = trained.classes or self.defaults.classes or ()
             if not {*known} & {*datamodule.classes}:  # other data, with a split of their own

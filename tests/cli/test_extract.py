@@ -8,7 +8,7 @@ from lit_shift._errors import InputError
 from lit_shift.cli.main import main
 from lit_shift.data import FeatureDataModule
 from lit_shift.preprocessing.extractor import Extractor
-from tests.samples import CLASSES, write_photos
+from tests.samples import CLASSES, photo, write_photos
 
 
 @pytest.fixture
@@ -56,6 +56,9 @@ def test_from_photos_through_features_to_predictions(extract, capsys):
     main(["predict", "runs/version_0/checkpoints/last.ckpt", "photos/val", "--top=1"])
     names = [line.split()[1] for line in capsys.readouterr().out.splitlines()]
     assert names == [name for name in CLASSES for _ in range(2)]
+    photo(0, 99).save("photos/train/apple/new.png")
+    main(["evaluate", "runs/version_0/checkpoints/last.ckpt", "photos/train", "--out=out"])
+    assert "on 1 photos in photos/train, leaving out 72 " in capsys.readouterr().out
 
 
 def test_alexnet_gives_fc7(monkeypatch):

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from lightning.pytorch import Trainer
+from lightning.pytorch import LightningDataModule, Trainer
 
 from lit_shift.cli.main import main
 from lit_shift.data import ImageFolderDataModule, folders
@@ -19,7 +19,8 @@ DATA = {"root": "photos/train", "image_size": 8, "crop_size": 8, "num_workers": 
 OPTIONS = ["--data=ImageFolderDataModule", "--data.loader=torch", "--trainer.accelerator=cpu"]
 OPTIONS += [f"--data.{key}={value}" for key, value in DATA.items()]
 MODEL = ["--model.name=addressnet_20", f"--model.model_kwargs={json.dumps(TINY)}"]
-FIT = ["fit", *OPTIONS, *MODEL, "--trainer.max_epochs=1", "--data.val_fraction=0.4"]
+ONE_EPOCH = ["--trainer.max_epochs=1", "--trainer.accelerator=cpu"]
+FIT = ["fit", *OPTIONS, *MODEL, *ONE_EPOCH, "--data.val_fraction=0.4"]
 
 
 @pytest.fixture
@@ -80,3 +81,20 @@ def test_last_is_the_last_run_of_these_data_and_this_model(root, caplog):
         resumed()
     with pytest.raises(SystemExit, match=r"nothing was trained, .* on other data"):
         main([*FIT, f"--ckpt_path={LAST.format(0)}"])
+
+
+class OwnData(LightningDataModule):
+    def __init__(self, folder: Path, sides: tuple[int, int] = (8, 8)):
+        super().__init__()
+        self.batch = torch.rand(2, 3, *sides), torch.arange(2)
+
+    def train_dataloader(self):
+        return torch.utils.data.DataLoader([self.batch], None)
+
+
+@pytest.mark.filterwarnings("ignore:--ckpt_path last finds no")
+def test_a_users_own_data_are_told_apart_by_their_options(caplog):
+    own = [f"--data={__name__}.OwnData", "--trainer.limit_val_batches=0", "--ckpt_path=last"]
+    for folder in "aba":
+        main(["fit", *MODEL, *own, f"--data.folder={folder}", *ONE_EPOCH])
+    assert re.findall(r"nothing was trained, since (\S+)", caplog.text) == [LAST.format(0)]

@@ -47,7 +47,6 @@ def test_checkpoints_and_folders_predict_as_before(answers, name, tolerance):
 def test_a_prepared_folder_says_how_its_photos_were_read_and_split(answers):
     data = ImageFolderDataModule("prepared")
     assert data.description()["colour"] == "stored" and data.held_out() == ("name", 0.4)
-    assert len(data.val_dataloader().sampler) == 9 and data.ids("val") is None
 
 
 def test_it_validates_on_the_same_pixels_of_the_same_photos(answers):

@@ -55,6 +55,11 @@ def test_training_photos_that_join_a_held_out_split_change_no_score(run, trainer
     assert counts(scores(later.validate, photos(tmp_path / "a/train"))).keys() == {"val/trained_on"}
 
 
+def test_validation_reads_no_training_photo(run, trainer, tmp_path):
+    trainer(logger=False).validate(tiny(), data := photos(tmp_path / "a"), last(run), False)
+    assert [key[0] for key in data._listings] == ["val"]
+
+
 def test_a_later_run_leaves_out_what_it_or_an_earlier_one_trained_on(run, trainer, tmp_path):
     add(tmp_path / "b/train", range(6, 8))
     add(tmp_path / "b/val", range(3, 7))
