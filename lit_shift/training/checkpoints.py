@@ -11,8 +11,8 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 from lit_shift._errors import InputError
+from lit_shift.storage import provenance
 from lit_shift.storage.checkpoint import FORMAT, KEY, read, split_state
-from lit_shift.storage.provenance import fingerprint_of
 
 
 def primitives(values: dict[str, Any]) -> dict[str, Any]:
@@ -73,10 +73,10 @@ def _carried_over(trainer: Any, saver: ModelCheckpoint, state: dict[str, Any]) -
     """Copies the best files into the saver's folder, and gives their new paths and their scores.
 
     A file may have moved with the resumed one, or have been replaced by a better one of its run.
-    A score on other data does not compare.
+    A score on other data, or on another split of them, does not compare.
     """
     scores, data = {}, trainer.datamodule
-    fingerprint = data.fingerprint() if hasattr(data, "follow") else None
+    now = (data.fingerprint(), data.held_out()) if hasattr(data, "follow") else None
     for path, score in state["best_k_models"].items():
         name = os.path.basename(path)
         for source in (os.path.join(os.path.dirname(trainer.ckpt_path), name), path):
@@ -86,7 +86,8 @@ def _carried_over(trainer: Any, saver: ModelCheckpoint, state: dict[str, Any]) -
                 continue
             own = checkpoint.get("callbacks", {}).get(saver.state_key, {"current_score": score})
             is_of_run = own["current_score"] == score or own["dirpath"] == state["dirpath"]
-            if is_of_run and fingerprint_of(checkpoint) in (None, fingerprint):
+            then = provenance.of(checkpoint)
+            if is_of_run and (not then.fingerprint or (then.fingerprint, then.held_out) == now):
                 target = os.path.join(str(saver.dirpath), name)
                 trainer.strategy.checkpoint_io.save_checkpoint(checkpoint, target)
                 scores[target] = float(own["current_score"])
