@@ -39,6 +39,11 @@ def restart_with_tuned_allocator() -> None:
         os.execve(sys.executable, sys.orig_argv, {**os.environ, **ALLOCATOR})
 
 
+def clock() -> float:
+    """For long runs. On one thread it counts processor time, which other work does not disturb."""
+    return time.process_time() if torch.get_num_threads() == 1 else time.perf_counter()
+
+
 def race(runners: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, list[float]]:
     """Milliseconds per call. Every round runs each once, so noise hits them all alike."""
     times: dict[str, list[float]] = {name: [] for name in runners}
