@@ -10,7 +10,6 @@ dense matrices do so in the faster of float32 and bfloat16.
 
 import copy
 import math
-import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -101,13 +100,13 @@ def train(task: tasks.Task, learners: dict[str, Learner], epochs: int) -> dict[s
     turns = range(0, len(order), TURN)
     for number, first in enumerate(turns, 1):
         for method, (body, layer, loss, optimizer) in learners.items():
-            result, began = results[method], time.perf_counter()
+            result, began = results[method], harness.clock()
             for step, rows in enumerate(order[first : first + TURN], first):
                 optimizer.param_groups[0]["lr"] = optimizer.defaults["lr"] * (1 - step / len(order))
                 loss(body(x[rows]), labels[rows]).backward()
                 optimizer.step()
                 optimizer.zero_grad()
-            result["seconds"] = round(result["seconds"] + time.perf_counter() - began, 2)
+            result["seconds"] = round(result["seconds"] + harness.clock() - began, 2)
             if number == len(turns):
                 result |= tasks.evaluate(body, layer, task.test)
             if number * POINTS // len(turns) > (number - 1) * POINTS // len(turns):

@@ -9,7 +9,6 @@ dropout off. Then each variant trains on the same batches from one seed. Perplex
 import argparse
 import math
 import tempfile
-import time
 from pathlib import Path
 from typing import Any
 
@@ -73,9 +72,9 @@ def fine_tune(variant: str, train: Tensor, held_out: Tensor, args: argparse.Name
         )
         data = [{"input_ids": row, "labels": row} for row in train]
         trainer = Trainer(model, arguments, train_dataset=data)
-        began = time.perf_counter()
+        began = harness.clock()
         logged = trainer.train().training_loss
-        seconds = time.perf_counter() - began
+        seconds = harness.clock() - began
     # Without this, the model would stay under autocast.
     model = trainer.accelerator.unwrap_model(model, keep_fp32_wrapper=False).eval()
     return {
