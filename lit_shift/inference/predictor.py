@@ -131,7 +131,7 @@ class Predictor:
         return found
 
     def probabilities(self, images: Any) -> Tensor:
-        """The probabilities of all classes.
+        """The probabilities of all classes. Tags each have their own, which need not sum to 1.
 
         Args:
             images: As for a call.
@@ -195,8 +195,9 @@ class Predictor:
     def _classify(self, batch: list[Any]) -> Tensor:
         x = self._prepared(batch)
         with self._autocast(self._model is self._plain):
-            logits = self._model(x)
-        return _finite(logits[:, : len(self.classes)].float().softmax(1), batch, "logits")
+            logits = self._model(x)[:, : len(self.classes)].float()
+        shares = logits.sigmoid() if self._record.multilabel else logits.softmax(1)
+        return _finite(shares, batch, "logits")
 
     @torch.no_grad()
     def _embed(self, batch: list[Any]) -> Tensor:

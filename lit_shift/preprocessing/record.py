@@ -38,6 +38,8 @@ class Preprocessing:
             white. `stored`, like None, takes its values as they are.
         grey_range: The values of black and white in grey images of more than 8 bits. Without
             them, each such image is scaled by its own values.
+        multilabel: Whether a sample may have several classes. Each then has its own probability,
+            the sigmoid of its logit.
     """
 
     classes: list[str] | None = None
@@ -52,6 +54,7 @@ class Preprocessing:
     input_shape: list[int] | None = None
     colour: str | None = None
     grey_range: list[float] | None = None
+    multilabel: bool | None = None
 
     def __post_init__(self) -> None:
         for key, known in CHOICES.items():
