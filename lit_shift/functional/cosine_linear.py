@@ -41,7 +41,7 @@ def _rows_to_read(active: Tensor, classes: int) -> tuple[Tensor, Tensor]:
     if active.is_cpu and len(touched) > MOST_ROWS * classes:
         return torch.arange(classes, device=active.device), active.contiguous()
     places[touched] = torch.arange(len(touched), device=active.device)
-    return touched, places.take(active)
+    return touched, places[active]
 
 
 def _pieces(weight: Tensor, touched: Tensor, *by_row: Tensor) -> Iterator[tuple[Tensor, ...]]:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from lit_shift import native
 from lit_shift.functional.row_grad import Factors
+from lit_shift.functional.widest import widest
 
 
 class AdamWOptions(NamedTuple):
@@ -35,7 +36,7 @@ def sparse_adamw_reference(
     """`grad` is dense. Rows where it is not all zero are updated, and flagged in `dirty`."""
     lr, beta1, beta2, eps, weight_decay = options
     touched = grad.any(1, keepdim=True)
-    now, last = state.step.double(), state.last_steps.double()[:, None]
+    now, last = state.step.to(widest(grad)), state.last_steps.to(widest(grad))[:, None]
     gap = (now - last).clamp(min=1)
     dtype = torch.promote_types(weight.dtype, torch.float32)
     shrink = 1 - lr * weight_decay

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lit_shift import native
+from lit_shift.functional.widest import widest
 
 BLOCK = 64
 # The references work in chunks of about this many elements.
@@ -99,7 +100,7 @@ def hash_reference(
 def rms_reference(rows: Tensor, centre: Tensor | None) -> Tensor:
     """Each row's root mean square distance from the centre."""
     squares = (rows if centre is None else rows - centre).square()
-    return squares.mean(1, dtype=torch.float64).sqrt().float()
+    return squares.mean(1, dtype=widest(squares)).sqrt().float()
 
 
 def hash_into(

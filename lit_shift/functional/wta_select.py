@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lit_shift import native
+from lit_shift.functional.widest import widest
 from lit_shift.functional.wta_hash import (
     CHUNK_ELEMENTS,
     Hasher,
@@ -79,8 +80,8 @@ def select_reference(
 
 def quantize_reference(x: Tensor) -> tuple[Tensor, Tensor]:
     """Each sample's levels, and the range of its values that they span."""
-    mean = x.mean(1, keepdim=True, dtype=torch.float64).float()
-    radius = MAX_DEVIATIONS * (x - mean).abs().mean(1, keepdim=True, dtype=torch.float64).float()
+    mean = x.mean(1, keepdim=True, dtype=widest(x)).float()
+    radius = MAX_DEVIATIONS * (x - mean).abs().mean(1, keepdim=True, dtype=widest(x)).float()
     lowest, highest = x.aminmax(dim=1, keepdim=True)
     radius = torch.where(lowest < 0, radius, highest)
     low = torch.maximum(lowest, mean - radius)

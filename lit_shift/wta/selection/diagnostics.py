@@ -42,7 +42,7 @@ def diagnose(
         0, active.classes.flatten(), True
     )
     return {
-        "recall": (unlabelled == best).any(1).double().mean().item(),
+        "recall": (unlabelled == best).any(1).float().mean().item(),
         "certain_mass": ((-nll).exp() * (log_weights == 0)).sum(1).mean().item(),
         "loss_gap": -(log_weights - nll).logsumexp(1).mean().item(),
         "active_classes": float(used.sum()),

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from lit_shift.functional import wta_hash, wta_select
+from lit_shift.functional.widest import widest
 from lit_shift.functional.wta_select import Selection
 from lit_shift.wta.settings import Settings
 
@@ -55,7 +56,7 @@ class Lookup:
         """Hashes the rows that `dirty` flags, or all, less the mean row of the `subset`."""
         if dirty is None:  # no ranking depends on the mean row
             rows = weight[subset].float().nan_to_num_(0, 0, 0)
-            self.centre.copy_(rows.mean(0, dtype=torch.float64))
+            self.centre.copy_(rows.mean(0, dtype=widest(rows)))
         wta_hash.hash_into(self.codes, weight, self.hasher, self.centre, dirty, rms=self.rms)
 
     def row_scales(self) -> Tensor:
@@ -69,7 +70,7 @@ class Lookup:
         """
         rms = (self.rms * self.row_scales()).nan_to_num_(0, 0)
         sections, window = self.hasher.coordinates.shape
-        unit = TYPICAL_GAIN / rms.mean(dtype=torch.float64).float().clamp(min=1e-20)
+        unit = TYPICAL_GAIN / rms.mean(dtype=widest(rms)).float().clamp(min=1e-20)
         # A winner lies about this many standard deviations above its row's mean.
         expected_max = 0.75 * math.sqrt(2 * math.log(window))
         per_logit = unit * (sections * expected_max / len(self.centre))
