@@ -19,6 +19,7 @@ settings.load_profile("seeded")
 # Each full collection walks the millions of objects that torch, timm and transformers import.
 gc.set_threshold(100_000)
 
+backend.LOADERS["cpu"].builds_all = True
 if KERNELS == "emulated":
     from tests.cuda import emulation
 

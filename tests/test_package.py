@@ -9,6 +9,7 @@ import zipfile
 import pytest
 
 from lit_shift.inference.export_cpp import copy_sources
+from lit_shift.native.build import CPU
 from tests.samples import TINY
 from tests.support import ROOT, python
 
@@ -74,6 +75,7 @@ def test_the_installed_wheel_compiles_trains_and_exports(wheel, tmp_path, cifar_
     result = python(*command, env=env, cwd=tmp_path)
     assert "Held-out accuracy" in result.stdout, result.stderr
     assert len(list((tmp_path / "cache").glob("cpu-*.so"))) == 1
+    assert not (tmp_path / "cache" / CPU.path().name).exists()  # it built one instruction set
 
     export = ["export", "runs/version_0/checkpoints/last.ckpt", "from_wheel", "--format=cpp"]
     result = python(site / "bin/lit-shift", *export, env=env, cwd=tmp_path)

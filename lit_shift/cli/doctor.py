@@ -40,6 +40,8 @@ def _agrees(name: str, faults: Callable[[], list[str]]) -> bool:
 
 
 def _cpu_is_sound() -> bool:
+    # A cache that is filled ahead of time may be used on another processor.
+    cast(loaders.CpuLoader, backend.LOADERS["cpu"]).builds_all = True
     if not _loads("CPU back end", "cpu"):
         return False
     _say("Instruction set", backend.instruction_set())

@@ -8,7 +8,7 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -37,12 +37,17 @@ def cache_root() -> Path:
 
 @dataclass(frozen=True)
 class Library:
-    """The shared library made of `root/name` and the headers directly in `root`."""
+    """The shared library made of `root/name` and the headers directly in `root`.
+
+    With `unity`, each folder's sources are compiled as one, which parses their headers once. Those
+    in micro/ stay apart, because each turns on its own instruction set.
+    """
 
     name: str
     root: Path
     flags: tuple[str, ...] = FLAGS
     cuda_flags: tuple[str, ...] = ()
+    unity: bool = False
 
     def files(self) -> list[Path]:
         found = [*self.root.glob("*.h"), *(self.root / self.name).rglob("*")]
@@ -76,6 +81,17 @@ class Library:
             raise OSError(f"{cause}. Delete {path} to have it built again.") from error
         return path
 
+    def _units(self, work: Path) -> list[Path]:
+        """The files to compile, with the micro-kernels, which take longest, first."""
+        sources = [file for file in self.files() if file.suffix in SOURCES]
+        units = [file for file in sources if not self.unity or file.parent.name == "micro"]
+        joined = [file for file in sources if file not in units]
+        for number, folder in enumerate(sorted({file.parent for file in joined})):
+            units.append(work / f"unit_{number}.cpp")
+            own = (file for file in joined if file.parent == folder)
+            units[-1].write_bytes(b"".join(b'#include "%s"\n' % bytes(file) for file in own))
+        return units
+
     def _build_and_load(self, path: Path) -> None:
         from torch.utils import cpp_extension
 
@@ -93,7 +109,7 @@ class Library:
         with tempfile.TemporaryDirectory(prefix=prefix, dir=path.parent) as work, _ninja_on_path():
             built = cpp_extension.load(
                 f"lit_shift_{self.name}",
-                [str(file) for file in self.files() if file.suffix in SOURCES],
+                [str(unit) for unit in self._units(Path(work))],
                 extra_cflags=list(self.flags),
                 extra_cuda_cflags=list(self.cuda_flags),
                 build_directory=work,
@@ -130,7 +146,12 @@ def _ninja_on_path() -> Iterator[None]:
         os.environ["PATH"] = before
 
 
-CPU = Library("cpu", bundled("ops"))
+CPU = Library("cpu", bundled("ops"), unity=True)
+
+
+def cpu_library(isa: int) -> Library:
+    """`CPU` with only this instruction set, which builds in half the time."""
+    return replace(CPU, flags=(*CPU.flags, f"-DLIT_SHIFT_ONLY_ISA={isa}"))
 
 
 def cuda_library() -> Library:

@@ -61,13 +61,22 @@ class Loader:
 
 
 class CpuLoader(Loader):
+    """Builds only the instruction set that it will use, unless `builds_all` is set beforehand."""
+
     def __init__(self) -> None:
+        # With that variable, torch no longer says what the processor has.
+        self.builds_all = "ATEN_CPU_CAPABILITY" in os.environ
         self.load = _Once(self._load, "kernels are unavailable")
 
     def _load(self) -> Path:
-        cap = setting("LIT_SHIFT_ISA", INSTRUCTION_SETS, default=INSTRUCTION_SETS[-1])
-        path, ops = build.CPU.load(), torch.ops.lit_shift_kernels
-        ops.select_isa(min(INSTRUCTION_SETS.index(cap), ops.best_isa()))
+        cap = INSTRUCTION_SETS.index(setting("LIT_SHIFT_ISA", INSTRUCTION_SETS, default="avx512"))
+        ops = torch.ops.lit_shift_kernels
+        if self.builds_all or build.CPU.path().exists():
+            path = build.CPU.load()
+        else:
+            cap = min(cap, {"AVX2": 1, "AVX512": 2}.get(torch.backends.cpu.get_cpu_capability(), 0))
+            path = build.cpu_library(cap).load()
+        ops.select_isa(min(cap, ops.best_isa()))
         return path
 
 

@@ -30,14 +30,16 @@ std::atomic<Index> isa{best_isa()};
 
 const NetworkKernels* int8_kernels() {
 #if defined(__x86_64__)
-  if (isa == kAvx512 && __builtin_cpu_supports("avx512vnni")) return &int8_vnni::kNetwork;
+  if constexpr (LIT_SHIFT_BUILDS(kAvx512))
+    if (isa == kAvx512 && __builtin_cpu_supports("avx512vnni")) return &int8_vnni::kNetwork;
   if (isa >= kAvx2) return &int8_avx2::kNetwork;
 #elif defined(__aarch64__) && defined(__ARM_FEATURE_DOTPROD)
   return &int8_dotprod::kNetwork;
 #elif defined(__aarch64__) && defined(__linux__)
   if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) return &int8_dotprod::kNetwork;
 #endif
-  return &int8_baseline::kNetwork;
+  if constexpr (LIT_SHIFT_BUILDS(kBaseline)) return &int8_baseline::kNetwork;
+  return nullptr;
 }
 
 }  // namespace
@@ -47,6 +49,9 @@ Index current_isa() { return isa; }
 void select_isa(Index wanted) {
   if (wanted < 0 || wanted > best_isa())
     throw std::runtime_error("this processor lacks instruction set number " + std::to_string(wanted));
+  if (!LIT_SHIFT_BUILDS(wanted))
+    throw std::runtime_error("this build lacks instruction set number " + std::to_string(wanted) +
+                             "; `lit-shift doctor` builds all");
   isa = wanted;
 }
 
@@ -55,11 +60,16 @@ const NetworkKernels* network_kernels(Index channels_per_word) {
   const bool bfloat16 = channels_per_word == 2;
   if (!bfloat16 && channels_per_word != 1) return nullptr;
 #if defined(__x86_64__)
-  if (bfloat16) return isa == kAvx512 && __builtin_cpu_supports("avx512bf16") ? &avx512_bf16::kNetwork : nullptr;
-  if (isa == kAvx512) return &avx512::kNetwork;
-  if (isa == kAvx2) return &avx2::kNetwork;
+  if constexpr (LIT_SHIFT_BUILDS(kAvx512)) {
+    if (isa == kAvx512 && !bfloat16) return &avx512::kNetwork;
+    if (isa == kAvx512 && __builtin_cpu_supports("avx512bf16")) return &avx512_bf16::kNetwork;
+  }
+  if constexpr (LIT_SHIFT_BUILDS(kAvx2))
+    if (isa == kAvx2 && !bfloat16) return &avx2::kNetwork;
 #endif
-  return bfloat16 ? nullptr : &baseline::kNetwork;
+  if constexpr (LIT_SHIFT_BUILDS(kBaseline))
+    if (!bfloat16) return &baseline::kNetwork;
+  return nullptr;
 }
 
 }  // namespace lit_shift::cpu

@@ -2,6 +2,7 @@
 #include "runtime.h"
 
 #include <optional>
+#include <stdexcept>
 
 #include <torch/csrc/stable/library.h>
 #include <torch/csrc/stable/ops.h>
@@ -16,20 +17,23 @@
 namespace lit_shift::cpu {
 namespace {
 
-#if defined(__x86_64__)
-const MicroKernels* const kMicroByIsa[] = {&baseline::kMicro, &avx2::kMicro, &avx512::kMicro};
-#else
-const MicroKernels* const kMicroByIsa[] = {&baseline::kMicro};
-#endif
-
 bool has_bfloat16() { return network_kernels(2); }
 
 }  // namespace
 
-const MicroKernels& micro() { return *kMicroByIsa[current_isa()]; }
+const MicroKernels& micro() {
+#if defined(__x86_64__)
+  if constexpr (LIT_SHIFT_BUILDS(kAvx512))
+    if (current_isa() == kAvx512) return avx512::kMicro;
+  if constexpr (LIT_SHIFT_BUILDS(kAvx2))
+    if (current_isa() == kAvx2) return avx2::kMicro;
+#endif
+  if constexpr (LIT_SHIFT_BUILDS(kBaseline)) return baseline::kMicro;
+  throw std::logic_error("this build lacks the instruction set in use");
+}
 
 const MicroKernels& micro([[maybe_unused]] const BlockShape& shape) {
-#if defined(__x86_64__)
+#if defined(__x86_64__) && LIT_SHIFT_BUILDS(2)
   // Zen's dot product doubles the rate of multiply-adds. It has not been shown to pay on other makers' cores.
   if (shape.bfloat16 && has_bfloat16() && __builtin_cpu_is("amd")) {
     static const MicroKernels rounding = avx512_bf16::rounding_micro();

@@ -1,5 +1,6 @@
 // The micro-kernels for AVX-512.
-#if defined(__x86_64__)
+#include "../isa.h"
+#if defined(__x86_64__) && LIT_SHIFT_BUILDS(2)
 #define LIT_SHIFT_ISA avx512
 #define LIT_SHIFT_LANES 16
 #define LIT_SHIFT_TARGET "avx2,fma,popcnt,avx512f,avx512bw,avx512dq,avx512vl"

@@ -1,5 +1,6 @@
 // Inference in bfloat16, and the blocks' GEMMs under autocast.
-#if defined(__x86_64__)
+#include "../isa.h"
+#if defined(__x86_64__) && LIT_SHIFT_BUILDS(2)
 #define LIT_SHIFT_ISA avx512_bf16
 #define LIT_SHIFT_LANES 16
 #define LIT_SHIFT_BFLOAT16

@@ -1,5 +1,6 @@
 // Inference in int8 with AVX-512 VNNI.
-#if defined(__x86_64__)
+#include "../isa.h"
+#if defined(__x86_64__) && LIT_SHIFT_BUILDS(2)
 #define LIT_SHIFT_ISA int8_vnni
 #define LIT_SHIFT_LANES 16
 #define LIT_SHIFT_INT8
