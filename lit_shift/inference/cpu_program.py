@@ -43,7 +43,7 @@ class ChannelRange(NamedTuple):
 
 def fits_bfloat16(network: FoldedNetwork) -> bool:
     """Whether no word of two channels would have two writers. Copies move single channels."""
-    stem, blocks = network
+    stem, blocks = network.stem, network.blocks
     sizes = [len(stem.weight), *(block.width for block in blocks)]
     sizes += [len(block.conv2.weight) // block.conv2.groups for block in blocks]
     return all(size % 2 == 0 for size in sizes) and all(block.copy is None for block in blocks)
@@ -85,6 +85,8 @@ class CpuPlanner:
         self.runs: list[Encoded] = []
         self.packed: list[Tensor] = []
         self.packed_size = 0
+        # The last step, the region and the row of the stem's output, and of each block's.
+        self.outputs: list[tuple[int, int, int]] = []
 
     def plan(self, network: FoldedNetwork) -> CpuProgram:
         stem = network.stem
@@ -94,8 +96,10 @@ class CpuPlanner:
         else:  # the image stays float32
             self.add_group(self.pack(0, stem.weight, _headers(stem)), first_run=0)
         x = ChannelRange(0, 0, len(stem.weight))
+        self.outputs.append((0, 0, 0))
         for block in network.blocks:
             x = self.block(x, block)
+            self.outputs.append((len(self.steps) - 1, x.region, x.first // self.per_word))
         return CpuProgram(
             steps=table(self.steps),
             groups=table(self.groups),

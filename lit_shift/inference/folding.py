@@ -5,6 +5,7 @@ from typing import Any, Literal, NamedTuple, NoReturn
 
 import torch
 from timm.layers import DropPath
+from timm.models import FeatureDictNet, FeatureListNet
 from torch import Tensor, nn
 
 from lit_shift._errors import InputError
@@ -57,6 +58,7 @@ class Block(NamedTuple):
 class FoldedNetwork(NamedTuple):
     stem: Conv
     blocks: list[Block]
+    levels: tuple[int, ...] = ()  # of a backbone: how many blocks precede each map that it returns
 
     @property
     def width(self) -> int:
@@ -73,19 +75,28 @@ def shifted(channels: int, moves: list[int], roll: int = 0) -> list[ShiftedRead]
 
 def fold(model: nn.Module) -> FoldedNetwork:
     """The stem and the blocks, as they compute in eval mode."""
-    if type(model) is not StagedNet:
+    kind = type(model)
+    is_backbone = kind in (FeatureListNet, FeatureDictNet)
+    if kind is not StagedNet and not (is_backbone and isinstance(getattr(model, "stem", 0), Stem)):
         raise InputError(
             "optimize_for_inference takes a model built on address shift, as timm.create_model "
-            f"returns it, or a Classifier's `.model`; got {type(model).__name__}"
+            f"returns it, or a Classifier's `.model`; got {kind.__name__}"
         )
     if any(parameter.is_meta for parameter in model.parameters()):
         raise InputError("the model is on the meta device, so it has no weights")
     folder = _Folder(model)
-    folder.expect(model, StagedNet)
-    stem = folder.expect(model.stem, Stem)
+    source = folder.expect(model, kind)
+    stem = folder.expect(source.stem, Stem)
     folder.expect(stem.act, nn.ReLU)
     conv = folder.conv(stem.conv, stem.bn, 3, nn.Conv2d)
-    return FoldedNetwork(conv, list(folder.blocks(model.stages)))
+    if not is_backbone:
+        return FoldedNetwork(conv, list(folder.blocks(source.stages)))
+    blocks: list[Block] = []
+    levels = []
+    for name, part in source.items():
+        blocks += [] if part is stem else folder.blocks(part)
+        levels += [len(blocks)] * (name in source.return_layers)
+    return FoldedNetwork(conv, blocks[: levels[-1]], tuple(levels))
 
 
 class _Folder:

@@ -36,9 +36,10 @@ class Head:
     """
 
     def __init__(self, head: Any, network: FoldedNetwork) -> None:
-        stem, blocks = network
         self.channels = self.width = network.width
-        self.reduction = 2 ** sum(c.stride - 1 for c in (stem, *(b.conv2 for b in blocks)))
+        self.reduction = 2 ** sum(
+            conv.stride - 1 for conv in (network.stem, *(block.conv2 for block in network.blocks))
+        )
         self.averages, self.guard = _averages(head), ForkGuard()
         rest = copy.deepcopy(head.fc if self.averages else head)
         rest = rest.float().eval().requires_grad_(False)

@@ -8,7 +8,7 @@ from torch import nn
 
 from lit_shift import native
 from lit_shift._errors import InputError
-from lit_shift.inference.cpu import CpuRunner
+from lit_shift.inference.cpu import CpuBackbone, CpuRunner
 from lit_shift.inference.cuda import CudaRunner
 from lit_shift.inference.folding import FoldedNetwork, fold
 from lit_shift.inference.reference import ReferenceRunner
@@ -33,7 +33,8 @@ def optimize_for_inference(
     weights as they are now, and cannot be trained, moved or saved.
 
     Args:
-        model: One built on address shift, on the device on which it will run.
+        model: One built on address shift, on the device on which it will run. It may be a backbone
+            of `features_only=True`.
         dtype: `torch.bfloat16`, on a GPU `torch.float16`, or on a CPU `torch.int8`, computes in
             that type where the hardware and the model allow it. The result's `dtype` says which
             type is in use.
@@ -60,6 +61,9 @@ def optimize_for_inference(
     with torch.inference_mode(False), torch.no_grad():
         network = fold(model)
         backend = native.backend_for(source.stem.conv.weight)
+        if network.levels:
+            backbone = CpuBackbone if backend == "cpu" else ReferenceRunner
+            return backbone(model, network, torch.float32 if dtype == torch.int8 else dtype)
         if calibration is not None and backend == "cpu":
             return CpuRunner(model, network, dtype, calibration)
         return RUNNERS[backend](model, network, torch.float32 if dtype == torch.int8 else dtype)

@@ -1,5 +1,6 @@
 """The interface of inference's back ends, and the checks that all of them share."""
 
+import copy
 from typing import Any, NoReturn
 
 import torch
@@ -23,9 +24,9 @@ class Runner(nn.Module):
         super().__init__()
         self.dtype, self.training = dtype, False
         self.device, self.in_chans = model.stem.conv.weight.device, model.stem.conv.in_channels
-        self.guard = ForkGuard()
+        self.guard, self.feature_info = ForkGuard(), copy.deepcopy(model.feature_info)
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor) -> Any:
         if is_tracing(x):
             raise InputError("trace or export the model itself, not its optimized form")
         if self.guard.inherited and self.device.type != "cpu":
@@ -49,7 +50,7 @@ class Runner(nn.Module):
             return torch.compiler.disable(self.run)(x)
         return self.run(x)
 
-    def run(self, x: Tensor) -> Tensor:
+    def run(self, x: Tensor) -> Any:
         """The result for images that `forward` has checked. Any thread may call it."""
         raise NotImplementedError
 

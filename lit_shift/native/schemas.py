@@ -76,7 +76,8 @@ CPU_SCHEMAS = (
     """cpu_network(Tensor x, Tensor steps, Tensor groups, Tensor runs, Tensor packed_weights,
         int result_region, int result_row, int result_channels, int result_zero_points,
         int channels_per_word, Tensor? weight, Tensor? bias, Tensor(a!) workspace,
-        Tensor(b!) out) -> int""",
+        Tensor(b!) out, Tensor(c!)[] levels, int[] level_steps=[], int[] level_regions=[],
+        int[] level_rows=[]) -> int""",
 )
 CUDA_SCHEMAS = (
     # ops/cuda/shift/plan.h

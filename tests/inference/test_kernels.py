@@ -70,7 +70,7 @@ def test_a_damaged_program_raises_or_stays_inside_its_workspace(dtype):
     def run(workspace):
         x, out = torch.ones(1, 3, 5, 6), torch.empty(1, 100)
         program = steps, groups, runs, packed_weights, *result.tolist()
-        return native.kernels().cpu_network(x, *program, *fast.head.classifier, workspace, out)
+        return native.kernels().cpu_network(x, *program, *fast.head.classifier, workspace, out, [])
 
     for row in [result, *(table[end] for table in (steps, groups, runs) for end in (0, -1))]:
         for column, right in enumerate(row.tolist()):

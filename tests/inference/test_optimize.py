@@ -13,7 +13,7 @@ from torch.nn.utils import prune
 from lit_shift import optimize_for_inference, swap_head
 from lit_shift.native import backend
 from tests.samples import TINY
-from tests.support import DEVICE, OpLog, assert_near, scramble_norms, using_backend
+from tests.support import DEVICE, OpLog, assert_near, scramble_norms, using_backend, using_threads
 
 OURS = timm.list_models(module=["addressnet", "mobilenet", "shiftresnet"])
 BASELINES = ["mobilenet_cifar_32", "shiftresnet_20", "shiftresnet_56", "shiftresnet_110"]
@@ -64,6 +64,36 @@ def test_other_heads_and_a_model_in_training_mode(settings):
     assert_near(optimize_for_inference(model)(x), exact(model, x))
     assert all(m.training for m in model.modules())
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("enhanced_addressnet_a", {}),
+        ("enhanced_addressnet_a", {"out_indices": (0,)}),
+        ("enhanced_addressnet_20_concat", {"out_indices": (2, 0)}),
+        ("address_mobilenet_025", {"out_indices": (1, 3), "feature_cls": "dict"}),
+        ("addressresnet_32_nine", {}),
+    ],
+)
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 5e-6), (torch.bfloat16, 0.03)])
+def test_a_backbone_gives_each_level(name, settings, dtype, tolerance):
+    model, x = create(name, features_only=True, **settings), torch.randn(3, 3, 21, 38)
+    fast, expected = optimize_for_inference(model, dtype=dtype), exact(model, x)
+    with using_threads(2):  # two samples run alone, and the third is shared
+        found = fast(x)
+    assert type(found) is type(expected) and len(found) == len(expected)
+    assert fast.feature_info.channels() == model.feature_info.channels()
+    for level in expected if isinstance(expected, dict) else range(len(expected)):
+        assert_near(found[level], expected[level], tolerance)
+
+
+@pytest.mark.cpu_kernels
+def test_a_level_of_the_wrong_size_is_refused():
+    fast = optimize_for_inference(create(features_only=True))
+    fast.heads[0].reduction = 2
+    with pytest.raises(ValueError, match="a tap that does not fit"):
+        fast(torch.randn(1, 3, 8, 8))
 
 
 @pytest.mark.parametrize("exact_eval", [True, False])

@@ -38,15 +38,33 @@ inline void run_on_torch_threads(Index workers, const std::function<void(Index)>
   });
 }
 
+// Level i is the map that step steps[i] leaves in region regions[i], from row rows[i] on.
+inline std::vector<Tap> taps_of(const std::vector<Tensor>& levels, const std::vector<Index>& steps,
+                                const std::vector<Index>& regions, const std::vector<Index>& rows, Index batch) {
+  STD_TORCH_CHECK(steps.size() == levels.size() && regions.size() == levels.size() && rows.size() == levels.size(),
+                  "each level needs a step, a region and a row");
+  std::vector<Tap> taps;
+  for (std::size_t i = 0; i < levels.size(); ++i) {
+    const Tensor& level = levels[i];
+    check_rank(level, "a level", 4);
+    const Index channels = level.size(1), height = level.size(2), width = level.size(3);
+    taps.push_back({.step = steps[i], .map = {regions[i], rows[i], channels, -1}, .pixels = height * width,
+                    .out = checked<float>(level, "a level", {batch, channels, height, width})});
+  }
+  return taps;
+}
+
 // Returns 0; or, having done nothing, the size of workspace that it needs.
 inline Index cpu_network(Tensor x, Tensor steps, Tensor groups, Tensor runs, Tensor packed_weights,
                          Index result_region, Index result_row, Index result_channels, Index result_zero_points,
                          Index channels_per_word, OptionalTensor weight, OptionalTensor bias, Tensor workspace,
-                         Tensor out) {
+                         Tensor out, std::vector<Tensor> levels, std::vector<Index> level_steps,
+                         std::vector<Index> level_regions, std::vector<Index> level_rows) {
   const NetworkKernels* kernels = network_kernels(channels_per_word);
   STD_TORCH_CHECK(kernels, "the instruction set in use has no kernels for ", channels_per_word, " channels in a word");
   check_rank(x, "x", 4);
   const Index packed_size = packed_weights.numel(), batch = x.size(0), workers = thread_count();
+  const std::vector<Tap> taps = taps_of(levels, level_steps, level_regions, level_rows, batch);
   const Program program{
       .steps = decode_table<Step>(steps, "steps"),
       .groups = decode_table<ConvGroup>(groups, "groups"),
@@ -54,7 +72,8 @@ inline Index cpu_network(Tensor x, Tensor steps, Tensor groups, Tensor runs, Ten
       .packed_weights = {checked<float>(packed_weights, "packed_weights", {packed_size}), std::size_t(packed_size)},
       .result = {result_region, result_row, result_channels, result_zero_points},
       .image_channels = x.size(1),
-      .micro = *kernels};
+      .micro = *kernels,
+      .taps = taps};
   const Layout layout(program, x.size(2), x.size(3));
   const HeadArgs head = head_of(weight, bias, out, result_channels);
   float* result = head_output(head, out, batch, layout.result.height, layout.result.width);

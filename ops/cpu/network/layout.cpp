@@ -95,6 +95,11 @@ Layout::Layout(const Program& program, Index height, Index width) : image{height
       mid_words = std::max(mid_words, mid_rows * pitch);
       gathered_words = std::max(gathered_words, deepest * pitch);
     }
+    for (const Tap& tap : program.taps) {
+      if (tap.step != &step - program.steps.data()) continue;
+      require(!int8 && tap.pixels == out_pixels && within(0, tap.map.channels, kMaxRows), "a tap that does not fit");
+      touch(tap.map.region, tap.map.row, ceil_div(tap.map.channels, per_word), out_pixels);
+    }
     grid = {grid.out_height(), grid.out_width(), 1};
   }
   result = grid;

@@ -14,7 +14,7 @@ namespace {
 
 constexpr Index kRowsPerTask = 32;
 
-Index phases(const Program& program) { return program.steps.size() + 3; }
+Index phases(const Program& program) { return program.steps.size() + program.taps.size() + 3; }
 
 struct NetworkCall {
   const Program& program;
@@ -32,6 +32,10 @@ struct NetworkCall {
       const StepTasks step_tasks(program, layout, step, grid, memory, team.workers());
       team.phase(step_tasks.tasks(), [&](Index task) { step_tasks.run(task); });
       grid = {grid.out_height(), grid.out_width(), 1};
+      for (const Tap& tap : program.taps) {
+        if (tap.step == &step - program.steps.data())
+          read_out(memory.sample, tap.map, tap.pixels, false, tap.out + n * tap.map.channels * tap.pixels, team);
+      }
     }
     apply_head(n, memory.sample, team);
     if (program.micro.is_int8()) team.phase(1, [&](Index) { pass_on_nan(n, memory.image); });
@@ -44,17 +48,16 @@ struct NetworkCall {
     std::fill_n(out + n * size, size, std::numeric_limits<float>::quiet_NaN());
   }
 
-  void apply_head(Index n, float* sample, Team& team) const {
+  // Writes a map in float32: as NCHW, or each channel's mean.
+  void read_out(const float* sample, ChannelRange result, Index pixels, bool averages, float* features,
+                Team& team) const {
     const NetworkKernels& kernels = program.micro;
-    const ChannelRange result = program.result;
-    const Index pixels = layout.result.pixels(), pitch = pitch_of(pixels);
-    const Index channels = result.channels, each = head.averages ? 1 : pixels;
-    float* features = head.weight ? sample + layout.features : out + n * channels * each;
+    const Index channels = result.channels, each = averages ? 1 : pixels, pitch = pitch_of(pixels);
     const Index per_task = kRowsPerTask * kernels.channels_per_word;
     team.phase(ceil_div(channels, per_task), [&](Index task) {
       const Index first = task * per_task, count = std::min(per_task, channels - first);
       const float* map = sample + layout.regions[result.region] + (result.row + task * kRowsPerTask) * pitch;
-      (head.averages ? kernels.mean : kernels.to_nchw)(map, count, pixels, features + first * each);
+      (averages ? kernels.mean : kernels.to_nchw)(map, count, pixels, features + first * each);
       for (Index c = first; c < first + count && kernels.is_int8(); ++c) {
         const float scale = program.packed_weights[kResultScales + c];
         const auto* bytes = reinterpret_cast<const unsigned char*>(program.packed_weights.data());
@@ -62,6 +65,12 @@ struct NetworkCall {
         for (Index i = 0; i < each; ++i) features[c * each + i] = (features[c * each + i] - zero) * scale;
       }
     });
+  }
+
+  void apply_head(Index n, float* sample, Team& team) const {
+    const Index channels = program.result.channels, pixels = layout.result.pixels();
+    float* features = head.weight ? sample + layout.features : out + n * channels * (head.averages ? 1 : pixels);
+    read_out(sample, program.result, pixels, head.averages, features, team);
     if (!head.weight) return;
     team.phase(ceil_div(head.classes, kRowsPerTask), [&](Index task) {
       const Index first = task * kRowsPerTask, count = std::min(kRowsPerTask, head.classes - first);

@@ -51,6 +51,14 @@ struct ChannelRange {
 // x * input_scale + zero_point; and for each channel of the result, the worth of a step follows.
 enum Int8Scales : Index { kInputScale, kZeroPoint, kResultScales };
 
+// The map that a step leaves, which is also written out as NCHW, for a backbone. `out` is [batch, channels, pixels].
+struct Tap {
+  Index step;
+  ChannelRange map;
+  Index pixels;
+  float* out;
+};
+
 struct Program {
   Span<const Step> steps;
   Span<const ConvGroup> groups;
@@ -59,6 +67,7 @@ struct Program {
   ChannelRange result;
   Index image_channels;
   const NetworkKernels& micro;
+  Span<const Tap> taps = {};
 
   Span<const ConvGroup> groups_of(const Step& s) const { return groups.subspan(s.first_group, s.groups); }
   Span<const ChannelRun> runs_of(const ConvGroup& g) const { return runs.subspan(g.first_run, g.runs); }
