@@ -176,7 +176,7 @@ def test_the_scan_has_the_steps_just_while_samples_have_rivals_of_their_own():
 
 
 def test_a_scan_that_misses_the_rivals_takes_more_classes_and_then_all_until_they_are_gone():
-    head = WTAHashHead(WIDTH, CLASSES, rehash_every=2)
+    head = WTAHashHead(WIDTH, CLASSES, rehash_every=2, num_hashes=1)
     seen = watched(head)
     for scale in (100,) * 12 + (0.1,) * 90:
         x, y = batch(64)
@@ -201,7 +201,8 @@ def test_the_draws_follow_the_labels_and_a_trained_layers_own_preferences():
 def test_between_probes_a_step_reads_only_its_pool():
     head = WTAHashHead(WIDTH, CLASSES)
     optimizer = HashedAdamW(head)
-    head.loss(*batch())
+    for _ in range(2):
+        head.loss(*batch())
     with OpLog() as log:
         head.loss(*batch()).backward()
         optimizer.step()

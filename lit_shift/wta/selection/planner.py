@@ -28,7 +28,7 @@ FIRST_DRAWS, FEWEST_DRAWS = 1024, 256
 # A rare class should be drawn more often than it is a label, or its row learns from labels alone.
 DRAWS_PER_RARE_LABEL = 2
 MOST_ACTIVE, MOST_LOGITS = 8192, 1 << 25
-RARER_PROBES = 4  # once the scan has settled
+RARER_PROBES = 4  # under the scan than under a pool
 # On a CPU, in a matrix product's multiply-adds: a logit's way through the loss, a weight's update,
 # one section of a class's score, and a multiply-add with a scattered row.
 LOSS_COST, UPDATE_COST, SECTION_COST, SCATTERED_COST = 130, 100, 1.5, 8
@@ -72,6 +72,7 @@ class Plan:
     draws: float = 0.0  # that a pool needs
     active: float = 0.0  # that each sample needs from the scan
     pools: bool = False
+    period: int = 0  # between probes, which doubles while they bring no surprise
     steps_to_probe: int = 0
 
 
@@ -87,9 +88,12 @@ class Planner:
         forced: Tensor,
         samples_seen: int,
         affine: Affine,
-        scan: Callable[[int], Drawn],
+        scan: Callable[[int, bool], Drawn],
     ) -> Drawn:
-        """`scan(more)` gives each sample so many classes more than the settings say."""
+        """`scan(more, rehash)` gives each sample so many classes more than the settings say.
+
+        A probe sees it with fresh codes, since more classes are no cure for stale ones.
+        """
         step, plan = Step(self.settings, len(x), *layer.weight.shape[:2]), self.plan
         labels, repeats = forced[forced >= 0].unique(return_counts=True)
         usual, seed = self.settings.active_count(1, step.classes), self.first_seed + samples_seen
@@ -97,17 +101,22 @@ class Planner:
         probe = Probe(layer, x, forced, affine) if plan.steps_to_probe <= 0 else None
         if probe and room >= FEWEST_DRAWS:
             self._probe_pool(probe, labels, int((repeats == 1).sum()), room, ~seed)
-        plan.steps_to_probe = (self.settings.rehash_every if probe else plan.steps_to_probe) - 1
+        if probe:
+            longest = self.settings.rehash_every * (1 if plan.pools else RARER_PROBES)
+            plan.period = plan.steps_to_probe = min(max(2 * plan.period, 1), longest)
+        plan.steps_to_probe -= 1
         self.pool.counts.index_add_(0, labels, repeats.float())
         if plan.pools and room >= FEWEST_DRAWS:
             return self.pool.draw(labels, seed)
         active = max(min(int(plan.active), step.most_active), usual)
-        if active > usual and step.is_cheaper_in_full(active) and not probe:
+        in_full = active > usual and step.is_cheaper_in_full(active)
+        if in_full and not probe:
             classes = torch.arange(step.classes, device=x.device)[None]
             return classes, torch.zeros_like(classes, dtype=torch.float32)
-        drawn = scan(active - usual)
+        drawn = scan(active - usual, bool(probe))
         if probe:
-            self._probe_scan(probe.error(*drawn) / SCAN_ERROR, active, usual)
+            may_grow = active < step.most_active and not in_full
+            self._probe_scan(probe.error(*drawn) / SCAN_ERROR, active, usual, may_grow)
         return drawn
 
     def _probe_pool(self, probe: Probe, labels: Tensor, rare: int, room: float, seed: int) -> None:
@@ -121,13 +130,15 @@ class Planner:
         if plan.pools and not 0.8 < min(plan.draws, room) / tried < 1.25:
             self.pool.spread(min(plan.draws, room))
 
-    def _probe_scan(self, excess: float, tried: int, usual: int) -> None:
+    def _probe_scan(self, excess: float, tried: int, usual: int, may_grow: bool) -> None:
         """NaN says nothing of how many classes are needed."""
         plan, excess = self.plan, excess if math.isfinite(excess) else 1
-        needed = min(max(tried * excess**2, usual / 2), 4 * tried, MOST_ACTIVE)
-        plan.active = _revised(plan.active, needed, excess > 1.3)
-        if excess < 1.3 or tried >= MOST_ACTIVE:
-            plan.steps_to_probe = RARER_PROBES * self.settings.rehash_every - 1
+        needed = min(max(tried * excess**2, usual / 2), 2 * tried, MOST_ACTIVE)
+        is_far_off = may_grow if excess > 1.3 else excess < 0.7 and tried > usual
+        plan.active = _revised(plan.active, needed, is_far_off)
+        if is_far_off:
+            plan.period = min(plan.period, self.settings.rehash_every // 4)
+            plan.steps_to_probe = plan.period - 1
 
     def state_dict(self) -> dict[str, Any]:
         return {"pool": [tensor.clone() for tensor in self.pool], "plan": asdict(self.plan)}

@@ -83,7 +83,9 @@ class Selector:
         if is_own or not (self.adapts and len(x) and x.is_cpu) or native.uses_cuda_kernels(x):
             return self.draw(layer, x, count, forced, **affine)
 
-        def scan(more: int) -> tuple[Tensor, Tensor]:
+        def scan(more: int, rehash: bool) -> tuple[Tensor, Tensor]:
+            if rehash and self.index:
+                self.index.steps_since_rehash = self.settings.rehash_every
             active = min(count + more, len(layer.weight))
             return self.draw(layer, x, active, forced, more_drawn=more // 2, **affine)
 
