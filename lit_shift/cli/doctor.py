@@ -63,10 +63,7 @@ def _cuda_is_sound(build_anyway: bool) -> bool:
     return all(verdicts)
 
 
-def run(args: list[str]) -> None:
-    parser = argparse.ArgumentParser("lit-shift doctor", description=__doc__)
-    parser.add_argument("--cuda", action="store_true", help="build for CUDA even without a GPU")
-    options = parser.parse_args(args[1:])
+def run(options: argparse.Namespace) -> None:
     _say("lit_shift", __version__)
     _say("torch", f"{torch.__version__}, {torch.get_num_threads()} threads, {platform.machine()}")
     if backend.requested() == "reference":

@@ -10,7 +10,7 @@ from pathlib import Path
 from tqdm import tqdm
 
 from lit_shift._errors import InputError
-from lit_shift.cli import preprocessing_options
+from lit_shift.cli.options import PAGE, TABLE, given_preprocessing
 from lit_shift.cli.predict import BATCH, outcomes, printable
 from lit_shift.data import folders, layout
 from lit_shift.data.held_out import held_out
@@ -22,7 +22,7 @@ from lit_shift.inference.tally import Tally
 from lit_shift.storage import checkpoint as checkpoints
 from lit_shift.storage import overlap, provenance
 
-TABLE, PAGE, WORST = "predictions.csv", "report.html", 5
+WORST = 5
 COLUMNS = ("file", "label", "predicted", "probability", "correct", "in_top5", "error")
 
 
@@ -89,24 +89,11 @@ def _classify(predictor: Predictor, files: list[tuple[Path, int]], table: Path) 
     return tally
 
 
-def run(args: list[str]) -> None:
-    parser = argparse.ArgumentParser("lit-shift evaluate", description=__doc__)
-    parser.add_argument("checkpoint", help="or a folder that `lit-shift export` wrote")
-    parser.add_argument("photos", type=Path, help="class folders, or splits that hold them")
-    parser.add_argument("--out", type=Path, required=True, help=f"a folder for {TABLE} and {PAGE}")
-    parser.add_argument(
-        "--count-duplicates",
-        action="store_true",
-        help="also score the photos that the model was trained on",
-    )
-    preprocessing_options.add_to(parser)
-    options = parser.parse_args(args[1:])
+def run(options: argparse.Namespace) -> None:
     out = options.out
     if taken := [out / name for name in (TABLE, PAGE) if (out / name).exists()]:
         raise InputError(f"{taken[0]} exists already")
-    predictor = Predictor(
-        options.checkpoint, batch_size=BATCH, **preprocessing_options.given(options)
-    )
+    predictor = Predictor(options.checkpoint, batch_size=BATCH, **given_preprocessing(options))
     predictor.check_takes_images()
     folder, files = _labelled(options.photos, predictor.classes)
     images = ImageFiles(folder, files, min(cores(), 16))

@@ -12,8 +12,7 @@ from safetensors import SafetensorError
 from torch import Tensor, nn
 
 from lit_shift._errors import InputError
-from lit_shift.cli import preprocessing_options
-from lit_shift.data import folders
+from lit_shift.cli.options import CALIBRATION_PHOTOS, given_preprocessing
 from lit_shift.inference.completion import completed, unknown_preparation
 from lit_shift.inference.export import write_onnx, write_timm
 from lit_shift.inference.export_cpp import planned, write_cpp
@@ -21,7 +20,7 @@ from lit_shift.preprocessing.record import Preprocessing
 from lit_shift.storage import checkpoint as checkpoints
 from lit_shift.storage.integrity import check_finite
 
-CALIBRATION_PHOTOS, BATCH = 512, 16
+BATCH = 16
 
 
 def _caveats(record: Preprocessing, kind: str) -> Iterator[str]:
@@ -40,6 +39,8 @@ def _caveats(record: Preprocessing, kind: str) -> Iterator[str]:
 
 def _calibration_batches(folder: Path, record: Preprocessing) -> list[Tensor]:
     """Photos at even steps in the folder, so from all its classes, as validation sees them."""
+    from lit_shift.data import folders  # its package loads Lightning
+
     if record.gaps():
         raise unknown_preparation(record)
     if not folder.is_dir():
@@ -69,40 +70,17 @@ def _write_cpp(model: nn.Module, record: Preprocessing, photos: Path | None, dra
     return f"It gives float32's class for {int(same.sum())} of the {len(same)} calibration photos. "
 
 
-def _options(args: list[str]) -> argparse.Namespace:
-    parser = argparse.ArgumentParser("lit-shift export", description=__doc__)
-    parser.add_argument("checkpoint")
-    parser.add_argument("out", type=Path, help="a new file that ends in .onnx, or a new folder")
-    parser.add_argument(
-        "--format",
-        choices=["onnx", "timm", "cpp"],
-        help="cpp is a folder that CMake builds (default: onnx or timm, by the name of OUT)",
-    )
-    parser.add_argument(
-        "--dtype",
-        choices=["float32", "int8"],
-        default="float32",
-        help="int8 needs --format cpp and --calibration (default: float32)",
-    )
-    parser.add_argument(
-        "--calibration",
-        type=Path,
-        metavar="PHOTOS",
-        help=f"a folder of training photos, of which up to {CALIBRATION_PHOTOS} set int8's ranges",
-    )
-    preprocessing_options.add_to(parser)
-    options = parser.parse_args(args)
+def _check(options: argparse.Namespace) -> None:
     if options.dtype == "int8" and options.format != "cpp":
         raise InputError("--dtype int8 needs --format cpp")
     if options.dtype == "int8" and not options.calibration:
         raise InputError("--dtype int8 needs --calibration PHOTOS, a folder of training photos")
     if options.dtype != "int8" and options.calibration:
         raise InputError("--calibration is only for --dtype int8")
-    return options
 
 
-def run(args: list[str]) -> None:
-    options = _options(args[1:])
+def run(options: argparse.Namespace) -> None:
+    _check(options)
     out = options.out.absolute()
     kind = options.format or ("onnx" if out.suffix.lower() == ".onnx" else "timm")
     if out.exists() and (kind == "onnx" or not out.is_dir() or any(out.iterdir())):
@@ -110,7 +88,7 @@ def run(args: list[str]) -> None:
     checkpoint = checkpoints.read(options.checkpoint)
     model = checkpoints.model_of(checkpoint)
     check_finite(model, options.checkpoint)
-    given = preprocessing_options.given(options)
+    given = given_preprocessing(options)
     record = completed(checkpoints.preprocessing_of(checkpoint), model, **given)
     try:
         out.parent.mkdir(parents=True, exist_ok=True)

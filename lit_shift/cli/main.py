@@ -1,43 +1,52 @@
-"""Picks the command. Each is imported only when it runs, so `doctor` loads no Lightning."""
+"""Reads the options, and only then imports what the command needs."""
 
 import argparse
+import gc
 import importlib
 import sys
+from types import ModuleType
 
-from lit_shift import __version__
+import lit_shift
+from lit_shift.cli import trainer_help
 from lit_shift.cli.failures import cause_of
-from lit_shift.cli.trainer_help import first_screen
-
-# command: (its module in this package, its summary)
-COMMANDS = {
-    "fit": ("trainer", "train a model"),
-    "validate": ("trainer", "evaluate a checkpoint on the validation split"),
-    "test": ("trainer", "evaluate a checkpoint on the test split"),
-    "predict": ("predict", "name the classes of image files"),
-    "evaluate": ("evaluate", "show where a model is wrong, on labelled photos"),
-    "export": ("export", "write a checkpoint as ONNX, a folder for timm, or a C library"),
-    "recipes": ("recipes", "list the shipped recipes"),
-    "prepare": ("prepare", "write a data set as .beton files for FFCV"),
-    "extract": ("extract", "turn class folders into features"),
-    "doctor": ("doctor", "build the kernels, check them, and report the back end"),
-}
+from lit_shift.cli.options import COMMANDS
 
 
-def main(args: list[str] | None = None) -> None:
-    args = sys.argv[1:] if args is None else args
+def _imported(name: str) -> ModuleType:
+    """Imports make a million lasting objects. The collector is spared them, now and at the exit."""
+    if name == "recipes" or hasattr(lit_shift, "swap_head"):
+        return importlib.import_module(f"lit_shift.cli.{name}")
+    gc.disable()
+    importlib.reload(lit_shift)  # which left its imports for now
+    module = importlib.import_module(f"lit_shift.cli.{name}")
+    gc.freeze()
+    gc.enable()
+    return module
+
+
+def _run(args: list[str]) -> None:
     parser = argparse.ArgumentParser(
         "lit-shift", epilog="`lit-shift COMMAND --help` lists options."
     )
-    parser.add_argument("--version", action="version", version=f"lit_shift {__version__}")
+    parser.add_argument("--version", action="version", version=f"lit_shift {lit_shift.__version__}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
-    for name, (_, summary) in COMMANDS.items():
+    for name, (summary, _) in COMMANDS.items():
         commands.add_parser(name, help=summary)
-    module, _ = COMMANDS[parser.parse_args(args[:1]).command]
-    if module == "trainer" and {"-h", "--help"} & set(args):
-        print(first_screen(args[0]))
-        parser.exit()
+    command = parser.parse_args(args[:1]).command
+    summary, add_options = COMMANDS[command]
+    if add_options:
+        own = argparse.ArgumentParser(f"lit-shift {command}", description=summary)
+        add_options(own)
+        options = own.parse_args(args[1:])
+        _imported(command).run(options)
+    else:
+        trainer_help.answer_early(command, args[1:])
+        _imported("trainer").run(args)
+
+
+def main(args: list[str] | None = None) -> None:
     try:
-        importlib.import_module(f"lit_shift.cli.{module}").run(args)
+        _run(sys.argv[1:] if args is None else args)
     except Exception as error:
         if (cause := cause_of(error)) is None:
             raise

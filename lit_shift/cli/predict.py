@@ -4,13 +4,12 @@ import argparse
 import itertools
 import json
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from lit_shift._errors import InputError
-from lit_shift.cli import preprocessing_options
-from lit_shift.data import folders
+from lit_shift.cli.options import given_preprocessing
 from lit_shift.inference.predictor import Prediction, Predictor
 from lit_shift.preprocessing.inputs import is_feature_file
 
@@ -32,6 +31,14 @@ def outcomes(predictor: Predictor, samples: list[Any], top: int) -> list[Outcome
     return [outcome for sample in samples for outcome in outcomes(predictor, [sample], top)]
 
 
+def _files(path: Path) -> Iterable[Path]:
+    if not path.is_dir():
+        return [path]
+    from lit_shift.data import folders  # its package loads Lightning
+
+    return folders.image_files(path)
+
+
 def _samples(predictor: Predictor, paths: list[Path]) -> Iterator[tuple[dict[str, Any], Any]]:
     """Each with the place that it came from."""
     for path in paths:
@@ -48,22 +55,13 @@ def _line(place: dict[str, Any], top: list[Prediction], as_json: bool) -> str:
     )
 
 
-def run(args: list[str]) -> None:
-    parser = argparse.ArgumentParser("lit-shift predict", description=__doc__)
-    parser.add_argument("checkpoint", help="or a folder that `lit-shift export` wrote")
-    parser.add_argument("images", nargs="+", type=Path, help="files, or folders of images")
-    parser.add_argument("--top", type=int, default=5, help="classes to print (default: 5)")
-    parser.add_argument("--json", action="store_true", help="one JSON object a line")
-    preprocessing_options.add_to(parser)
-    options = parser.parse_args(args[1:])
+def run(options: argparse.Namespace) -> None:
     if options.top < 1:
         raise InputError(f"--top must be at least 1, got {options.top}")
-    paths = [f for p in options.images for f in (folders.image_files(p) if p.is_dir() else [p])]
+    paths = [file for path in options.images for file in _files(path)]
     if not paths:
         raise InputError(f"there are no images in {', '.join(map(str, options.images))}")
-    predictor = Predictor(
-        options.checkpoint, batch_size=BATCH, **preprocessing_options.given(options)
-    )
+    predictor = Predictor(options.checkpoint, batch_size=BATCH, **given_preprocessing(options))
     if not all(map(is_feature_file, paths)):
         predictor.check_takes_images()
     waiting, count, failures = _samples(predictor, paths), 0, 0

@@ -16,8 +16,7 @@ def shipped() -> dict[str, Path]:
     return {p.relative_to(root).with_suffix("").as_posix(): p for p in sorted(root.rglob("*.yaml"))}
 
 
-def run(args: list[str]) -> None:
-    argparse.ArgumentParser("lit-shift recipes", description=__doc__).parse_args(args[1:])
+def run(options: argparse.Namespace) -> None:
     recipes = shipped()
     for name, path in recipes.items():
         summary = path.read_text("utf-8").partition("\n")[0].removeprefix("# ")

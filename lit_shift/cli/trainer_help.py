@@ -1,4 +1,10 @@
-"""The first screen of help for `fit`, `validate` and `test`."""
+"""What `fit`, `validate` and `test` answer before Lightning has loaded."""
+
+import argparse
+import re
+
+# How the names of their options begin. Only LightningCLI knows what may follow a dot.
+SECTIONS = "ckpt_path config data help_all model print_config seed_everything trainer"
 
 USAGE = "lit-shift {} [--config RECIPE] [--ckpt_path FILE] [OPTION ...]"
 
@@ -44,3 +50,15 @@ def first_screen(command: str) -> str:
     split = "validation" if command == "validate" else command
     body = _FIT if command == "fit" else _EVALUATE.format(command=command, split=split)
     return f"usage: {USAGE.format(command)}\n\n{body}\n\n{_MORE}"
+
+
+def answer_early(command: str, args: list[str]) -> None:
+    """Exits after the first screen of help, or at an option that is in no section."""
+    parser = argparse.ArgumentParser(f"lit-shift {command}", USAGE.format(command))
+    if {"-h", "--help"} & set(args):
+        print(first_screen(command))
+        parser.exit()
+    for arg in args:
+        option = re.match(r"--([\w-]+)", arg)
+        if option and not any(section.startswith(option[1]) for section in SECTIONS.split()):
+            parser.error(f"there is no option {option[0]}; see `lit-shift {command} --help`")

@@ -1,5 +1,6 @@
 """Builds, caches and loads the kernels in ops/, and picks the back end."""
 
+from lit_shift._errors import KernelError
 from lit_shift.native.backend import (
     allows_tf32,
     available,
@@ -10,7 +11,6 @@ from lit_shift.native.backend import (
     kernels,
     uses_cuda_kernels,
 )
-from lit_shift.native.loaders import KernelError
 
 __all__ = [
     "KernelError",

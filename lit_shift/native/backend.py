@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lit_shift._errors import KernelError
 from lit_shift.native import loaders
-from lit_shift.native.loaders import INSTRUCTION_SETS, KernelError, setting
+from lit_shift.native.loaders import INSTRUCTION_SETS, setting
 
 BACKENDS = ("auto", "native", "reference")
 LOADERS: dict[str, loaders.Loader] = {"cpu": loaders.CpuLoader(), "cuda": loaders.CudaLoader()}

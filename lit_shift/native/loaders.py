@@ -11,14 +11,10 @@ from typing import Any
 
 import torch
 
-from lit_shift._errors import InputError
+from lit_shift._errors import InputError, KernelError
 from lit_shift.native import build, first_use, schemas  # noqa: F401  (schemas declares the ops)
 
 INSTRUCTION_SETS = ("baseline", "avx2", "avx512")
-
-
-class KernelError(RuntimeError):
-    """The native kernels could not be built or loaded, or they give wrong results."""
 
 
 def setting(name: str, choices: tuple[str, ...], default: str) -> str:

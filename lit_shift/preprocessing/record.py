@@ -10,11 +10,11 @@ from timm.models import get_model_input_config
 from torch import Tensor, nn
 
 from lit_shift._errors import InputError
+from lit_shift.preprocessing.choices import IMAGE_KEYS
 from lit_shift.preprocessing.images import COLOURS, ImageSource
 from lit_shift.preprocessing.resize import CROP_MODES, INTERPOLATIONS, Resize
 from lit_shift.preprocessing.transforms import Crop, Standardise
 
-IMAGE_KEYS = ("mean", "std", "image_size", "crop_size", "interpolation", "crop_mode")
 CHOICES = {"interpolation": (*INTERPOLATIONS,), "crop_mode": CROP_MODES, "colour": COLOURS}
 
 

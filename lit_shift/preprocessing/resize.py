@@ -8,12 +8,10 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from lit_shift.preprocessing.choices import INTERPOLATION_NAMES
 from lit_shift.preprocessing.images import ImageSource, opened, to_tensor, upright_rgb
 
-INTERPOLATIONS = {
-    name: Image.Resampling[name.upper()]
-    for name in ("bilinear", "bicubic", "lanczos", "hamming", "box", "nearest")
-}
+INTERPOLATIONS = {name: Image.Resampling[name.upper()] for name in INTERPOLATION_NAMES}
 CROP_MODES = ("center", "squash", "square")
 MOST_ASPECT = 32  # beyond it only the centre is scaled, which bounds the memory
 

@@ -1,3 +1,4 @@
+import re
 from pathlib import Path
 
 import pytest
@@ -5,8 +6,9 @@ import torch
 import yaml
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from lit_shift.cli import recipes
+from lit_shift.cli import recipes, trainer_help
 from lit_shift.cli.main import main
+from tests.support import python
 
 LAST = "runs/version_0/checkpoints/last.ckpt"
 
@@ -86,6 +88,32 @@ def test_mistakes_get_one_line(fit, options, message):
     torch.save({"weight": torch.ones(1)}, "weights.ckpt")
     with pytest.raises(SystemExit, match=f"^lit-shift: error: .*{message}"):
         main([*fit, *options])
+
+
+@pytest.mark.parametrize(
+    ("args", "answer"),
+    [
+        ("--help", "name the classes"),
+        ("recipes", "demo/glyphs"),
+        ("test --help", "on the test split"),
+        ("fit --config demo/glyphs --epochs=3", "there is no option --epochs"),
+        ("predict a b --tpo 3", "unrecognized arguments: --tpo"),
+        ("prepare images --help", "--jpeg-quality"),
+    ],
+)
+def test_help_and_mistyped_flags_are_answered_without_torch(args, answer):
+    result = python("-X", "importtime", "-m", "lit_shift", *args.split())
+    assert answer in result.stdout + result.stderr
+    assert "lit_shift.cli.options" in result.stderr and " torch\n" not in result.stderr
+
+
+def test_the_early_check_knows_every_section(capsys):
+    with pytest.raises(SystemExit):
+        main(["fit", "--help_all"])
+    listed = set(
+        re.findall(r"^  (?:-\w, |-\w \w+, )?--(\w+)", capsys.readouterr().out, re.MULTILINE)
+    )
+    assert listed - {"help"} == set(trainer_help.SECTIONS.split()) - {"help_all"}
 
 
 def test_a_file_wins_over_a_recipe_of_the_same_name():
