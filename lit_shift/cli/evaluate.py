@@ -10,8 +10,9 @@ from pathlib import Path
 from tqdm import tqdm
 
 from lit_shift._errors import InputError
+from lit_shift.cli.allocator import keep_freed_images
 from lit_shift.cli.options import PAGE, TABLE, given_preprocessing
-from lit_shift.cli.predict import BATCH, outcomes, printable
+from lit_shift.cli.predict import printable
 from lit_shift.data import folders, layout
 from lit_shift.data.held_out import held_out
 from lit_shift.data.image_files import ImageFiles
@@ -65,27 +66,19 @@ def _classify(predictor: Predictor, files: list[tuple[Path, int]], table: Path) 
     ):
         writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
         writer.writerow(COLUMNS)
-        for first in range(0, len(files), BATCH):
-            paths, labels = zip(*files[first : first + BATCH], strict=True)
-            found = outcomes(predictor, list(paths), top=5)
-            for path, label, top in zip(paths, labels, found, strict=True):
-                name = predictor.classes[label]
-                answer: list[object]
-                if isinstance(top, InputError):
-                    progress.write(f"lit-shift: error: {printable(str(top))}", sys.stderr)
-                    answer = ["", "", "", "", str(top)]
-                else:
-                    tally.add(path, name, top)
-                    hits = [int(name == own.name) for own in top]
-                    answer = [
-                        _cell(top[0].name),
-                        round(top[0].probability, 6),
-                        hits[0],
-                        sum(hits),
-                        "",
-                    ]
-                writer.writerow([_cell(str(path)), _cell(name), *answer])
-            progress.update(len(paths))
+        found = predictor.outcomes([path for path, _ in files], top=5)
+        for (path, label), top in zip(files, found, strict=True):
+            name = predictor.classes[label]
+            answer: list[object]
+            if isinstance(top, InputError):
+                progress.write(f"lit-shift: error: {printable(str(top))}", sys.stderr)
+                answer = ["", "", "", "", str(top)]
+            else:
+                tally.add(path, name, top)
+                hits = [int(name == own.name) for own in top]
+                answer = [_cell(top[0].name), round(top[0].probability, 6), hits[0], sum(hits), ""]
+            writer.writerow([_cell(str(path)), _cell(name), *answer])
+            progress.update()
     return tally
 
 
@@ -93,7 +86,8 @@ def run(options: argparse.Namespace) -> None:
     out = options.out
     if taken := [out / name for name in (TABLE, PAGE) if (out / name).exists()]:
         raise InputError(f"{taken[0]} exists already")
-    predictor = Predictor(options.checkpoint, batch_size=BATCH, **given_preprocessing(options))
+    keep_freed_images()
+    predictor = Predictor(options.checkpoint, **given_preprocessing(options))
     predictor.check_takes_images()
     folder, files = _labelled(options.photos, predictor.classes)
     images = ImageFiles(folder, files, min(cores(), 16))

@@ -9,26 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from lit_shift._errors import InputError
+from lit_shift.cli.allocator import keep_freed_images
 from lit_shift.cli.options import given_preprocessing
 from lit_shift.inference.predictor import Prediction, Predictor
 from lit_shift.preprocessing.inputs import is_feature_file
 
-BATCH = 32
-Outcome = list[Prediction] | InputError
-
 
 def printable(text: str) -> str:
     return text if text.isprintable() else repr(text)
-
-
-def outcomes(predictor: Predictor, samples: list[Any], top: int) -> list[Outcome]:
-    """A batch that fails is tried one by one, so that a bad file costs only its own answer."""
-    try:
-        return [*predictor(samples, top)]
-    except InputError as error:
-        if len(samples) == 1:
-            return [error]
-    return [outcome for sample in samples for outcome in outcomes(predictor, [sample], top)]
 
 
 def _files(path: Path) -> Iterable[Path]:
@@ -61,19 +49,18 @@ def run(options: argparse.Namespace) -> None:
     paths = [file for path in options.images for file in _files(path)]
     if not paths:
         raise InputError(f"there are no images in {', '.join(map(str, options.images))}")
-    predictor = Predictor(options.checkpoint, batch_size=BATCH, **given_preprocessing(options))
+    keep_freed_images()
+    predictor = Predictor(options.checkpoint, **given_preprocessing(options))
     if not all(map(is_feature_file, paths)):
         predictor.check_takes_images()
-    waiting, count, failures = _samples(predictor, paths), 0, 0
-    while batch := list(itertools.islice(waiting, BATCH)):
-        places, samples = zip(*batch, strict=True)
-        found = outcomes(predictor, list(samples), options.top)
-        for place, outcome in zip(places, found, strict=True):
-            if isinstance(outcome, InputError):
-                print(f"lit-shift: error: {printable(str(outcome))}", file=sys.stderr)
-                failures += 1
-            else:
-                print(_line(place, outcome, options.json))
-        count += len(batch)
+    places, samples = itertools.tee(_samples(predictor, paths))
+    count = failures = 0
+    for outcome in predictor.outcomes((sample for _, sample in samples), options.top):
+        place, count = next(places)[0], count + 1
+        if isinstance(outcome, InputError):
+            print(f"lit-shift: error: {printable(str(outcome))}", file=sys.stderr)
+            failures += 1
+        else:
+            print(_line(place, outcome, options.json))
     if failures:
         sys.exit(f"lit-shift: {failures} of {count} images could not be read or classified")

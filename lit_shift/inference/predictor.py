@@ -1,6 +1,6 @@
 """A trained model with its preprocessing and class names."""
 
-import itertools
+import copy
 import os
 import threading
 from collections.abc import Iterator, Sequence
@@ -10,15 +10,18 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from timm.layers import ClassifierHead
+from torch import Tensor, nn
 
 from lit_shift._errors import InputError
 from lit_shift.inference import completion
+from lit_shift.inference.batching import Sample, batches
 from lit_shift.inference.export import read_timm
 from lit_shift.inference.optimize import optimize_for_inference
 from lit_shift.preprocessing.extractor import Extractor
 from lit_shift.preprocessing.images import ImageSource
 from lit_shift.preprocessing.inputs import samples
+from lit_shift.preprocessing.resize import stacked
 from lit_shift.storage import checkpoint as checkpoints
 from lit_shift.storage.integrity import check_finite
 
@@ -28,11 +31,11 @@ class Prediction(NamedTuple):
     probability: float
 
 
-def _finite(rows: Tensor, batch: list[Any], what: str) -> Tensor:
+def _finite(rows: Tensor, batch: list[Sample], what: str) -> Tensor:
     rows = rows.cpu()
-    for sample, is_finite in zip(batch, rows.isfinite().all(1).tolist(), strict=True):
+    for (source, _), is_finite in zip(batch, rows.isfinite().all(1).tolist(), strict=True):
         if not is_finite:
-            name = str(sample) if isinstance(sample, Path) else "a sample"
+            name = str(source) if isinstance(source, Path) else "a sample"
             raise InputError(f"the model gives NaN or infinite {what} for {name}")
     return rows
 
@@ -49,7 +52,7 @@ class Predictor:
         dtype: `torch.bfloat16` or `torch.float16` computes in that type where it can. By default
             float32.
         device: Where the model runs.
-        batch_size: The most samples that are decoded and computed at a time.
+        batch_size: The most samples that are computed at a time.
         classes: The name of each label.
         mean: Of each channel, or one for all, on a scale from 0 to 1, as for `Normalize`.
         std: Likewise. They are 0 and 1 if the loader did not normalise.
@@ -123,12 +126,7 @@ class Predictor:
         """
         if top < 1:
             raise InputError(f"top must be at least 1, got {top}")
-        found = []
-        for batch in map(self._classify, self._batches(images)):
-            values, labels = (t.tolist() for t in batch.topk(min(top, len(self.classes))))
-            for own in zip(labels, values, strict=True):
-                found.append([Prediction(self.classes[i], p) for i, p in zip(*own, strict=True)])
-        return found
+        return [own for batch in self._batches(images) for own in self._top(batch, top)]
 
     def probabilities(self, images: Any) -> Tensor:
         """The probabilities of all classes. Tags each have their own, which need not sum to 1.
@@ -142,8 +140,8 @@ class Predictor:
         Raises:
             ValueError: As a call does.
         """
-        batches = map(self._classify, self._batches(images))
-        return torch.cat([torch.empty(0, len(self.classes)), *batches])
+        rows = map(self._classify, self._batches(images))
+        return torch.cat([torch.empty(0, len(self.classes)), *rows])
 
     def embeddings(self, images: Any) -> Tensor:
         """What the model's classifier takes: timm's `forward_head(..., pre_logits=True)`.
@@ -169,30 +167,54 @@ class Predictor:
         """Internal: the single samples in what a call takes."""
         return samples(inputs, self._width)
 
-    def _batches(self, inputs: Any) -> Iterator[list[Any]]:
-        """Each holds images, or tensors of one shape."""
-        samples = self.samples(inputs)
-        for _, run in itertools.groupby(samples, lambda x: isinstance(x, Tensor) and x.shape):
-            while batch := list(itertools.islice(run, self._batch_size)):
-                yield batch
+    def outcomes(self, inputs: Any, top: int) -> Iterator[list[Prediction] | InputError]:
+        """Internal: as a call, but a bad sample costs only its own answer."""
 
-    def _prepared(self, batch: list[Any]) -> Tensor:
-        record, are_tensors = self._record, isinstance(batch[0], Tensor)
-        if record.takes_features:
-            x = record.standardise()(torch.stack(batch) if are_tensors else self._extract(batch))
-        elif are_tensors:
-            x = torch.stack(batch)
-            completion.check_prepared(x, record, completion.channels_of(record, self._plain))
-        else:
+        def tried(batch: list[Sample]) -> Iterator[list[Prediction] | InputError]:
+            try:
+                yield from self._top(batch, top)
+            except InputError as error:
+                yield from [error] if len(batch) == 1 else (o for s in batch for o in tried([s]))
+
+        return (outcome for batch in self._batches(inputs) for outcome in tried(batch))
+
+    def _batches(self, inputs: Any) -> Iterator[list[Sample]]:
+        return batches(self.samples(inputs), self._batch_size, self._decode)
+
+    def _decode(self, image: ImageSource) -> tuple[Tensor, int]:
+        if not self._record.takes_features:
             self.check_takes_images()
-            x = record.inputs(batch)
-        return x.to(self._device)
+            return self._record.resize()(image)
+        with self._extractor_lock:
+            extractor = self._extractor
+        return extractor.preprocessing.resize()(image)
+
+    def _top(self, batch: list[Sample], top: int) -> list[list[Prediction]]:
+        values, labels = self._classify(batch).topk(min(top, len(self.classes)))
+        return [
+            [Prediction(self.classes[label], share) for label, share in zip(*own, strict=True)]
+            for own in zip(labels.tolist(), values.tolist(), strict=True)
+        ]
+
+    def _prepared(self, batch: list[Sample]) -> Tensor:
+        record = self._record
+        if isinstance(batch[0].source, Tensor):
+            x = torch.stack([sample.source for sample in batch])
+            if not record.takes_features:
+                completion.check_prepared(x, record, completion.channels_of(record, self._plain))
+        else:
+            squares, excess = stacked(sample.decoded() for sample in batch)
+            if record.takes_features:
+                x = self._extractor(squares, excess).half()  # as extracted features are stored
+            else:
+                x = record.crop()(squares, excess=excess)
+        return (record.standardise()(x) if record.takes_features else x).to(self._device)
 
     def _autocast(self, enabled: bool = True) -> torch.autocast:
         return torch.autocast(self._device.type, self._dtype, enabled and self._dtype is not None)
 
     @torch.no_grad()
-    def _classify(self, batch: list[Any]) -> Tensor:
+    def _classify(self, batch: list[Sample]) -> Tensor:
         x = self._prepared(batch)
         with self._autocast(self._model is self._plain):
             logits = self._model(x)[:, : len(self.classes)].float()
@@ -200,11 +222,19 @@ class Predictor:
         return _finite(shares, batch, "logits")
 
     @torch.no_grad()
-    def _embed(self, batch: list[Any]) -> Tensor:
+    def _embed(self, batch: list[Sample]) -> Tensor:
         x, model = self._prepared(batch), self._plain
-        with self._autocast():
-            rows = model.forward_head(model.forward_features(x), pre_logits=True)
+        if model is not self._model and type(model.head) is ClassifierHead:
+            rows = self._headless(x)
+        else:
+            with self._autocast():
+                rows = model.forward_head(model.forward_features(x), pre_logits=True)
         return _finite(rows.flatten(1).float(), batch, "features")
+
+    @cached_property
+    def _headless(self) -> nn.Module:
+        model = copy.deepcopy(self._plain, {id(self._plain.head.fc): nn.Identity()})
+        return optimize_for_inference(model, dtype=self._dtype or torch.float32)
 
     @cached_property
     def _extractor(self) -> Extractor:
@@ -215,9 +245,3 @@ class Predictor:
                 "take images; give it an array or a .npy file"
             )
         return Extractor.from_spec(self._record.extractor)
-
-    def _extract(self, images: list[ImageSource]) -> Tensor:
-        with self._extractor_lock:
-            extractor = self._extractor
-        squares, excess = extractor.preprocessing.resize().batch(images)
-        return extractor(squares, excess).half()  # as extracted features are stored

@@ -106,6 +106,13 @@ def upright_rgb(
     profile = image.info.get("icc_profile") if colour == "srgb" else None
     to_srgb = _to_srgb(profile, mode) if isinstance(profile, bytes) else None
 
+    if (
+        image.mode == "RGB"
+        and turn is None
+        and not (narrow or to_srgb or image.has_transparency_data)
+    ):
+        return image.size, iter([image])
+
     def shown(strip: Image.Image) -> Image.Image:
         if narrow:
             strip = narrow(strip)

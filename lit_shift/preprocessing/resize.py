@@ -81,11 +81,15 @@ class Resize(NamedTuple):
             else:
                 scaled = int(size * width / short), int(size * height / short)
             image = _scaled(strips, (width, height), scaled, method, box)
-        left, top = (round((side - size) / 2) for side in scaled)
-        square = to_tensor(image)[:, top : top + size, left : left + size]
-        return square.clone(), scaled[0] - scaled[1]
+            left, top = (round((side - size) / 2) for side in scaled)
+            square = image.crop((left, top, left + size, top + size))
+        return to_tensor(square), scaled[0] - scaled[1]
 
     def batch(self, sources: Iterable[ImageSource], exact: bool = True) -> tuple[Tensor, Tensor]:
-        """Each one's square and difference, stacked."""
-        squares, excess = zip(*(self(source, exact) for source in sources), strict=True)
-        return torch.stack(squares), torch.tensor(excess)
+        return stacked(self(source, exact) for source in sources)
+
+
+def stacked(results: Iterable[tuple[Tensor, int]]) -> tuple[Tensor, Tensor]:
+    """The squares and the differences that `Resize` gave, as a batch."""
+    squares, excess = zip(*results, strict=True)
+    return torch.stack(squares), torch.tensor(excess)

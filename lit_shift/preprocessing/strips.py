@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from PIL import Image
 from PIL.Image import Transpose
 
-STRIP_PIXELS = 1 << 22
+STRIP_PIXELS = 1 << 18  # so that each step finds the last one's result in cache
 SIDEWAYS = (Transpose.TRANSPOSE, Transpose.ROTATE_270, Transpose.TRANSVERSE, Transpose.ROTATE_90)
 # Turns that bring the last row, or the last column, to the top.
 BACKWARDS = (Transpose.ROTATE_180, Transpose.FLIP_TOP_BOTTOM, *SIDEWAYS[2:])

@@ -12,6 +12,7 @@ from lit_shift.inference import Predictor
 from lit_shift.models.staged import StagedNet
 from lit_shift.training import Classifier
 from tests.samples import CLASSES
+from tests.support import using_threads
 
 LAST = "runs/version_0/checkpoints/last.ckpt"
 
@@ -31,6 +32,11 @@ def test_every_form_of_an_image_gives_one_answer(fit, cifar_folders, monkeypatch
     with ThreadPoolExecutor(4) as pool:
         for found in pool.map(predictor.probabilities, forms):
             assert torch.equal(found, expected)
+
+    with using_threads(2):  # files are then decoded ahead
+        assert torch.equal(predictor.probabilities([*paths, images[0]]), expected[[*range(7), 0]])
+        outcomes = [*predictor.outcomes([*paths[:4], "absent.png", *paths[4:]], top=1)]
+        assert "absent.png" in str(outcomes.pop(4)) and outcomes == predictor(paths, top=1)
 
     module = Classifier.load_from_checkpoint(LAST)
     loader = CIFAR100DataModule(cifar_folders, loader="torch").val_dataloader()
