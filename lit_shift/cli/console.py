@@ -36,7 +36,7 @@ HARMLESS = (
     r"Consider setting `persistent_workers=True`",
     r"LightningCLI's args parameter",
     r"The number of training batches .* is smaller than the logging interval",
-    r"`ModelCheckpoint\(monitor='val/top1'\)` could not find",  # before the first validation
+    r"`ModelCheckpoint\(monitor='val/\S+1'\)` could not find",  # before the first validation
     r"The dirpath has changed from",  # each run has a new folder
     r"The TBB threading layer requires",  # numba takes another
 )

@@ -22,7 +22,7 @@ from lit_shift.cli.allocator import keep_freed_memory
 from lit_shift.cli.recipes import with_recipe_paths
 from lit_shift.cli.supervisor import Supervisor
 from lit_shift.cli.trainer_help import USAGE
-from lit_shift.storage import architecture, overlap, provenance
+from lit_shift.storage import accuracy, architecture, overlap, provenance
 from lit_shift.storage import checkpoint as checkpoints
 from lit_shift.training import Classifier
 from lit_shift.training.data_binding import describe
@@ -198,12 +198,12 @@ class ClassifierCLI(LightningCLI):
         callbacks = trainer.callbacks  # type: ignore[attr-defined]
         if self.resumed and not metrics:
             self._report_finished(*self.resumed)
-        if "val/top1" in metrics and any(getattr(c, "is_outdated", False) for c in callbacks):
+        scores = ", ".join(accuracy.phrases(metrics, "val/"))
+        if scores and any(getattr(c, "is_outdated", False) for c in callbacks):
             lines["Held-out accuracy"] = "not measured for the final weights; see `validate`"
-        elif "val/top1" in metrics:
-            accuracy = f"{metrics['val/top1']:.2%} top-1, {metrics['val/top5']:.2%} top-5"
+        elif scores:
             stated = {k: int(metrics[f"val/{k}"]) for k in overlap.REMARKS if f"val/{k}" in metrics}
-            lines["Held-out accuracy"] = accuracy + overlap.remarks(stated)
+            lines["Held-out accuracy"] = scores + overlap.remarks(stated)
         if "train/images_per_second" in metrics:
             lines["Training speed"] = f"{metrics['train/images_per_second']:.0f} images/s"
         paths = [getattr(c, "best_model_path", "") for c in trainer.checkpoint_callbacks]

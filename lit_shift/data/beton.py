@@ -66,7 +66,8 @@ def write_beton(path: Path, samples: Samples, quality: int | None, workers: int)
     writer.metadata_sm.close()
     writer.metadata_sm.unlink()
     metadata = np.zeros(count, writer.metadata_type)
-    metadata["f1"] = samples.labels.numpy()
+    if samples.labels.dim() == 1:  # lists of tags have a file of their own
+        metadata["f1"] = samples.labels.numpy()
     writer.header["num_samples"] = count
     writer.metadata_sm = SimpleNamespace(buf=metadata.view(np.uint8))
     allocator = MemoryAllocator(

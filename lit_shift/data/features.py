@@ -16,22 +16,43 @@ from lit_shift.data.module import LoaderName, RecipeDataModule
 from lit_shift.data.samples import split_mask
 from lit_shift.preprocessing.record import Preprocessing
 from lit_shift.preprocessing.transforms import Standardise
+from lit_shift.wta.losses.labels import PADDING
 
 RECORD = "features.json"
 MEAN_NORM, MEASURED_ROWS, MOST_CLASSES = 8, 8192, 1 << 24
 
 
-def _array(path: Path, rank: int, kinds: str) -> np.ndarray:
+def _array(path: Path, of_labels: bool = False) -> np.ndarray:
     try:
         array = np.lib.format.open_memmap(path, "r")
     except (OSError, ValueError) as error:
         raise InputError(f"cannot read the array {path}: {error}") from error
-    if array.ndim != rank or array.dtype.kind not in kinds or not array.size:
-        wanted = "[rows, width] numbers" if rank == 2 else "one integer for each row"
+    ranks, kinds = ((1, 2), "iu") if of_labels else ((2,), "fiub")
+    if array.ndim not in ranks or array.dtype.kind not in kinds or not array.size:
+        wanted = "integers, [rows] or [rows, n]" if of_labels else "[rows, width] numbers"
         raise InputError(
             f"{path} holds {array.dtype} of shape {list(array.shape)}; expected {wanted}"
         )
     return array
+
+
+def _labels(path: Path, trains: bool) -> Tensor:
+    """A class for each row, or a padded list of tags."""
+    stored = _array(path, of_labels=True)
+    given = stored[stored != PADDING] if stored.ndim == 2 else stored
+    if not (given.size and 0 <= given.min() <= given.max() < MOST_CLASSES):
+        padded = f", and padded with {PADDING}" * (stored.ndim == 2)
+        raise InputError(f"the labels in {path} must be from 0 to {MOST_CLASSES - 1}{padded}")
+    if stored.ndim == 2 and given.size == stored.size:
+        as_tags = f"or lists of tags, which a further column of {PADDING} would settle"
+        if trains and stored.shape[1] == 1:
+            raise InputError(f"{path} may hold classes, whose shape should be [rows], {as_tags}")
+        if stored.shape[1] > 1 and given.max() <= 1:
+            raise InputError(
+                f"{path} may hold a 0 or 1 for each class, in place of which a row should list "
+                f"its classes' numbers, padded with {PADDING}; {as_tags}"
+            )
+    return torch.from_numpy(np.array(stored, np.int64, order="C"))
 
 
 class FeatureRows:
@@ -39,14 +60,12 @@ class FeatureRows:
 
     def __init__(self, folder: Path, name: str) -> None:
         self.path, label_path = (folder / f"{name}_{part}.npy" for part in ("features", "labels"))
-        self.labels = torch.from_numpy(np.array(_array(label_path, 1, "iu"), np.int64))
-        count = len(_array(self.path, 2, "fiub"))
+        self.labels = _labels(label_path, name == "train")
+        count = len(_array(self.path))
         if count != len(self.labels):
             raise InputError(
                 f"{self.path} has {count} rows, and there are {len(self.labels)} labels"
             )
-        if not 0 <= self.labels.min() <= self.labels.max() < MOST_CLASSES:
-            raise InputError(f"the labels in {label_path} must be from 0 to {MOST_CLASSES - 1}")
         self.name, self.rows = name, torch.arange(count)
         self.mapped: np.ndarray | None = None
 
@@ -56,12 +75,12 @@ class FeatureRows:
     @cached_property
     def row_ids(self) -> np.ndarray:
         """Of all the rows in the file."""
-        return file_index.index_rows(self.path, _array(self.path, 2, "fiub"))
+        return file_index.index_rows(self.path, _array(self.path))
 
     @property
     def ids(self) -> np.ndarray:
         """Those of the photos, if the rows were extracted from photos."""
-        folder, count = self.path.parent, len(_array(self.path, 2, "fiub"))
+        folder, count = self.path.parent, len(_array(self.path))
         ids = prepared.read_ids(folder, self.name, count) if (folder / RECORD).exists() else None
         return (self.row_ids if ids is None else ids)[self.rows.numpy()]
 
@@ -71,7 +90,7 @@ class FeatureRows:
 
     def read(self, indices: Tensor) -> Tensor:
         if self.mapped is None:
-            self.mapped = _array(self.path, 2, "fiub")
+            self.mapped = _array(self.path)
         rows, half = self.rows[indices], self.mapped.dtype.newbyteorder("=") == np.float16
         values = torch.from_numpy(
             np.asarray(self.mapped[rows.numpy()], "f2" if half else "f4", "C")
@@ -87,12 +106,14 @@ class FeatureDataModule(RecipeDataModule):
 
     They are centred, and scaled to a mean norm of 8, so that one learning rate suits any.
     `Classifier` moves that scaling into a `softmax_layer`, and the batches are then raw.
+    Labels are a class for each row, or several tags as [rows, n], padded with -100.
 
     Args:
         root: A folder with `train_features.npy` and `train_labels.npy`, and perhaps the same for
             `val` and `test`, as `lit-shift extract` writes; or a prepared folder.
         batch_size: The total over all devices.
-        val_fraction: Without `val` and `test`, this share of each class is held out.
+        val_fraction: Without `val` and `test`, this share of each class is held out; with tags,
+            of all rows.
         num_workers: For each device.
         loader: `ffcv`, `torch`, or `auto`, which takes FFCV where it is installed.
         count_duplicates: Whether validation and test count samples that the model was trained on,
@@ -142,6 +163,11 @@ class FeatureDataModule(RecipeDataModule):
         for own in splits.values():
             if (width := own.read(torch.tensor([0])).size(1)) != rows.size(1):
                 raise InputError(f"{own.path} has {width} columns, and training has {rows.size(1)}")
+            if own.labels.dim() != train.labels.dim():
+                raise InputError(
+                    f"the labels of {own.path} have shape {list(own.labels.shape)}, and those of "
+                    f"training {list(train.labels.shape)}; make all [rows], or all [rows, n]"
+                )
         mean = rows.mean(0)
         std = (rows - mean).norm(dim=1).mean().item() / MEAN_NORM or 1.0
         statistics = {"mean": mean.float().tolist(), "std": [std]}
@@ -150,6 +176,7 @@ class FeatureDataModule(RecipeDataModule):
             "splits": list(splits),
             "extractor": record.get("extractor"),
             "validates_on_test": record.get("validates_on_test") or self._names()["val"] == "test",
+            "multilabel": train.labels.dim() == 2 or None,
             **statistics,
         }
 
@@ -158,7 +185,8 @@ class FeatureDataModule(RecipeDataModule):
         rows = FeatureRows(self.root, names[split])
         if names["val"] != "train":
             return rows
-        return rows.keep(split_mask(rows.labels, self.val_fraction, split))
+        groups = rows.labels if rows.labels.dim() == 1 else torch.zeros_like(rows.rows)
+        return rows.keep(split_mask(groups, self.val_fraction, split))
 
     def preprocessing(self) -> Preprocessing:
         """A trained model's scaling replaces that which is measured on these features."""
@@ -177,7 +205,7 @@ class FeatureDataModule(RecipeDataModule):
     def contents(self) -> Iterable[np.ndarray]:
         for name in dict.fromkeys(self._names().values()):
             rows = FeatureRows(self.root, name)
-            yield np.stack([rows.row_ids, rows.labels.numpy()], 1)
+            yield np.column_stack([rows.row_ids, rows.labels.numpy()])
 
     def settings(self) -> object:
         return self.val_fraction

@@ -63,15 +63,17 @@ class FfcvLoader(Resumable):
         batch_size: int,
         workers: int,
         lease: object = None,
+        tags: Tensor | None = None,
     ) -> None:
         self.lease = lease  # keeps a cached file from being removed
         self.transform, self.sampler, self.batch_size = transform, sampler, batch_size
         self.workers = min(max(workers, 1), numba.config.NUMBA_NUM_THREADS)  # type: ignore[attr-defined]
         self.path, self.pins = path, torch.cuda.is_available()
         metadata = self.loader.reader.metadata
-        self.labels = torch.from_numpy(metadata["f1"].copy())
+        labels = torch.from_numpy(metadata["f1"].copy())
+        self.labels = labels if tags is None else tags
         has_excess = "f2" in metadata.dtype.names  # format 1 has none
-        self.excess = torch.from_numpy(metadata["f2"].copy()) if has_excess else 0 * self.labels
+        self.excess = torch.from_numpy(metadata["f2"].copy()) if has_excess else 0 * labels
         self.is_lossy = (
             isinstance(transform, Crop) and metadata["f0"]["mode"][0] == IMAGE_MODES["jpg"]
         )

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 import numpy as np
+import torch
 from lightning.pytorch import LightningDataModule
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 
@@ -116,6 +117,11 @@ class RecipeDataModule(LightningDataModule):
     def classes(self) -> list[str]:
         return self.facts["classes"]
 
+    @property
+    def multilabel(self) -> bool:
+        """Whether each sample has a list of tags, and not one class."""
+        return bool(self.facts.get("multilabel"))
+
     @cached_property
     def validates_on_test(self) -> bool:
         """Whether the validation split is the data's test split, by which nothing is chosen."""
@@ -186,6 +192,12 @@ class RecipeDataModule(LightningDataModule):
             self._ids[split] = self.split(split).ids
         return self._ids[split]
 
+    def tags(self, split: str) -> torch.Tensor:
+        """[samples, n], of data that are `multilabel`."""
+        if self.is_prepared:
+            return torch.from_numpy(prepared.read_tags(self.root, split))
+        return self.split(split).labels
+
     def fingerprint(self) -> str:
         """Of the classes and the labelled samples, wherever they lie and however they are read."""
         if self.is_prepared:
@@ -212,6 +224,8 @@ class RecipeDataModule(LightningDataModule):
                 quality = self.jpeg_quality if name == "train" else None
                 write_beton(path, samples, quality, self._workers(1))
                 np.save(draft / f"{name}_ids.npy", samples.ids)
+                if self.multilabel:
+                    np.save(draft / f"{name}_tags.npy", samples.labels.numpy())
                 splits[name] = {"samples": len(samples.labels), "bytes": path.stat().st_size}
             record = {"kind": self.kind, **self.facts, **self.storage(), "splits": splits}
             record["fingerprint"] = self.fingerprint()
@@ -294,7 +308,8 @@ class RecipeDataModule(LightningDataModule):
             from lit_shift.data.ffcv_loader import FfcvLoader
 
             record = prepared.read_record(folder / prepared.RECORD)
-            make: Any = partial(FfcvLoader, lease=self._lease)
+            tags = self.tags(split) if self.multilabel else None
+            make: Any = partial(FfcvLoader, lease=self._lease, tags=tags)
             source, size = (
                 prepared.checked_file(folder, record, split),
                 record["splits"][split]["samples"],

@@ -45,14 +45,27 @@ def checked_file(folder: Path, record: dict[str, Any], split: str) -> Path:
     return path
 
 
+def _array(path: Path) -> np.ndarray:
+    try:
+        return np.load(path)
+    except (OSError, ValueError, EOFError) as error:
+        raise InputError(f"cannot read the array {path}: {error}") from error
+
+
+def read_tags(folder: Path, split: str) -> np.ndarray:
+    """A .beton file holds one label for each sample, so lists of them lie beside it."""
+    count = read_record(folder / RECORD)["splits"][split]["samples"]
+    tags = _array(path := folder / f"{split}_tags.npy")
+    if (tags.shape[:-1], tags.dtype) != ((count,), np.int64):
+        raise InputError(f"{path} should list the tags of {count} samples; prepare it again")
+    return tags
+
+
 def read_ids(folder: Path, split: str, count: int) -> np.ndarray | None:
     """Of the samples that a split was made of. Formats 1 and 2 have none."""
     if not (path := folder / f"{split}_ids.npy").exists():
         return None
-    try:
-        ids = np.load(path)
-    except (OSError, ValueError, EOFError) as error:
-        raise InputError(f"cannot read the array {path}: {error}") from error
+    ids = _array(path)
     if (ids.shape, ids.dtype) != ((count,), np.int64):
         raise InputError(f"{path} should hold an int64 for each of {count} samples; remove it")
     return ids

@@ -26,7 +26,7 @@ def ids_of_rows(array: np.ndarray) -> np.ndarray:
 class Samples(Protocol):
     @property
     def labels(self) -> Tensor:
-        """int64 indices into the classes."""
+        """int64 indices into the classes: one for each sample, or a padded list."""
 
     @property
     def ids(self) -> np.ndarray:

@@ -4,6 +4,7 @@ import json
 from typing import Any
 
 from lit_shift.preprocessing.record import Preprocessing
+from lit_shift.storage.accuracy import phrases
 
 MOST_CLASSES = 100
 
@@ -57,6 +58,9 @@ from lit_shift.inference import Predictor
 print(Predictor(".")("photo.jpg"))
 ```
 """
+OF_TAGS = """
+A sample may have several of the classes, so each has its own probability: `model(rows).sigmoid()`.
+"""
 
 
 def _as_text(values: dict[Any, Any]) -> str:
@@ -68,7 +72,7 @@ def _accuracy(measured: dict[str, Any] | None) -> str:
     if not measured:
         return "The checkpoint records no validation of these weights."
     said = (
-        f"{measured['top1']:.2%} top-1 and {measured['top5']:.2%} top-5, on the run's "
+        f"{' and '.join(phrases(measured))}, on the run's "
         f"{measured['samples']:,} validation samples."
     )
     if trained_on := measured.get("trained_on"):
@@ -102,7 +106,7 @@ def model_card(
         inputs="features" if record.takes_features else "images",
         count=len(names) or outputs,
         accuracy=_accuracy(accuracy),
-        use=use,
+        use=OF_TAGS if record.multilabel else use,
         preprocessing=preprocessing,
         classes=classes,
     )

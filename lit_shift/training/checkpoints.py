@@ -11,7 +11,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 from lit_shift._errors import InputError
-from lit_shift.storage import provenance
+from lit_shift.storage import accuracy, provenance
 from lit_shift.storage.checkpoint import FORMAT, KEY, read, split_state
 
 
@@ -62,11 +62,14 @@ def best_and_last(trainer: Trainer) -> list[Callback]:
     if [type(c) for c in current] != [ModelCheckpoint] or not _is_default(current[0]):
         return []
     last = ModelCheckpoint(filename="last", save_on_train_epoch_end=True)
-    if getattr(trainer.datamodule, "validates_on_test", False):  # type: ignore[attr-defined]
+    data = trainer.datamodule  # type: ignore[attr-defined]
+    if getattr(data, "validates_on_test", False):
         last.save_last, last.CHECKPOINT_NAME_LAST = True, "best"
         return [last]
+    has_tags = hasattr(data, "follow") and data.multilabel
+    score = (accuracy.OF_TAGS if has_tags else accuracy.OF_CLASSES)[0]
     # Two callbacks, because `save_last` writes only in the epochs that bring a new best.
-    return [ModelCheckpoint(filename="best", monitor="val/top1", mode="max"), last]
+    return [ModelCheckpoint(filename="best", monitor=f"val/{score}", mode="max"), last]
 
 
 def _carried_over(trainer: Any, saver: ModelCheckpoint, state: dict[str, Any]) -> dict[str, float]:

@@ -3,14 +3,12 @@
 import inspect
 import math
 import os
-from contextlib import nullcontext
 from typing import Any, Literal
 
 import timm
 import timm.optim
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
 from lightning.pytorch import Callback, LightningModule
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.utilities.data import extract_batch_size
@@ -25,15 +23,16 @@ from lit_shift.training import checkpoints, data_binding, final_weights, muon, s
 from lit_shift.training.averaging import MovingAverage
 from lit_shift.training.hashed_optimizers import HASHED
 from lit_shift.training.mixing import Mixing
+from lit_shift.training.objectives import TagStart, classes_of, objective_of
 from lit_shift.training.own_forward import ForwardCheck
 from lit_shift.training.regrouping import regroup
 from lit_shift.training.safeguards import safeguards
 from lit_shift.training.sample_grid import SampleGrid
 from lit_shift.training.schedules import Schedule, ScheduledRate
-from lit_shift.training.scores import Scores, classes_of
+from lit_shift.training.scores import Scores
 from lit_shift.training.throughput import Throughput
 from lit_shift.training.wta_callback import HeadMonitor
-from lit_shift.wta import HashedSGD, swap_head, targets
+from lit_shift.wta import HashedSGD, swap_head
 from lit_shift.wta.head import heads_in
 from lit_shift.wta.optim.base import HashedOptimizer, sparse_heads
 from lit_shift.wta.parallel.ddp import withhold_from_ddp
@@ -43,14 +42,10 @@ DEFAULT_NAME = "addressnet_20"
 NOT_NEGATIVE = ("lr", "momentum", "weight_decay", "label_smoothing")
 
 
-def _cross_entropy(logits: Tensor, labels: Tensor, smoothing: float = 0.0) -> Tensor:
-    """In at least float32, whatever the precision."""
-    logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
-    return F.cross_entropy(logits, labels, reduction="none", label_smoothing=smoothing).mean()
-
-
 class Classifier(LightningModule):
     """Trains a timm model with cross-entropy on batches of (images, labels).
+
+    On a `FeatureDataModule` whose rows have several labels, it is each tag's binary cross-entropy.
 
     Args:
         name: The timm model.
@@ -132,7 +127,7 @@ class Classifier(LightningModule):
         # These go by the arguments: `hparams` would have a subclass's own of the same names.
         self._is_frozen = check_bool("freeze_backbone", freeze_backbone)
         self._mixing, self._average = Mixing(mixup_alpha, cutmix_alpha), MovingAverage(ema_decay)
-        model = self._create_model(initial_checkpoint)
+        model = self._create_model(initial_checkpoint, label_smoothing=label_smoothing, **alphas)
         if self._shards():
             sharding.check(model, settings, ema_decay=ema_decay, **alphas)
         self._mixing.check(model)
@@ -140,9 +135,9 @@ class Classifier(LightningModule):
         self._head_sizes = {each.num_classes for each in heads_in(model).values()}
         self.scores = nn.ModuleDict({f"{split}_": Scores() for split in ("train", "val", "test")})
         self.sample_grid = SampleGrid()
-        self._overrides_forward = type(self).forward is not Classifier.forward
+        self._has_forward = self._overrides_forward = type(self).forward is not Classifier.forward
 
-    def _create_model(self, path: str | os.PathLike | None) -> Any:
+    def _create_model(self, path: str | os.PathLike | None, **not_for_tags: float) -> Any:
         settings, name = self.hparams, self.hparams["name"]
         options = {"num_classes": settings["num_classes"], **(settings["model_kwargs"] or {})}
         base, self._initial = architecture.restored(), None
@@ -167,6 +162,7 @@ class Classifier(LightningModule):
         )
         if settings["head"] is not None:
             swap_head(model, **stored.whole_head(settings["head"]))
+        self._start_tags = TagStart(model, has_weights, **not_for_tags)
         if self._initial:
             self._initial.load_into(model)
         if self._is_frozen:
@@ -195,6 +191,8 @@ class Classifier(LightningModule):
         if self._initial:
             self._initial.match_classes(self.model, self._binding.record.classes)
             self._initial = None
+        if stage == "fit" and self._binding.record.multilabel and hasattr(datamodule, "tags"):
+            self._start_tags(self.model, datamodule, self.hparams["head"] or {})
         if self._shards():
             sharding.shard(self)
         if stage == "fit" and self._exchanges_factors():
@@ -296,21 +294,16 @@ class Classifier(LightningModule):
         """The training loss, which a subclass may override. Validation keeps plain cross-entropy.
 
         Args:
-            batch: Images, and their class indices or probabilities [batch, num_classes].
+            batch: Images, and their class indices or probabilities [batch, num_classes]; or
+                features, and their tags [batch, n].
 
         Returns:
             The mean over the batch.
         """
-        images, labels = batch[0], batch[1]
-        smoothing = self.hparams["label_smoothing"]
-        heads = heads_in(self).values()
-        with targets(self, labels) if any(head.margin for head in heads) else nullcontext():
-            logits = self(images)
-        # Under a head no accuracy is logged: it takes all the logits, and a margin lowers it.
-        is_dense = not any(head.hashes or head.margin for head in heads)
-        if is_dense and self._trainer is not None and self.trainer.training:
-            self._log_accuracy("train", logits, labels)
-        return _cross_entropy(logits, labels, smoothing)
+        loss, logits = objective_of(self._binding.record).training_loss(self, batch[0], batch[1])
+        if logits is not None and self._trainer is not None and self.trainer.training:
+            self._log_accuracy("train", logits, batch[1])
+        return loss
 
     def validation_step(self, batch: tuple[Tensor, Tensor], batch_idx: int) -> None:
         logits = self._evaluate("val", batch)
@@ -327,8 +320,8 @@ class Classifier(LightningModule):
     def _evaluate(self, split: str, batch: Any) -> Tensor:
         images, labels = self._binding.received(self.model, batch, self.trainer)[:2]
         logits = self(images)
-        self._log_loss(split, _cross_entropy(logits, labels), len(labels))
-        if labels.dim() == 1 and (classes := self._binding.record.classes):
+        self._log_loss(split, objective_of(self._binding.record).loss(logits, labels), len(labels))
+        if not labels.is_floating_point() and (classes := self._binding.record.classes):
             logits = logits[:, : len(classes)]  # an output without a class is never served
         self._log_accuracy(split, logits, labels)
         return logits
@@ -340,17 +333,18 @@ class Classifier(LightningModule):
 
     def _log_accuracy(self, split: str, logits: Tensor, labels: Tensor) -> None:
         scores: Any = self.scores[f"{split}_"]
-        scores.update_accuracy(logits, labels)
-        for key, metric in ((f"{split}/top1", scores.top1), (f"{split}/top5", scores.top5)):
-            self.log(key, metric, on_step=False, on_epoch=True, prog_bar=key == "val/top1")
+        objective = objective_of(self._binding.record)
+        scores.update_hits(*objective.hits(logits.detach(), labels))
+        for name, metric in zip(objective.names, (scores.at_1, scores.at_5), strict=True):
+            shows = split == "val" and metric is scores.at_1
+            self.log(f"{split}/{name}", metric, on_step=False, on_epoch=True, prog_bar=shows)
 
     def configure_callbacks(self) -> list[Callback]:
         callbacks = safeguards(self.trainer) + checkpoints.best_and_last(self.trainer)
         present = self.trainer.callbacks  # type: ignore[attr-defined]
         if self._average.decay:
             callbacks.append(self._average)
-        has_forward = type(self).forward is not Classifier.forward
-        for kind in (Throughput, final_weights.FinalWeights, *[ForwardCheck] * has_forward):
+        for kind in (Throughput, final_weights.FinalWeights, *[ForwardCheck] * self._has_forward):
             if not any(isinstance(c, kind) for c in present):
                 callbacks.append(kind())
         if self._is_frozen:

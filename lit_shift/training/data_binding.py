@@ -80,6 +80,15 @@ def _check_classes(model: Any, trained: list[str] | None, classes: list[str] | N
         raise InputError(f"the weights were trained on other classes; they differ in {odd}")
 
 
+def _check_labels(trained: Preprocessing, own: Preprocessing) -> None:
+    if trained.classes and own.takes_features and bool(trained.multilabel) != bool(own.multilabel):
+        then, now = ("several labels" if r.multilabel else "one label" for r in (trained, own))
+        raise InputError(
+            f"the weights were trained on {then} in a row, and the data have {now}; give labels "
+            "of the same shape, or start a new run with this checkpoint as initial_checkpoint"
+        )
+
+
 def _followed(
     model: Any, datamodule: Any, record: Preprocessing, is_trained: bool
 ) -> Preprocessing:
@@ -125,6 +134,8 @@ class DataBinding:
             datamodule.provenance = self.provenance
         own = _followed(model, datamodule, record, is_trained)
         _check_classes(model, None if trains and not resumes else trained.classes, own.classes)
+        if resumes or not trains:
+            _check_labels(trained, own)
         if trains or trained == Preprocessing():
             if resumes and not hasattr(datamodule, "follow"):
                 own = replace(trained, **{k: v for k, v in vars(own).items() if v})

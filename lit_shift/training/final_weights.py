@@ -9,6 +9,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.utilities.data import extract_batch_size
 from torch import Tensor
 
+from lit_shift.storage import accuracy
 from lit_shift.storage.checkpoint import KEY, Checkpoint, uncompiled
 
 Mark = tuple[int, dict[str, float]]
@@ -54,9 +55,9 @@ class FinalWeights(Callback):
 
     def on_validation_end(self, trainer: Trainer, pl_module: Any) -> None:
         metrics = trainer.callback_metrics
-        if not trainer.sanity_checking and {"val/top1", "val/top5"} <= metrics.keys():
+        if not trainer.sanity_checking and (scores := accuracy.scores(metrics, "val/")):
             own = torch.tensor(self.samples, device=trainer.strategy.root_device)
-            self.accuracy = {key: float(metrics[f"val/{key}"]) for key in ("top1", "top5")}
+            self.accuracy = scores
             self.accuracy["samples"] = int(trainer.strategy.reduce(own, reduce_op="sum"))
             for key in ("trained_on", "unchecked"):
                 if f"val/{key}" in metrics:

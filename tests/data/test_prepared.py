@@ -100,7 +100,7 @@ def test_what_a_killed_write_left_is_replaced(cifar_folders, tmp_path):
         ("test_features", np.zeros((15, 31)), "31 columns, and training has 32"),
         ("test_features", np.zeros((14, 32)), "14 rows, and there are 15 labels"),
         ("test_features", np.array([{}]), "cannot read the array"),
-        ("test_labels", np.zeros(15), "expected one integer for each row"),
+        ("test_labels", np.zeros(15), "expected integers"),
         ("test_labels", np.full(15, -1), "must be from 0 to"),
     ],
 )
