@@ -5,9 +5,9 @@ drives FFCV's pipeline: its thread would swallow exceptions, and outlive an aban
 """
 
 import collections
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -20,8 +20,9 @@ from ffcv.loader import Loader
 from ffcv.loader.epoch_iterator import EpochIterator
 from torch import Tensor
 
+from lit_shift.data.delivery import Batch, Delivering
 from lit_shift.data.ffcv_import import keeping_torch_threads
-from lit_shift.data.sampling import EpochSampler, Resumable
+from lit_shift.data.sampling import EpochSampler
 from lit_shift.preprocessing.transforms import Crop, Transform
 
 AHEAD = 3
@@ -45,12 +46,19 @@ _crop_alone = numba.njit(_crop, nogil=True)
 _crop_together = numba.njit(_crop, nogil=True, parallel=True)
 
 
+def _start_thread(workers: int, gpu: int | None) -> None:
+    """A new thread is on GPU 0, where FFCV's streams and pinned memory would make a context."""
+    numba.set_num_threads(workers)
+    if gpu is not None:
+        torch.cuda.set_device(gpu)
+
+
 class _Pipeline(EpochIterator):
     def start(self) -> None:
         """Its own thread never runs."""
 
 
-class FfcvLoader(Resumable):
+class FfcvLoader(Delivering):
     """Each batch is new memory, so it is safe to keep."""
 
     batch_sampler = None  # Lightning expects one of any loader that has a sampler
@@ -93,38 +101,63 @@ class FfcvLoader(Resumable):
     def __len__(self) -> int:
         return -(-len(self.sampler) // self.batch_size) - self.sampler.drops_last(self.batch_size)
 
-    def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
-        return self.counted(self._batches)
+    def __iter__(self) -> Iterator[Batch]:
+        return self.counted(self.batches)
 
-    def _batches(self) -> Iterator[tuple[Tensor, Tensor]]:
+    def read_batches(self, is_staged: bool) -> Iterator[Batch]:
         pairs, remaining = self.sampler.pairs(), max(len(self) - self.served, 0)
+        for *inputs, indices in self._ahead(partial(self._read, is_staged), pairs, remaining):
+            if not isinstance(self.transform, Crop):  # here, since it takes torch's threads
+                values = inputs[0], None, self.excess[indices]
+                inputs = (
+                    [*self.transform.staged(*values)] if is_staged else [self.transform(*values)]
+                )
+            yield *inputs, self.labels[indices]
+
+    def read_stored(self) -> Iterator[Tensor]:
+        rows = torch.arange(len(self.labels))[:, None]
+        return self._ahead(lambda stored, _: self._copied(stored), rows, len(rows))
+
+    def _ahead(self, use: Callable[..., Any], pairs: Tensor, batches: int) -> Iterator[Any]:
+        """`use(stored, its pairs)` for the first batches, in a thread that works ahead."""
         pipeline = _Pipeline(self.loader, pairs[:, 0].numpy())
-        pool = ThreadPoolExecutor(1, "lit_shift-ffcv", numba.set_num_threads, (self.workers,))
+        gpu = torch.cuda.current_device() if self.pins else None
+        pool = ThreadPoolExecutor(1, "lit_shift-ffcv", _start_thread, (self.workers, gpu))
         waiting: collections.deque[Future] = collections.deque()
+
+        def read(number: int, own: Tensor) -> Any:
+            (stored,) = pipeline.run_pipeline(number, own[:, 0].contiguous().numpy(), 0, None)
+            return use(stored, own)
+
         try:
-            for number, batch in enumerate(pairs.split(self.batch_size)[:remaining]):
-                waiting.append(pool.submit(self._read, pipeline, number, batch))
+            for number, own in enumerate(pairs.split(self.batch_size)[:batches]):
+                waiting.append(pool.submit(read, number, own))
                 if len(waiting) > AHEAD:
-                    yield self._finish(*waiting.popleft().result())
+                    yield waiting.popleft().result()
             while waiting:
-                yield self._finish(*waiting.popleft().result())
+                yield waiting.popleft().result()
         finally:
             pool.shutdown(cancel_futures=True)
             pipeline.close()
 
-    def _read(self, pipeline: Any, number: int, pairs: Tensor) -> tuple[Tensor, Tensor]:
+    def _copied(self, stored: np.ndarray) -> Tensor:
+        """Out of FFCV's buffer. Features in float16 are stored as their bits."""
+        stored = stored.view(np.float16) if stored.dtype == np.int16 else stored
+        out = torch.empty_like(torch.from_numpy(stored), pin_memory=self.pins)
+        np.copyto(out.numpy(), stored)
+        return out.permute(0, 3, 1, 2) if out.dim() == 4 else out
+
+    def _read(self, is_staged: bool, stored: np.ndarray, pairs: Tensor) -> Batch:
         """In the loader's thread, which leaves large torch ops, and so torch's threads, alone."""
-        indices, draws = pairs.T.contiguous()
-        (stored,) = pipeline.run_pipeline(number, indices.numpy(), 0, None)
-        crop = self.transform
+        (indices, draws), crop = pairs.T.contiguous(), self.transform
         if not isinstance(crop, Crop):
-            # Features in float16 are stored as their bits.
-            values = stored.view(np.float16) if stored.dtype == np.int16 else stored
-            return torch.from_numpy(values.copy()), indices
+            return self._copied(stored), indices
         own_draws, excess = draws if self.sampler.shuffle else None, self.excess[indices]
         if crop.augment and own_draws is not None:
             stored = self._augment(crop.augment, stored, draws.numpy())
             crop = crop._replace(augment=None)
+        if is_staged:
+            return *crop.staged(self._copied(stored), own_draws, excess), indices
         if len(crop.mean) == 1:
             return crop(torch.from_numpy(stored).permute(0, 3, 1, 2), own_draws, excess), indices
         places = crop.places(stored.shape[1], own_draws, excess)
@@ -143,7 +176,3 @@ class FfcvLoader(Resumable):
         with ThreadPoolExecutor(parts, "lit_shift-augment") as pool:
             shares = (np.array_split(values, parts) for values in (images, draws))
             return np.concatenate(list(pool.map(augment, *shares)))
-
-    def _finish(self, batch: Tensor, indices: Tensor) -> tuple[Tensor, Tensor]:
-        done = isinstance(self.transform, Crop)
-        return batch if done else self.transform(batch), self.labels[indices]

@@ -96,7 +96,7 @@ class ImageFolderDataModule(RecipeDataModule):
             off.
     """
 
-    kind = "images"
+    kind, may_reside = "images", False
     stored_options = (
         *("root", "batch_size", "flip", "val_labels", "val_fraction", "count_duplicates"),
         *("skip_corrupt", "jpeg_quality", "splits", "crop_scale", "augment_policy", TRAIN_SIZE),

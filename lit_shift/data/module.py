@@ -46,6 +46,9 @@ class RecipeDataModule(LightningDataModule):
     stored_options: ClassVar[tuple[str, ...]]  # which a checkpoint keeps for the command line
     jpeg_quality: int | None = None
     count_duplicates = False
+    may_reside = (
+        True  # on the device, which takes samples that are quick to read and have no excess
+    )
 
     def __init__(
         self, root: str | Path | None, batch_size: int, num_workers: int | None, loader: LoaderName
@@ -333,6 +336,7 @@ class RecipeDataModule(LightningDataModule):
         workers = self._workers(trainer.num_devices if trainer else 1)
         loader = make(source, self.transform(), sampler, self.batch_size // world_size, workers)
         loader.ids, loader.overlap = ids, stated  # for `HeldOutCheck`
+        loader.may_reside = self.may_reside
         if split != "train" and getattr(loader, "is_lossy", False):
             warnings.warn(
                 f"the {split} split of {self.root} is stored as JPEG, so its accuracy may differ "

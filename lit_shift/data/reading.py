@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from lit_shift._errors import InputError
-from lit_shift.data.torch_loader import TorchLoader
+from lit_shift.data.torch_loader import RaisingLoader
 
 CHUNK = 32
 
@@ -40,4 +40,4 @@ def chunks(read: Callable[[Tensor], Any], end: int, workers: int, begin: int = 0
     ranges = [range(first, min(first + CHUNK, end)) for first in range(begin, end, CHUNK)]
     workers = workers if len(ranges) > 8 else 0
     options: dict[str, Any] = {"sampler": ranges, "generator": torch.Generator()}
-    return iter(TorchLoader(_Caught(read), None, num_workers=workers, **options))
+    return iter(RaisingLoader(_Caught(read), None, num_workers=workers, **options))

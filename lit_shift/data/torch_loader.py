@@ -13,9 +13,12 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, default_convert
 
 from lit_shift._errors import InputError
+from lit_shift.data.delivery import Batch, Delivering
 from lit_shift.data.samples import Samples, read_with_excess
-from lit_shift.data.sampling import EpochSampler, Resumable
+from lit_shift.data.sampling import EpochSampler
 from lit_shift.preprocessing.transforms import Transform
+
+PIECE = 4096  # samples
 
 
 class Batches(Dataset):
@@ -23,6 +26,7 @@ class Batches(Dataset):
 
     def __init__(self, samples: Samples, transform: Transform, augment: bool) -> None:
         self.samples, self.transform, self.augment = samples, transform, augment
+        self.is_staged = False  # whether the transform's second half is left to a device
 
     def __len__(self) -> int:
         return len(self.samples.labels)
@@ -32,23 +36,40 @@ class Batches(Dataset):
         stored, excess = read_with_excess(self.samples, torch.tensor([index]))
         return self.transform(stored, None, excess)[0], self.samples.labels[index]
 
-    def __getitems__(self, pairs: list[tuple[int, int]]) -> tuple[Tensor, Tensor] | InputError:
+    def __getitems__(self, pairs: list[tuple[int, int]]) -> Batch | InputError:
         """An error is handed back, because DataLoader would bury a worker's in a traceback."""
         indices, draws = torch.tensor(pairs).unbind(1)
         try:
             stored, excess = read_with_excess(self.samples, indices)
         except InputError as error:
             return error
-        inputs = self.transform(stored, draws if self.augment else None, excess)
-        return inputs, self.samples.labels[indices]
+        given, labels = (stored, draws if self.augment else None, excess), self.samples.labels
+        inputs = self.transform.staged(*given) if self.is_staged else [self.transform(*given)]
+        return *inputs, labels[indices]
 
 
-class TorchLoader(DataLoader, Resumable):
+class RaisingLoader(DataLoader):
+    """Raises the errors that its data set hands back."""
+
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        for batch in self.counted(super().__iter__):
+        for batch in super().__iter__():
             if isinstance(batch, InputError):
                 raise batch
             yield batch
+
+
+class TorchLoader(RaisingLoader, Delivering):
+    dataset: Batches
+
+    def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+        return self.counted(self.batches)
+
+    def read_batches(self, is_staged: bool) -> Iterator[Batch]:
+        self.dataset.is_staged = is_staged
+        return super().__iter__()
+
+    def read_stored(self) -> Iterator[Tensor]:
+        return map(self.dataset.samples.read, torch.arange(len(self.labels)).split(PIECE))
 
 
 def _outlive_sigterm(worker: int) -> None:
@@ -71,7 +92,7 @@ def _outlive_sigterm(worker: int) -> None:
 def torch_loader(
     samples: Samples, transform: Transform, sampler: EpochSampler, batch_size: int, workers: int
 ) -> DataLoader:
-    return TorchLoader(
+    loader = TorchLoader(
         Batches(samples, transform, augment=sampler.shuffle),
         batch_size,
         sampler=sampler,
@@ -82,3 +103,5 @@ def torch_loader(
         pin_memory=torch.cuda.is_available(),
         generator=torch.Generator(),  # or each epoch would draw from the model's random stream
     )
+    loader.transform, loader.labels = transform, samples.labels
+    return loader

@@ -21,6 +21,7 @@ from lit_shift.storage import architecture
 from lit_shift.storage import checkpoint as stored
 from lit_shift.training import checkpoints, data_binding, final_weights, muon, sharding, transfer
 from lit_shift.training.averaging import MovingAverage
+from lit_shift.training.device import LOSS, DeviceBatches, LossInBar
 from lit_shift.training.hashed_optimizers import HASHED
 from lit_shift.training.mixing import Mixing
 from lit_shift.training.objectives import TagStart, classes_of, objective_of
@@ -283,11 +284,12 @@ class Classifier(LightningModule):
                     self._scheduled_lr = self.hparams["lr"]
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
-        self.log("lr", self.trainer.optimizers[0].param_groups[0]["lr"])
+        lr = self.trainer.optimizers[0].param_groups[0]["lr"]
+        self.log("lr", torch.as_tensor(lr, dtype=torch.float32))  # a number goes to the device
         batch = self._binding.received(self.model, batch, self.trainer)
         loss = self.compute_loss(self._mixing(batch, self.model))
         self._log_loss("train", loss, extract_batch_size(batch))
-        self.log("train/batch_loss", loss, prog_bar=True)
+        self.log(LOSS, loss)
         return loss
 
     def compute_loss(self, batch: Any) -> Tensor:
@@ -344,13 +346,14 @@ class Classifier(LightningModule):
         present = self.trainer.callbacks  # type: ignore[attr-defined]
         if self._average.decay:
             callbacks.append(self._average)
-        for kind in (Throughput, final_weights.FinalWeights, *[ForwardCheck] * self._has_forward):
+        kinds = DeviceBatches, LossInBar, Throughput, final_weights.FinalWeights
+        for kind in (*kinds, *[ForwardCheck] * self._has_forward):
             if not any(isinstance(c, kind) for c in present):
                 callbacks.append(kind())
         if self._is_frozen:
             callbacks.append(transfer.FrozenStatistics())
-        if self._shards() and not any(isinstance(c, sharding.InStep) for c in present):
-            callbacks.append(sharding.InStep())
+        if self._shards():
+            callbacks += sharding.callbacks(self.trainer)
         if self.hparams["head"] is not None and not any(
             isinstance(c, HeadMonitor) for c in present
         ):

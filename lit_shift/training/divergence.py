@@ -8,8 +8,9 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 
 from lit_shift.storage.integrity import weights_are_finite
+from lit_shift.training.device import has_logging_step, is_on_host
 
-CHECK_EVERY = 25  # batches
+CHECK_EVERY = 25  # batches, on a CPU
 # A gradient scaler skips a step whose loss overflowed. This many in a row are no accident.
 MAX_SKIPPED = 20
 NEVER = 2**62
@@ -59,7 +60,9 @@ class DivergenceCheck(Callback):
         # Not at the epoch's end, where the progress bar has rank 0 alone begin to gather metrics.
         if trainer.is_last_batch:
             self._check_all(trainer, pl_module)
-        elif (batch_idx + 1) % CHECK_EVERY == 0:
+        elif (
+            (batch_idx + 1) % CHECK_EVERY == 0 if is_on_host(trainer) else has_logging_step(trainer)
+        ):
             self._check_loss(trainer)
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:

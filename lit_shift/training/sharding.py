@@ -118,3 +118,23 @@ class InStep(Callback):
         if multiprocessing.parent_process():
             for name, head in _sharded_heads(pl_module).items():
                 pl_module.set_submodule(name, head.whole())
+
+
+class SkipTogether(Callback):
+    """A gradient scaler sees only its own process's rows of the head.
+
+    If any of them overflow, all processes skip the step and lower their scale.
+    """
+
+    def on_before_optimizer_step(
+        self, trainer: Any, pl_module: LightningModule, optimizer: torch.optim.Optimizer
+    ) -> None:
+        for found in trainer.precision_plugin.scaler._found_inf_per_device(optimizer).values():
+            found.copy_(trainer.strategy.reduce(found, reduce_op="max"))
+
+
+def callbacks(trainer: Any) -> list[Callback]:
+    """Those that the trainer lacks."""
+    has_scaler = getattr(trainer.precision_plugin, "scaler", None) is not None
+    kinds = InStep, *[SkipTogether] * (has_scaler and trainer.world_size > 1)
+    return [kind() for kind in kinds if not any(isinstance(c, kind) for c in trainer.callbacks)]

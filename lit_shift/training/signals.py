@@ -6,6 +6,8 @@ or hangs whichever collective the signal has interrupted.
 
 import signal
 import threading
+from collections import deque
+from itertools import compress
 from typing import Any
 
 import torch
@@ -13,7 +15,29 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
+from lit_shift.training.device import is_on_host
+
 SIGTERM_STATUS = 128 + signal.SIGTERM
+LAG = 2  # batches, after which an accelerator's votes are read, while it has later work queued
+# Lightning's own check under DDP, which waits for the device before every batch.
+BROADCAST = "_broadcast_sigterm_tensor"
+
+
+def _nothing() -> None:
+    pass
+
+
+def _vote(trainer: Trainer, own: list[bool]) -> tuple[torch.Tensor, Any]:
+    """Whether any process has each signal. The answer is on the host once the event is past."""
+    device = trainer.strategy.root_device
+    votes = torch.zeros(len(own), dtype=torch.int32, device=device)
+    for vote, is_received in zip(votes, own, strict=True):
+        if is_received:
+            vote.fill_(1)
+    answer = trainer.strategy.reduce(votes, reduce_op="max").to("cpu", non_blocking=True)
+    event = torch.get_device_module(device).Event()
+    event.record()
+    return answer, event
 
 
 class DeferredSignals(Callback):
@@ -22,6 +46,7 @@ class DeferredSignals(Callback):
     def __init__(self) -> None:
         self.handlers: dict[int, Any] = {}
         self.received: set[int] = set()
+        self.votes: deque[tuple[torch.Tensor, Any]] = deque()
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.handlers, self.received = {}, set()
@@ -32,9 +57,11 @@ class DeferredSignals(Callback):
         for number in (requeue, signal.SIGTERM):
             if number and callable(signal.getsignal(number)):
                 self.handlers[number] = signal.signal(number, lambda n, _: self.received.add(n))
+        if signal.SIGTERM in self.handlers:
+            setattr(trainer.fit_loop.epoch_loop, BROADCAST, _nothing)
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
-        self._deliver(trainer)
+        self._deliver(trainer, lag=0 if is_on_host(trainer) or trainer.is_last_batch else LAG)
 
     def on_validation_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
         if trainer.world_size == 1:  # several processes may have different numbers of batches
@@ -44,23 +71,33 @@ class DeferredSignals(Callback):
         self._deliver(trainer)
         for number, handler in self.handlers.items():
             signal.signal(number, handler)
-        self.handlers = {}
+        self._end(trainer)
 
     def on_exception(
         self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
     ) -> None:
-        self.handlers = {}  # Lightning puts back those from before the run
+        self._end(trainer)  # Lightning puts back the handlers from before the run
         if isinstance(exception, SIGTERMException):
             exception.code = SIGTERM_STATUS  # Lightning's is that of success
 
-    def _deliver(self, trainer: Trainer) -> None:
-        due = [number in self.received for number in self.handlers]
-        if due and trainer.world_size > 1:
-            own = torch.tensor(due, dtype=torch.int32, device=trainer.strategy.root_device)
-            due = trainer.strategy.reduce(own, reduce_op="max").tolist()
-        for (number, handler), is_due in zip(self.handlers.items(), due, strict=True):
-            if not is_due:
-                continue
+    def _end(self, trainer: Trainer) -> None:
+        self.handlers, self.votes = {}, deque()
+        vars(trainer.fit_loop.epoch_loop).pop(BROADCAST, None)
+
+    def _due(self, trainer: Trainer, lag: int) -> list[bool]:
+        own = [number in self.received for number in self.handlers]
+        if not own or trainer.world_size == 1:
+            return own
+        self.votes.append(_vote(trainer, own))
+        due = [False] * len(own)
+        while len(self.votes) > (0 if any(due) else lag):  # later votes would repeat a signal
+            answer, event = self.votes.popleft()
+            event.synchronize()
+            due = [any(pair) for pair in zip(due, answer.tolist(), strict=True)]
+        return due
+
+    def _deliver(self, trainer: Trainer, lag: int = 0) -> None:
+        for number, handler in compress(self.handlers.items(), self._due(trainer, lag)):
             self.received.discard(number)
             if number == signal.SIGTERM:
                 _save_last(trainer)

@@ -4,6 +4,8 @@ import copy
 import os
 import pickle
 import threading
+from threading import get_ident
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -17,6 +19,7 @@ from lit_shift.data import (
     FeatureDataModule,
     GlyphDataModule,
     ImageFolderDataModule,
+    delivery,
     ffcv_import,
     glyphs,
 )
@@ -80,6 +83,39 @@ def test_both_loaders_train_on_the_same_batches_which_follow_from_seed_and_epoch
     assert not torch.equal(epoch("ffcv", 1, 2), epoch("ffcv", 2, 1))
 
 
+def assert_same_on_a_device(loader, room):
+    """The host plays the device. The pass is a resumed one."""
+    passes = []
+    for device in (torch.device("cpu"), None):
+        loader.deliver_to(device)
+        loader.seek(loader.sampler.epoch, 1)
+        with (
+            mock.patch.object(delivery, "room_on", return_value=room),
+            mock.patch.object(torch.Tensor, "is_cpu", not device),
+        ):
+            passes.append([tuple(batch) for batch in loader])
+        assert bool(loader._resident) == bool(device and room and loader.may_reside)
+    assert len(passes[0]) == len(loader) - 1 and passes[0][0][0].is_contiguous()
+    torch.testing.assert_close(*passes, rtol=0, atol=0)
+
+
+@both
+@pytest.mark.parametrize("room", [0, 1e6])
+def test_a_device_makes_the_hosts_pixels_from_streamed_or_resident_bytes(shared, loader, room):
+    for own in shared[loader]:
+        assert_same_on_a_device(own, room)
+
+
+def test_ffcvs_thread_takes_the_gpu_of_its_process(shared, monkeypatch):
+    taken, loader = [], shared["ffcv"][1]
+    monkeypatch.setattr(loader, "pins", True)
+    monkeypatch.setattr(loader, "_read", lambda *_: (list(taken), 0))
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 3)
+    monkeypatch.setattr(torch.cuda, "set_device", lambda gpu: taken.append((gpu, get_ident())))
+    ((gpu, thread),), _ = next(iter(loader))
+    assert gpu == 3 and thread != get_ident()
+
+
 def test_an_error_in_the_loaders_thread_is_raised(shared, monkeypatch):
     train = shared["ffcv"][0]
     monkeypatch.setattr(train, "_read", lambda *_: 1 / 0)
@@ -110,10 +146,10 @@ def test_photos_are_equivalent_and_torch_keeps_its_threads(tmp_path, quality, er
     options = {"image_size": 24, "crop_size": 17, "jpeg_quality": quality, "num_workers": 999}
     root, threads = write_photos(tmp_path / "photos"), torch.get_num_threads()
     with using_threads(threads + 1):
-        (images, labels), (expected, same) = (
-            whole(ImageFolderDataModule(root, 5, loader=name, **options).train_dataloader())
-            for name in ("ffcv", "torch")
-        )
+        modules = (ImageFolderDataModule(root, 5, loader=n, **options) for n in ("ffcv", "torch"))
+        loaders = [data.train_dataloader() for data in modules]
+        (images, labels), (expected, same) = map(whole, loaders)
+        assert_same_on_a_device(loaders[0], 1e6)
         assert torch.get_num_threads() == threads + 1
     assert torch.equal(labels, same) and images.shape[1:] == (3, 17, 17)
     assert (images - expected).abs().mean() < error
@@ -125,7 +161,9 @@ def test_features_of_any_type_read_back(tmp_path, dtype):
     rows = torch.from_numpy(np.load(root / "test_features.npy").astype("f4"))
     for loader in ("ffcv", "torch"):
         data = FeatureDataModule(root, 7, loader=loader)
-        values, labels = whole(data.val_dataloader())
+        values, labels = whole(own := data.val_dataloader())
+        assert_same_on_a_device(own, 0)
+        assert_same_on_a_device(own, 1e6)
         torch.testing.assert_close(values, data.transform()(rows))
         assert labels.tolist() == np.load(root / "test_labels.npy").tolist()
     centred = whole(data.train_dataloader())[0]

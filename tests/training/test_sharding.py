@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.plugins import MixedPrecision
 
 from lit_shift.data import CIFAR100DataModule, FeatureDataModule
 from lit_shift.inference import Predictor
@@ -31,11 +32,11 @@ class SaveInsideAnEpoch(Callback):
             trainer.save_checkpoint("inside.ckpt")
 
 
-def fit(module, data, processes, ckpt_path=None, **options):
+def fit(module, data, processes, ckpt_path=None, callback=SaveInsideAnEpoch, **options):
     options |= {"enable_progress_bar": False, "enable_model_summary": False, "logger": False}
     strategy = "ddp_fork" if processes > 1 else "auto"
     options |= {"accelerator": "cpu", "devices": processes, "strategy": strategy}
-    trainer = Trainer(max_epochs=2, callbacks=[SaveInsideAnEpoch()], **options)
+    trainer = Trainer(max_epochs=2, callbacks=[callback()], **options)
     trainer.fit(module, data, ckpt_path=ckpt_path)
     return module.state_dict(), trainer.callback_metrics
 
@@ -73,6 +74,24 @@ def test_a_lone_layer_serves_what_was_reported_and_resumes_on_one_process():
     loss = -served[range(9), np.load(root / "test_labels.npy")].log().mean()
     torch.testing.assert_close(loss, reported["val/loss"])
     torch.testing.assert_close(run(1, "inside.ckpt")[0], weights)
+
+
+class OverflowInOneShare(Callback):
+    def on_after_backward(self, trainer, module):
+        if trainer.global_step == 1 and trainer.global_rank == 1:
+            module.model.fc.bias.grad.fill_(torch.inf)
+
+    def on_train_end(self, trainer, module):
+        assert trainer.precision_plugin.scaler.get_scale() == 2
+
+
+def test_under_a_gradient_scaler_all_processes_skip_a_step_together():
+    module = Classifier("softmax_layer", 13, {"in_features": 32}, lr=0.01, head={"shard": True})
+    data = FeatureDataModule(write_features(Path("features"), classes=13), 32, loader="torch")
+    scaled = MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", 4))
+    options = {"plugins": scaled, "limit_val_batches": 0, "enable_checkpointing": False}
+    weights, _ = fit(module, data, 2, callback=OverflowInOneShare, **options)
+    assert weights["model.fc.bias"].isfinite().all()
 
 
 @pytest.mark.parametrize(
