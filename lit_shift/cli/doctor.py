@@ -64,9 +64,15 @@ def _cuda_is_sound(build_anyway: bool) -> bool:
 
 
 def run(options: argparse.Namespace) -> None:
+    if options.benchmark and backend.requested() == "reference":
+        sys.exit("lit-shift: error: --benchmark times the kernels; unset LIT_SHIFT_BACKEND")
     _say("lit_shift", __version__)
     _say("torch", f"{torch.__version__}, {torch.get_num_threads()} threads, {platform.machine()}")
     if backend.requested() == "reference":
         _say("Back end", "reference (plain PyTorch), because LIT_SHIFT_BACKEND=reference")
     elif not _cpu_is_sound() & _cuda_is_sound(options.cuda):
         sys.exit("Until that is mended, LIT_SHIFT_BACKEND=reference runs without the kernels.")
+    elif options.benchmark:
+        from lit_shift.cli import doctor_benchmark
+
+        doctor_benchmark.run()

@@ -129,6 +129,7 @@ def _extract(parser: Parser) -> None:
 
 def _doctor(parser: Parser) -> None:
     parser.add_argument("--cuda", action="store_true", help="build for CUDA even without a GPU")
+    parser.add_argument("--benchmark", action="store_true", help="then race plain PyTorch")
 
 
 # command: (its summary, what adds its options). LightningCLI has the options of the first three.
