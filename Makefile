@@ -18,11 +18,13 @@ demo: $(VENV)/.installed-demo
 	@$(BIN)/lit-shift fit --config demo/glyphs
 
 # Files run in order, so that the slow ones of tests/cuda do not come last and leave a core idle.
+# For the same reason mypy runs beside them.
 test: $(VENV)/.installed-dev $(TOOLKIT)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy
-	$(WITH_TOOLKIT) OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+	$(BIN)/mypy & \
+	$(WITH_TOOLKIT) OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder; \
+	tested=$$?; wait $$! && exit $$tested
 
 docs: $(VENV)/.installed-dev
 	$(BIN)/python scripts/api_reference.py
@@ -38,6 +40,9 @@ $(VENV)/.installed-%: pyproject.toml setup.py | $(BIN)/pip
 	@touch $@
 
 $(VENV)/.installed-demo: PIP_FLAGS := -qq
+# Python then compiles just the modules that are used, and keeps them for the tests' many processes.
+$(VENV)/.installed-dev: PIP_FLAGS := --no-compile
+unexport PYTHONDONTWRITEBYTECODE
 
 # pip compiles FFCV against these packages, so they come first.
 $(VENV)/.installed-dev: | test-packages

@@ -19,7 +19,7 @@ STUBS = {
     "sudo": 'echo sudo >>"$LOG"; exec "$@"',
     "apt-get": """echo "apt-get $*" >>"$LOG"; [ -z "$APT_FAILS" ] || exit 100
         case "$*" in *" make") ln -s "$MAKE_ITSELF" "$PATH/make";; esac""",
-    "tool": 'echo "${0##*/} $CUDA_HOME" >>"$LOG"',
+    "tool": 'echo "${0##*/} $CUDA_HOME" >>"$LOG"; [ "${0##*/}" != "$FAILS" ]',
     "python3": """case "$*" in
         *ensurepip*) [ -z "$BARE_PYTHON" ];;
         *version_info*) echo python3.11;;
@@ -65,9 +65,16 @@ def run(tmp_path):
         log.write_text("")
         env |= {"PATH": str(tools), "LOG": str(log), "MAKE_ITSELF": shutil.which("make")}
         result = subprocess.run(command.split(), cwd=clone, env=env, capture_output=True, text=True)
-        return result, [line.strip() for line in log.read_text().splitlines()]
+        calls = [line.strip() for line in log.read_text().splitlines()]
+        return result, sorted(calls, key=lambda call: call.startswith("pytest"))  # beside mypy
 
     return run
+
+
+@pytest.mark.parametrize("check", ["ruff", "mypy", "pytest"])
+def test_any_check_that_fails_fails_the_run(run, check):
+    result, calls = run("make test", FAILS=check)
+    assert result.returncode and check in calls
 
 
 def test_ci_on_a_bare_machine_installs_everything_in_order(run, tmp_path):
