@@ -1,6 +1,7 @@
 """Makes a loader's batches on the device that trains, from bytes and not from floats."""
 
 from collections.abc import Iterator
+from itertools import islice
 from typing import Any
 
 import torch
@@ -57,9 +58,8 @@ class Delivering(Resumable):
         if self._resident is None:
             self._resident = self._copy_to(device)
         finish = self.transform.finisher(device)
-        for stored, places, labels in (self._gathered if self._resident else self._streamed)(
-            device
-        ):
+        staged = self._gathered(device) if self._resident else self._streamed(device)
+        for stored, places, labels in staged:
             yield finish(stored, places), labels
 
     def _copy_to(self, device: torch.device) -> Batch:
@@ -86,8 +86,6 @@ class Delivering(Resumable):
         indices, draws = self.sampler.pairs().T.contiguous()
         own_draws, excess = draws if self.sampler.shuffle else None, torch.zeros_like(draws)
         places = self.transform.places(stored.size(-1), own_draws, excess)
-        parts = (
-            _sent(part, device).split(self.batch_size)[:remaining] for part in (indices, places)
-        )
-        for own, own_places in zip(*parts, strict=True):
+        parts = [_sent(part, device).split(self.batch_size) for part in (indices, places)]
+        for own, own_places in islice(zip(*parts, strict=True), remaining):
             yield stored.index_select(0, own), own_places, labels.index_select(0, own)

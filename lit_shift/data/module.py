@@ -46,9 +46,7 @@ class RecipeDataModule(LightningDataModule):
     stored_options: ClassVar[tuple[str, ...]]  # which a checkpoint keeps for the command line
     jpeg_quality: int | None = None
     count_duplicates = False
-    may_reside = (
-        True  # on the device, which takes samples that are quick to read and have no excess
-    )
+    may_reside = True  # on a device. Photos do not: reading them all would take too long
 
     def __init__(
         self, root: str | Path | None, batch_size: int, num_workers: int | None, loader: LoaderName

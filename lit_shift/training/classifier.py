@@ -30,7 +30,7 @@ from lit_shift.training.regrouping import regroup
 from lit_shift.training.safeguards import safeguards
 from lit_shift.training.sample_grid import SampleGrid
 from lit_shift.training.schedules import Schedule, ScheduledRate
-from lit_shift.training.scores import Scores
+from lit_shift.training.scores import Scores, log_for_epoch
 from lit_shift.training.throughput import Throughput
 from lit_shift.training.wta_callback import HeadMonitor
 from lit_shift.wta import HashedSGD, swap_head
@@ -293,7 +293,7 @@ class Classifier(LightningModule):
         return loss
 
     def compute_loss(self, batch: Any) -> Tensor:
-        """The training loss, which a subclass may override. Validation keeps plain cross-entropy.
+        """The training loss, which a subclass may override. Validation keeps the plain one.
 
         Args:
             batch: Images, and their class indices or probabilities [batch, num_classes]; or
@@ -331,7 +331,7 @@ class Classifier(LightningModule):
     def _log_loss(self, split: str, loss: Tensor, samples: int) -> None:
         scores: Any = self.scores[f"{split}_"]
         scores.update_loss(loss, samples)
-        self.log(f"{split}/loss", scores.loss, on_step=False, on_epoch=True)
+        log_for_epoch(self, f"{split}/loss", scores.loss)
 
     def _log_accuracy(self, split: str, logits: Tensor, labels: Tensor) -> None:
         scores: Any = self.scores[f"{split}_"]
@@ -339,7 +339,7 @@ class Classifier(LightningModule):
         scores.update_hits(*objective.hits(logits.detach(), labels))
         for name, metric in zip(objective.names, (scores.at_1, scores.at_5), strict=True):
             shows = split == "val" and metric is scores.at_1
-            self.log(f"{split}/{name}", metric, on_step=False, on_epoch=True, prog_bar=shows)
+            log_for_epoch(self, f"{split}/{name}", metric, prog_bar=shows)
 
     def configure_callbacks(self) -> list[Callback]:
         callbacks = safeguards(self.trainer) + checkpoints.best_and_last(self.trainer)

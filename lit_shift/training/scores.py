@@ -1,6 +1,7 @@
 """The loss and the accuracies of one split."""
 
 import torch
+from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 from torchmetrics import MeanMetric
 
@@ -10,6 +11,16 @@ def _add(metric: MeanMetric, values: Tensor) -> None:
     if metric.dtype.itemsize < 4:
         metric.set_dtype(torch.float32)
     metric.update(values.detach().float())
+
+
+@torch.compiler.disable
+def log_for_epoch(
+    module: LightningModule, name: str, metric: MeanMetric, prog_bar: bool = False
+) -> None:
+    """After an update. Lightning keeps the metric itself, and its `log` outlasts a small step."""
+    trainer = module._trainer
+    if not (trainer and trainer.training) or metric.update_count == 1 or trainer.is_last_batch:
+        module.log(name, metric, on_step=False, on_epoch=True, prog_bar=prog_bar)
 
 
 class Scores(nn.Module):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from lightning.pytorch.callbacks import LearningRateFinder, ModelCheckpoint
+from lightning.pytorch.callbacks import LambdaCallback, LearningRateFinder, ModelCheckpoint
 from lightning.pytorch.cli import LightningCLI
 from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.tuner import Tuner
@@ -238,3 +238,15 @@ def test_a_checkpoint_says_whether_a_subclass_changes_the_answers(trainer, forwa
     run.validate(Own(num_classes=3, model_kwargs=TINY), loader(torch.arange(3)), verbose=False)
     run.save_checkpoint(path := Path(run.default_root_dir, "own.ckpt"))
     assert torch.load(path)["lit_shift"]["overrides_forward"] == overrides
+
+
+def test_an_epochs_training_loss_is_the_mean_of_its_batches(trainer, data):
+    """Also across a validation inside it, and when the run ends inside it."""
+    losses, means = [], []
+    watch = LambdaCallback(
+        on_train_batch_end=lambda run, *_: losses.append(run.callback_metrics["train/batch_loss"]),
+        on_train_epoch_end=lambda run, _: means.append(run.callback_metrics["train/loss"]),
+    )
+    options = {"val_check_interval": 2, "enable_checkpointing": False, "logger": False}
+    trainer(max_steps=7, callbacks=watch, **options).fit(tiny(), data)
+    torch.testing.assert_close(means, [part.mean() for part in torch.stack(losses).split(4)])
