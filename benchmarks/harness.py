@@ -44,10 +44,12 @@ def clock() -> float:
     return time.process_time() if torch.get_num_threads() == 1 else time.perf_counter()
 
 
-def race(runners: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, list[float]]:
+def race(
+    runners: Mapping[str, Callable[[], object]], rounds: int, warm_ups: int = 2
+) -> dict[str, list[float]]:
     """Milliseconds per call. Every round runs each once, so noise hits them all alike."""
     times: dict[str, list[float]] = {name: [] for name in runners}
-    for _ in range(2):
+    for _ in range(warm_ups):
         for run in runners.values():
             run()
     for _ in range(rounds):

@@ -1,4 +1,4 @@
-"""What the GPU benchmarks record, rehearsed on the CPU. Their speeds are not tested."""
+"""What the benchmarks record, rehearsed at toy sizes on the CPU. Speeds are not tested."""
 
 import json
 import sys
@@ -8,6 +8,8 @@ import pytest
 import torch
 
 from benchmarks import devices, gpu_check, gpu_cifar100
+from benchmarks.features import __main__ as features
+from benchmarks.features.case import Race
 from lit_shift.data import CIFAR100DataModule
 
 
@@ -39,6 +41,17 @@ def test_gpu_check_saves_as_it_goes_and_keeps_other_stages(monkeypatch, tmp_path
     out.write_text('{"another": "file"}')
     message, kept = run(gpu_check, monkeypatch, out, "--stage", "ops")
     assert "not a file of gpu_check" in message and kept == {"another": "file"}
+
+
+def test_the_features_table_is_sorted_by_the_gap_and_needs_equal_results(tmp_path, monkeypatch):
+    monkeypatch.setattr(features, "SECONDS", 1e-6)  # so each side runs once
+    names = ("shift_conv_in_a_users_network", "head_add_classes")
+    rows = [row for name in names for row in features.run_case(name, tmp_path, [0.1])]
+    listed = [line.split("`")[1] for line in features.table(rows).splitlines()[2:]]
+    assert listed == [row["case"] for row in sorted(rows, key=lambda row: -row["gap"])]
+    assert all(row["ms"].keys() == row["megabytes"].keys() > {"ours"} for row in rows)
+    with pytest.raises(SystemExit, match="wrong differs from ours"):
+        features.measure(Race("", lambda: [1.0], {"wrong": lambda: [1.1]}))
 
 
 def test_a_slow_peer_is_dropped_with_its_time_and_ours_never_is():

@@ -6,6 +6,7 @@ from lit_shift._errors import InputError
 from lit_shift.cli.allocator import keep_freed_memory
 from lit_shift.data import ImageFolderDataModule
 from lit_shift.data.extraction import extract
+from lit_shift.inference.optimize import optimized_if_ours
 from lit_shift.preprocessing.extractor import Extractor
 
 
@@ -13,6 +14,7 @@ def run(options: argparse.Namespace) -> None:
     keep_freed_memory()
     given = vars(options)
     extractor, out = Extractor(given.pop("model"), given.pop("weights")), given.pop("out")
+    extractor.network = optimized_if_ours(extractor.network)
     data = ImageFolderDataModule(**given)
     if data.is_prepared:
         raise InputError(f"{data.root} is prepared for FFCV; extract takes the original files")

@@ -1,6 +1,7 @@
 """Groups samples into batches, and decodes image files on threads while the network runs."""
 
 import itertools
+import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -9,6 +10,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+
+# Reading a smaller file is mostly Python, in which threads would only hinder each other.
+SMALL_FILE_BYTES = 32_000
 
 
 class Sample(NamedTuple):
@@ -22,6 +26,10 @@ def _grouped(sources: Iterator[Any], size: int) -> Iterator[list[Any]]:
             yield batch
 
 
+def _is_small(path: Path) -> bool:
+    return os.path.isfile(path) and os.path.getsize(path) < SMALL_FILE_BYTES
+
+
 def batches(
     sources: Iterator[Any], size: int, decode: Callable[[Any], Any]
 ) -> Iterator[list[Sample]]:
@@ -31,10 +39,11 @@ def batches(
     read in the caller's thread and in their turn, because it may close or reuse them.
     """
     threads = torch.get_num_threads()
-    pool, held = ThreadPoolExecutor(threads), None
+    one, several, held = ThreadPoolExecutor(1), ThreadPoolExecutor(threads), None
     try:
         for batch in _grouped(sources, size):
             are_files = min(threads, len(batch)) > 1 and all(isinstance(s, Path) for s in batch)
+            pool = one if are_files and all(map(_is_small, batch)) else several
             begun = [
                 Sample(s, pool.submit(decode, s).result if are_files else partial(decode, s))
                 for s in batch
@@ -47,4 +56,5 @@ def batches(
         if held:
             yield held
     finally:
-        pool.shutdown(cancel_futures=True)
+        for pool in (one, several):
+            pool.shutdown(cancel_futures=True)

@@ -67,3 +67,11 @@ def optimize_for_inference(
         if calibration is not None and backend == "cpu":
             return CpuRunner(model, network, dtype, calibration)
         return RUNNERS[backend](model, network, torch.float32 if dtype == torch.int8 else dtype)
+
+
+def optimized_if_ours(model: nn.Module, dtype: torch.dtype | None = None) -> nn.Module:
+    """Any other network is returned as it is."""
+    try:
+        return optimize_for_inference(model, dtype=dtype or torch.float32)
+    except InputError:
+        return model

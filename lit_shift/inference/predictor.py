@@ -4,7 +4,6 @@ import copy
 import os
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,7 +16,7 @@ from lit_shift._errors import InputError
 from lit_shift.inference import completion
 from lit_shift.inference.batching import Sample, batches
 from lit_shift.inference.export import read_timm
-from lit_shift.inference.optimize import optimize_for_inference
+from lit_shift.inference.optimize import optimized_if_ours
 from lit_shift.preprocessing.extractor import Extractor
 from lit_shift.preprocessing.images import ImageSource
 from lit_shift.preprocessing.inputs import samples
@@ -102,10 +101,9 @@ class Predictor:
         self._width = (record.shape() or [model.num_features])[0] if record.takes_features else None
         self._device, self._batch_size = torch.device(device), batch_size
         self._extractor_lock = threading.Lock()
-        self._plain = self._model = model.to(device)
+        self._plain = model.to(device)
         self._dtype = dtype if dtype != torch.float32 else None
-        with suppress(InputError):  # it refuses other networks than ours
-            self._model = optimize_for_inference(model, dtype=dtype or torch.float32)
+        self._model = optimized_if_ours(model, dtype)
 
     def __call__(self, images: Any, top: int = 5) -> list[list[Prediction]]:
         """The likeliest classes of each sample.
@@ -234,7 +232,7 @@ class Predictor:
     @cached_property
     def _headless(self) -> nn.Module:
         model = copy.deepcopy(self._plain, {id(self._plain.head.fc): nn.Identity()})
-        return optimize_for_inference(model, dtype=self._dtype or torch.float32)
+        return optimized_if_ours(model, self._dtype)
 
     @cached_property
     def _extractor(self) -> Extractor:
@@ -244,4 +242,6 @@ class Predictor:
                 "the model takes features, which `lit-shift extract` did not make, so it cannot "
                 "take images; give it an array or a .npy file"
             )
-        return Extractor.from_spec(self._record.extractor)
+        extractor = Extractor.from_spec(self._record.extractor)
+        extractor.network = optimized_if_ours(extractor.network)
+        return extractor

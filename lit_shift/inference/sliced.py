@@ -2,11 +2,13 @@
 
 import copy
 from functools import lru_cache
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from lit_shift.models.layers import Shift, ShiftConv2d
+from lit_shift.native import is_tracing
 
 
 class SlicedShift(nn.Module):
@@ -19,7 +21,9 @@ class SlicedShift(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         channels, height, width = map(int, x.shape[1:])
         sizes, order = _pieces(channels, height, width, self.moves, self.roll)
-        pieces = x.flatten(1).split(sizes, 1)
+        # An export would trace the whole split again for each view of it, so it takes copies.
+        split: Any = torch.split_with_sizes_copy if is_tracing(x) else torch.split
+        pieces = split(x.flatten(1), sizes, 1)
         return torch.cat([pieces[i] for i in order], 1).view(x.shape)
 
 
