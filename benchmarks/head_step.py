@@ -50,8 +50,18 @@ def dense_turn(layer: nn.Linear, data: list[Batch], kind: str, adamw: bool = Fal
         with torch.autocast("cpu", enabled=kind == "bfloat16"):
             return F.cross_entropy(layer(x), labels)
 
+    def in_pieces(x: Tensor, labels: Tensor) -> Tensor:
+        """At a million classes, a whole batch's logits and their gradients would take 12 GB."""
+        count = -(-len(x) * layer.out_features // (1 << 28))
+        if count == 1:
+            return loss(x, labels)
+        *others, last = zip(x.chunk(count), labels.chunk(count), strict=True)
+        for piece in others:
+            (loss(*piece) / count).backward()
+        return loss(*last) / count
+
     make = torch.optim.AdamW if adamw else partial(torch.optim.SGD, **SGD)
-    return turn(loss, make(layer.parameters(), fused=True), data, 1)
+    return turn(in_pieces, make(layer.parameters(), fused=True), data, 1)
 
 
 def hashed_turn(
@@ -103,7 +113,7 @@ def under_adamw(classes: int, rounds: int) -> dict[str, Any]:
     layer, data = nn.Linear(256, classes), batches(256, classes, size=1024)
     ranked = torch.randperm(classes)
     data = [(x.requires_grad_(), ranked[tasks.zipf(classes, len(x))]) for x, _ in data]
-    kinds = TYPES if classes <= 1_000_000 else ()  # its logits and their gradients take 12 GB
+    kinds = TYPES if classes <= 1_000_000 else ()
     turns = {kind: dense_turn(layer, data, kind, adamw=True) for kind in kinds}
     turns["hashed"] = hashed_turn(layer, data, HashedAdamW)
     if classes <= 200_000:
