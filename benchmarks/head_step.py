@@ -102,8 +102,8 @@ def layer_alone(classes: int, input_grad: bool, all_peers: bool, rounds: int) ->
     turns = {kind: dense_turn(layer, data, kind) for kind in kinds}
     optimizer = partial(HashedSGD, **SGD)
     turns["hashed"] = hashed_turn(layer, data, optimizer)
+    turns["scanning"] = hashed_turn(layer, data, optimizer, pools=False)
     if all_peers:
-        turns["scanning"] = hashed_turn(layer, data, optimizer, pools=False)
         turns["hashed, unsampled"] = hashed_turn(layer, data, optimizer, num_sampled=0)
         turns["hashed, votes"] = hashed_turn(layer, data, optimizer, scoring="votes")
     return race(f"4096 × {classes}, input gradient {input_grad}", turns, rounds)
