@@ -52,9 +52,9 @@ def dense_turn(layer: nn.Linear, data: list[Batch], kind: str, adamw: bool = Fal
 
     def in_pieces(x: Tensor, labels: Tensor) -> Tensor:
         """At a million classes, a whole batch's logits and their gradients would take 12 GB."""
-        count = -(-len(x) * layer.out_features // (1 << 28))
-        if count == 1:
+        if layer.out_features < 1_000_000:
             return loss(x, labels)
+        count = 8
         *others, last = zip(x.chunk(count), labels.chunk(count), strict=True)
         for piece in others:
             (loss(*piece) / count).backward()
