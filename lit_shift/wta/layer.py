@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 CHUNK_LOGITS, MIN_CHUNK_CLASSES = 1 << 21, 1024
 # `topk` takes so many rows at a time. Merging costs little if a chunk has so many times k classes,
 # but that takes no more than so many logits.
-TOPK_ROWS, CLASSES_PER_BEST, MOST_LOGITS = 4096, 8192, 1 << 24
+TOPK_ROWS, CLASSES_PER_BEST, MOST_LOGITS = 4096, 1024, 1 << 26
 
 
 class Product(NamedTuple):

@@ -10,7 +10,8 @@ from benchmarks import machine_code, sass
 from lit_shift.native import build, toolkit
 from tests.support import ROOT, python
 
-ARCHITECTURES = {"TORCH_CUDA_ARCH_LIST": "7.5;8.0;9.0"}
+# Between them, these two take every path of the sources.
+ARCHITECTURES = {"TORCH_CUDA_ARCH_LIST": "7.5;9.0"}
 BUILD = """
 import torch
 from lit_shift.native import build, schemas
@@ -113,7 +114,7 @@ def planted(tmp_path_factory):
 
 @pytest.mark.toolkit
 def test_no_kernel_uses_local_memory(kernels):
-    assert {kernel.architecture for kernel in kernels} == {75, 80, 90}
+    assert {kernel.architecture for kernel in kernels} == {75, 90}
     found = with_local_memory(kernels)
     assert not found, "\n".join(f"{name} on sm_{sm}" for name, sm in sorted(found))
 
@@ -121,7 +122,7 @@ def test_no_kernel_uses_local_memory(kernels):
 @pytest.mark.toolkit
 def test_each_planted_use_of_local_memory_is_found(planted):
     names = ("spills", "indexes", "stores_astray")
-    assert with_local_memory(planted) == {(name, sm) for name in names for sm in (75, 80, 90)}
+    assert with_local_memory(planted) == {(name, sm) for name in names for sm in (75, 90)}
 
 
 @pytest.mark.toolkit
@@ -138,7 +139,7 @@ def test_each_planted_way_to_overtake_is_found(planted):
 @pytest.mark.toolkit
 def test_a_planted_main_loop_is_counted(planted):
     kernels = [kernel for kernel in planted if "multiplies" in kernel.name]
-    assert len(kernels) == 3
+    assert len(kernels) == 2
     for figures in map(machine_code.loop_figures, kernels):
         assert figures["path_mma"] == 2
         assert figures["path_instructions"] < 30 < 50 < figures["loop_instructions"]

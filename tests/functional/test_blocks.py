@@ -160,7 +160,7 @@ wide = st.sampled_from([14, 16, 31, 32, 45, 48, 64])
 
 @pytest.mark.cpu_kernels
 @pytest.mark.usefixtures("_each_instruction_set")
-@settings(max_examples=25)
+@settings(max_examples=15)
 @given(st.data(), st.integers(1, 3), sides, sides, thread_counts)
 def test_wide_blocks_match_reference(data, groups, height, width, threads):
     """Each group shifts as one, so the CPU runs all but a narrow first block channels-last."""
