@@ -21,8 +21,8 @@ from lit_shift.wta.selection.probe import Affine, Probe
 from lit_shift.wta.selection.sampler import sections_for_draws
 from lit_shift.wta.settings import Settings
 
-# The errors at which the benchmarks' tasks train as they do densely. A pool's must be lower, since
-# all samples share it.
+# The errors at which words, purchases and image features train about as they do densely. A pool's
+# must be lower, since all samples share it.
 POOL_ERROR, SCAN_ERROR = 0.07, 0.17
 FIRST_DRAWS, FEWEST_DRAWS = 1024, 256
 # A rare class should be drawn more often than it is a label, or its row learns from labels alone.
