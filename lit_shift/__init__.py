@@ -17,8 +17,8 @@ def _starts_the_command_line() -> bool:
 
 
 if not _starts_the_command_line():
+    from lit_shift.compiler import optimize_for_inference
     from lit_shift.functional.shift import address_shift, channel_shift
-    from lit_shift.inference import optimize_for_inference
     from lit_shift.models import ShiftConv2d
     from lit_shift.storage.pickles import register_old_names
     from lit_shift.wta import (

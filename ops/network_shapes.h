@@ -8,7 +8,7 @@ namespace lit_shift {
 // A network's feature maps take turns in this many regions of one workspace.
 constexpr Index kRegions = 4;
 
-// lit_shift/inference/program.py has the same values.
+// lit_shift/compiler/program.py has the same values.
 enum StepKind : Index {
   kStem,  // the 3x3 convolution of the image
   kConv,  // grouped 1x1 convolution with shifted loads

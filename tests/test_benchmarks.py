@@ -7,10 +7,12 @@ import time
 import pytest
 import torch
 
-from benchmarks import devices, gpu_check, gpu_cifar100
-from benchmarks.features import __main__ as features
-from benchmarks.features.case import Race
+from benchmarks.common import devices
+from benchmarks.gpu import cifar100 as gpu_cifar100
+from benchmarks.interfaces import __main__ as features
+from benchmarks.interfaces.case import Race
 from lit_shift.data import CIFAR100DataModule
+from tools import gpu_check
 
 
 def run(module, monkeypatch, out, *options):

@@ -17,7 +17,7 @@ LAYERS = [
     {"native"},
     {"functional"},
     {"models", "wta"},
-    {"preprocessing"},
+    {"preprocessing", "compiler"},
     {"storage"},
     {"training", "data", "inference"},
     {"cli"},

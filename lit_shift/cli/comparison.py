@@ -6,8 +6,8 @@ from pathlib import Path
 import torch
 
 from lit_shift import native
+from lit_shift.compiler.self_check import network_faults
 from lit_shift.functional import self_check
-from lit_shift.inference.self_check import network_faults
 from lit_shift.native import backend, first_use
 
 

@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from lit_shift.cli.allocator import keep_freed_memory
-from lit_shift.inference.optimize import optimize_for_inference
+from lit_shift.compiler.optimize import optimize_for_inference
 from lit_shift.inference.sliced import with_sliced_shifts
 from lit_shift.wta import HashedSGD, WTAHashHead
 

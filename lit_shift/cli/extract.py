@@ -4,9 +4,9 @@ import argparse
 
 from lit_shift._errors import InputError
 from lit_shift.cli.allocator import keep_freed_memory
+from lit_shift.compiler.optimize import optimized_if_ours
 from lit_shift.data import ImageFolderDataModule
 from lit_shift.data.extraction import extract
-from lit_shift.inference.optimize import optimized_if_ours
 from lit_shift.preprocessing.extractor import Extractor
 
 

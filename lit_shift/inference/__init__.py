@@ -1,6 +1,5 @@
-"""Trained models made ready to run: here, at the least latency, or elsewhere."""
+"""The tools that serve a trained model: prediction, evaluation and export."""
 
-from lit_shift.inference.optimize import optimize_for_inference
 from lit_shift.inference.predictor import Predictor
 
-__all__ = ["Predictor", "optimize_for_inference"]
+__all__ = ["Predictor"]

@@ -14,8 +14,8 @@ from torch import Tensor, nn
 
 from lit_shift._bundled import bundled
 from lit_shift._errors import InputError
-from lit_shift.inference.cpu import CpuRunner
-from lit_shift.inference.folding import fold
+from lit_shift.compiler.cpu import CpuRunner
+from lit_shift.compiler.folding import fold
 from lit_shift.preprocessing.record import Preprocessing
 
 # Raise it with any change to the sections, or to the program's structs and packing.

@@ -13,10 +13,10 @@ from timm.layers import ClassifierHead
 from torch import Tensor, nn
 
 from lit_shift._errors import InputError
+from lit_shift.compiler.optimize import optimized_if_ours
 from lit_shift.inference import completion
 from lit_shift.inference.batching import Sample, batches
 from lit_shift.inference.export import read_timm
-from lit_shift.inference.optimize import optimized_if_ours
 from lit_shift.preprocessing.extractor import Extractor
 from lit_shift.preprocessing.images import ImageSource
 from lit_shift.preprocessing.inputs import samples

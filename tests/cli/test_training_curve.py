@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks import training_curve
+from benchmarks.training import curve as training_curve
 from lit_shift.cli.main import main
 from tests.cli.test_trainer import LAST, logged
 

@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from benchmarks import machine_code, sass
 from lit_shift.native import build, toolkit
 from tests.support import ROOT, python
+from tools import machine_code, sass
 
 # Between them, these two take every path of the sources.
 ARCHITECTURES = {"TORCH_CUDA_ARCH_LIST": "7.5;9.0"}

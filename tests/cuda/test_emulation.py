@@ -8,7 +8,7 @@ from lit_shift.native import build
 from tests.cuda import emulation
 
 SUITES = ["tests/functional", "tests/models/test_layers.py", "tests/cuda/on_emulator.py"]
-SUITES += ["tests/inference/test_cuda_kernels.py"]
+SUITES += ["tests/compiler/test_cuda_kernels.py"]
 
 
 @pytest.fixture(scope="module")

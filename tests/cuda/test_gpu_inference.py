@@ -9,7 +9,7 @@ import timm
 import torch
 
 from lit_shift import optimize_for_inference, swap_head
-from lit_shift.inference.cuda import MAX_GRAPHS
+from lit_shift.compiler.cuda import MAX_GRAPHS
 from tests.samples import TINY
 from tests.support import OpLog, assert_near, needs_sm_80, scramble_norms, using_backend
 

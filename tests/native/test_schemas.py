@@ -3,14 +3,14 @@
 import pytest
 import torch
 
+from lit_shift.compiler.cpu_program import CpuProgram
+from lit_shift.compiler.cuda_program import CudaProgram
 from lit_shift.functional.blocks import Operands, Results
 from lit_shift.functional.bounded_topk import Found, RowCodes, Turn
 from lit_shift.functional.row_grad import Factors
 from lit_shift.functional.sparse_adamw import AdamWOptions, AdamWState
 from lit_shift.functional.sparse_sgd import SgdOptions
 from lit_shift.functional.wta_hash import HashTables
-from lit_shift.inference.cpu_program import CpuProgram
-from lit_shift.inference.cuda_program import CudaProgram
 
 UNPACKED = {
     "lit_shift::blocks": [Operands],

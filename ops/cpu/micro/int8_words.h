@@ -1,5 +1,5 @@
 // Words of four uint8 channels: how they are made, moved and pooled. network.h has the layout, and
-// lit_shift/inference/quantization.py the arithmetic. Every instruction set gives the same bytes.
+// lit_shift/compiler/quantization.py the arithmetic. Every instruction set gives the same bytes.
 
 typedef unsigned WordVec __attribute__((vector_size(kLanes * 4)));
 typedef short ShortVec __attribute__((vector_size(kLanes * 4)));

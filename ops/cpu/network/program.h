@@ -1,4 +1,4 @@
-// A network as a list of steps. lit_shift/inference/cpu_program.py plans them, for any size of
+// A network as a list of steps. lit_shift/compiler/cpu_program.py plans them, for any size of
 // image. Maps live in a few regions of one workspace, as the rows of words of micro/network.h.
 #pragma once
 

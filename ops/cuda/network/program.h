@@ -1,4 +1,4 @@
-// A folded network as tables, for any size of image. lit_shift/inference/cuda_program.py plans them.
+// A folded network as tables, for any size of image. lit_shift/compiler/cuda_program.py plans them.
 //
 // Maps are channels-last: a row for each pixel and a column for each channel. A shift then moves a
 // run of columns by whole rows, so every load is 16 aligned bytes. Address shift spills from a plane
