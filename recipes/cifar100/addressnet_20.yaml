@@ -1,4 +1,7 @@
-# The paper's CIFAR-100 schedule, 300 epochs.
+# The paper's CIFAR-100 schedule, 300 epochs, for which it reports 68.68% top-1.
+# The paper does not state its augmentation, nor what weight decay applies to: we pad, crop and
+# flip, and spare batch-norm and biases. Its batch-norms saw a quarter of the batch each, and its
+# milestones go on past the 117,300 steps of 300 epochs.
 seed_everything: 0
 trainer:
   max_epochs: 300

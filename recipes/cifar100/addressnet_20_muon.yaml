@@ -1,4 +1,5 @@
 # Our schedule with Muon: a fifth of the paper's epochs.
+# Its settings were chosen on a fifth of the training images.
 seed_everything: 0
 trainer:
   max_epochs: 60

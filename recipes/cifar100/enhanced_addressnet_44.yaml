@@ -1,4 +1,4 @@
-# The paper's CIFAR-100 schedule, 300 epochs.
+# The paper's CIFAR-100 schedule, 300 epochs, for which it reports 74.6% top-1.
 seed_everything: 0
 trainer:
   max_epochs: 300

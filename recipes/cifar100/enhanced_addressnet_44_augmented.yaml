@@ -1,4 +1,5 @@
 # Our schedule with stronger augmentation: a third of the paper's epochs.
+# Its settings were chosen on held-out training images, with enhanced_addressnet_20 at 16 pixels.
 # It made the weights enhanced_addressnet_44.augmented_cifar100.
 seed_everything: 0
 trainer:

@@ -1,4 +1,4 @@
-# The paper's ImageNet schedule at 160 pixels, 90 epochs.
+# The paper's ImageNet schedule at 160 pixels, 90 epochs. It reports 43.6% top-1.
 seed_everything: 0
 trainer:
   max_epochs: 90

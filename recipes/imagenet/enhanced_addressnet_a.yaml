@@ -1,4 +1,4 @@
-# The paper's ImageNet schedule at 224 pixels, 90 epochs.
+# The paper's ImageNet schedule at 224 pixels, 90 epochs. It reports 67.0% top-1.
 seed_everything: 0
 trainer:
   max_epochs: 90
