@@ -9,7 +9,7 @@ TOOLKIT := $(VENV)/.cuda-home
 WITH_TOOLKIT := CUDA_HOME="$$(cat $(TOOLKIT))"
 endif
 
-.PHONY: demo docs test test-packages
+.PHONY: benchmarks demo docs test test-packages
 .DELETE_ON_ERROR:
 # Neither apt nor pip can run twice at once.
 .NOTPARALLEL:
@@ -28,6 +28,9 @@ test: $(VENV)/.installed-dev $(TOOLKIT)
 
 docs: $(VENV)/.installed-dev
 	$(BIN)/python scripts/api_reference.py
+
+benchmarks: $(VENV)/.installed-benchmarks
+	$(BIN)/python -m benchmarks
 
 # Not python: an environment whose creation failed has that already.
 $(BIN)/pip:
