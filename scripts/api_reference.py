@@ -19,7 +19,7 @@ METHODS = {
     ),
     "ShiftConv2d": "forward",
     "Classifier": "compute_loss",
-    "Predictor": "__call__ probabilities",
+    "Predictor": "__call__ probabilities embeddings",
 }
 INTRODUCTION = """\
 <!-- Made from the docstrings by `make docs`. Edit those, and not this file. -->

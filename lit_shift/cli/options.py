@@ -47,6 +47,7 @@ def _add_folders(parser: Parser, val_fraction: float) -> None:
 
 
 def _predict(parser: Parser) -> None:
+    parser.epilog = "A file that cannot be read is named and skipped, and the exit status is 1."
     add = parser.add_argument
     add("checkpoint", help="or a folder that `lit-shift export` wrote")
     add("images", nargs="+", type=Path, help="files, folders of images, or features in .npy files")
@@ -56,6 +57,12 @@ def _predict(parser: Parser) -> None:
 
 
 def _evaluate(parser: Parser) -> None:
+    parser.epilog = (
+        "Of splits, it scores the test split, or else the validation split. "
+        f"{TABLE} has each photo's file, label, predicted, probability, correct, in_top5 and any "
+        "error; a name that a spreadsheet would take for a formula gets a leading apostrophe. "
+        "A photo that cannot be read is left out of the scores, and the exit status is 1."
+    )
     add = parser.add_argument
     add("checkpoint", help="or a folder that `lit-shift export` wrote")
     add("photos", type=Path, help="class folders, or splits that hold them")
@@ -93,6 +100,11 @@ def _export(parser: Parser) -> None:
 
 
 def _prepare(parser: Parser) -> None:
+    parser.epilog = (
+        "OUT appears only when it is complete. Its image size and interpolation then hold for any "
+        "model. A sample may take at most 4 MiB. Without --jpeg-quality, a photo takes 197 kB at "
+        "256 pixels, and ImageNet 262 GB."
+    )
     add_kind = parser.add_subparsers(dest="kind", metavar="KIND", required=True).add_parser
     cifar100 = add_kind("cifar100", help="an official archive, or class folders")
     images = add_kind("images", help="class folders of photos, such as ImageNet")

@@ -1,4 +1,8 @@
-"""A network as one native call on a GPU: the stem, a graph of the blocks, and the classifier."""
+"""A network as one native call on a GPU: the stem, a graph of the blocks, and the classifier.
+
+A shape gets a workspace at its first call on a stream, and a graph at its second. Each graph has
+its own workspace and holds no cuBLAS call, so evicting one frees nothing that another uses.
+"""
 
 import threading
 import weakref

@@ -32,6 +32,15 @@ def optimize_for_inference(
     It takes any batch and image size, from any thread, and returns float32. It holds a copy of the
     weights as they are now, and cannot be trained, moved or saved.
 
+    - The head may be anything. One that is not average pooling and a linear layer runs as it is,
+      one call at a time. On a GPU, a backbone runs as a float32 copy of the model.
+    - On a CPU, a sample's result is the same, bit for bit, in any batch and on any number of
+      threads. The module works in a forked child too; a GPU needs `spawn`.
+    - On a GPU, it uses the current stream and never waits. It keeps a CUDA graph for each of the
+      last eight small shapes. You can capture it in your own graph if you keep the module alive.
+    - In int8, values beyond the calibrated range saturate. A few calibration images that reach far
+      beyond the others, as unnormalised ones do, are left out of the ranges.
+
     Args:
         model: One built on address shift, on the device on which it will run. It may be a backbone
             of `features_only=True`.

@@ -108,6 +108,9 @@ class FeatureDataModule(RecipeDataModule):
     `Classifier` moves that scaling into a `softmax_layer`, and the batches are then raw.
     Labels are a class for each row, or several tags as [rows, n], padded with -100.
 
+    With tags, `Classifier` starts each untrained bias at its tag's log-odds, rehashes a head at
+    every step unless `rehash_every` is set, and refuses mixing, smoothing and cosine heads.
+
     Args:
         root: A folder with `train_features.npy` and `train_labels.npy`, and perhaps the same for
             `val` and `test`, as `lit-shift extract` writes; or a prepared folder.

@@ -61,6 +61,18 @@ class ImageFolderDataModule(RecipeDataModule):
     `std` and `interpolation` that you leave out come from `Classifier`'s checkpoint or pretrained
     model. The defaults below hold where it has neither.
 
+    - If you give one size, the other keeps the model's ratio to it; but the model's own crop stays
+      while it is at least 70% of your `image_size`. Sizes are at most 1,024.
+    - A folder of class folders is a split if a word in its name says which, as in `training_set`,
+      `dev` or `TestSet`. Beside a validation or test folder, one without such a word trains. A test
+      folder without class folders is left out, unless `val_labels` labels it.
+    - Classes are numbered in sorted order. The validation split may lack some, and may not add any.
+      Images may lie at any depth, links are followed, and hidden files are skipped.
+    - `val_labels` is UTF-8 text. It is a table of files and classes with any usual separator, such
+      as Kaggle's `LOC_val_solution.csv`; or one class a line; or the ImageNet devkit's ground
+      truth, with `meta.mat` beside it. Numbers count the classes from 0 or from 1, whichever alone
+      fits. If several columns could hold the classes, head the right one `label` or `class`.
+
     Args:
         root: A folder with `train/<class>/`, and perhaps `val/` and `test/`; or one that holds the
             class folders itself; or a prepared folder.

@@ -3,7 +3,13 @@
 Paper: Shift-based Primitives for Efficient Convolutional Neural Networks
     Huasong Zhong, Xianggen Liu, Yihui He and Yuchun Ma, 2018. https://arxiv.org/abs/1809.08458
 
-docs/models.md says how we read the points that it leaves open.
+The paper leaves some points open. Our reading matches its multiply-adds for the six 32-pixel
+models, to the rounding of its table or within 0.12%:
+
+- It names no activation after the shortcut, so there is none.
+- A strided shortcut is ShuffleNet's 3×3 average.
+- It says of Enhanced-B only that it is shallower than A, and does not settle the `_concat` shapes.
+- Its prose and its equation 1 disagree about up and down. We follow the equation.
 """
 
 from typing import Any

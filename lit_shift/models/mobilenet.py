@@ -5,7 +5,8 @@ Paper: MobileNets: Efficient Convolutional Neural Networks for Mobile Vision App
 These variants: Shift-based Primitives for Efficient Convolutional Neural Networks
     Huasong Zhong, Xianggen Liu, Yihui He and Yuchun Ma, 2018. https://arxiv.org/abs/1809.08458
 
-Neither has a shortcut, so stochastic depth drops nothing.
+The paper does not settle Address-MobileNet's shape. Ours is MobileNet 0.25 less its last two
+blocks. Neither network has a shortcut, so stochastic depth drops nothing.
 """
 
 from collections import OrderedDict

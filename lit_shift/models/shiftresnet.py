@@ -5,6 +5,9 @@ Paper: Shift: A Zero FLOP, Zero Parameter Alternative to Spatial Convolutions
     Joseph Gonzalez and Kurt Keutzer, 2017. https://arxiv.org/abs/1711.08141
 The comparison: Shift-based Primitives for Efficient Convolutional Neural Networks
     Huasong Zhong, Xianggen Liu, Yihui He and Yuchun Ma, 2018. https://arxiv.org/abs/1809.08458
+
+`shiftresnet_20`, `_56` and `_110` have ShiftNet's own shapes. The comparison's 46, 102 and 187M
+multiply-adds for them are more than those shapes give.
 """
 
 from collections.abc import Callable, Sequence

@@ -171,6 +171,18 @@ class WTAHashCallback(HeadMonitor):
     fitting or evaluation starts, and checkpoints keep the head's settings. If the module has a
     cosine head with margins, each training step runs under `lit_shift.targets`.
 
+    `load_from_checkpoint` runs no callback, so for that, call `swap_head` in the module's
+    `__init__` as well. On logging steps, it measures up to 64 samples densely and logs:
+
+    | Name | Meaning |
+    |---|---|
+    | `wta/pooled` | 1 if the batch shared its classes, and 0 if each sample had its own |
+    | `wta/recall` | How often the exact top class is active. It starts low in an untrained layer |
+    | `wta/certain_mass` | The exact probability of the classes that are active for certain |
+    | `wta/loss_gap` | The exact loss less the logged one. It warns once above 0.4 |
+    | `wta/active_classes` | The distinct active classes of the batch |
+    | `wta/staleness` | The share of codes that a rehash would change |
+
     Args:
         path: As for `swap_head`.
         labels: Finds the labels in a batch, for margins. By default they are its second item.

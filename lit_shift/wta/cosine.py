@@ -42,6 +42,11 @@ class CosineHashHead(WTAHashHead):
     other use gets the plain scaled cosines.
     The state dict is `weight` alone. A hashed step normalises only the rows that it touches.
 
+    Under mixup both labels get the margins, and probabilities as targets need margins of 0. A
+    feature or a row of zeros has cosines of 0. The kernels give no second derivatives. On a GPU a
+    step waits for the device, so it cannot be captured in a graph. To start timm from such a model,
+    export a folder and load that: `checkpoint_path` would miss the bias.
+
     Args:
         in_features: The width of the features.
         num_classes: The number of logits.

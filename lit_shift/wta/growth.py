@@ -122,6 +122,10 @@ def add_classes(
     The weight and the bias become new parameters, and a new class gets the median bias.
     Settings that were not given follow the new size.
 
+    A row is used as it is given, so scale it like the others. Afterwards, tie a layer that shared
+    the weight again, and wrap the model in DDP again. An optimizer that was left with the old
+    parameters raises an error at its next step.
+
     Args:
         count_or_rows: How many classes to add, with rows drawn as `nn.Linear` draws them; or
             their rows, as [count, in_features] or [in_features].

@@ -263,6 +263,17 @@ class WTAHashHead(nn.Linear):
 
         Any other use computes them, and gets the values and the gradients of `nn.Linear`.
 
+        - The logits can be read after `optimizer.step()`, and are those of the forward pass. If
+          something other than an optimizer writes to the weight first, reading them is an error.
+        - Taking their memory behind torch's dispatcher is an error, and so is `t_` or `unsqueeze_`
+          while they have a view. Use `logits + 0` there.
+        - A sum of `log_softmax` under weights of both signs is exact on a CPU. A GPU cannot tell
+          those from soft targets without waiting, and gives an estimate.
+        - Scripting, tracing, export, `torch.func` and `nn.DataParallel` get the exact layer.
+          `torch.compile` breaks its graph here, and under `fullgraph=True` gets the exact layer.
+        - Activation checkpointing gets the first pass's classes again.
+        - On a CPU, 16-bit weights get a dense gradient. Autocast over float32 weights avoids that.
+
         Args:
             input: Features [..., in_features].
 

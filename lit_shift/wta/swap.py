@@ -157,6 +157,12 @@ def swap_head(
     So ties, dtype, device and existing optimizers hold. Distillation and auxiliary heads are
     swapped with the main one. A head that is already there takes the settings.
 
+    It asks timm's `get_classifier` and Hugging Face's `get_output_embeddings`, and then looks for a
+    child with a usual name such as `fc`, the end of an `nn.Sequential`, or a wrapper's only model.
+    There it takes the last `Linear` or 1×1 `Conv2d`. A model that adds or pools its logits reads
+    them all, and so trains densely: for DeiT and LeViT, call `set_distilled_training(True)` and
+    give each output a loss.
+
     Args:
         model: Changed in place, unless it is itself the layer.
         path: The layer's name in `model.named_modules()`, or that of a module which ends in it.

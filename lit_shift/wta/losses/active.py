@@ -72,6 +72,8 @@ def active_logits(
 
     In eval mode, and in a head too small to hash, every class is active.
 
+    A softmax's log-normaliser, which a z-loss needs, is `(logits + log_weights).logsumexp(-1)`.
+
     Args:
         features: [..., in_features].
         target: Classes that are active for certain: one for each sample as [...], or several

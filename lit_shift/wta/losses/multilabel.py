@@ -96,6 +96,10 @@ def multilabel_loss(
     When hashed, every label is active, and the loss and its gradients are estimated without
     bias, unless `num_sampled` is 0.
 
+    Among many classes, the gradients of `mean` fall below Adam's `eps`, so divide the `sum` by the
+    batch instead. Pad to the batch's longest list and no further, since lists wider than half of
+    `num_active` add active classes for every sample.
+
     Args:
         features: [..., in_features].
         labels: Each sample's classes as [..., n], padded with -100. A sample may have none,

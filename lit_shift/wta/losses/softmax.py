@@ -195,6 +195,10 @@ def loss(
 
     When hashed, it estimates the softmax's normaliser without bias; see `num_sampled`.
 
+    Of a soft target, the classes above the row's lowest value are active, up to half of
+    `num_active`. Of a wider distribution, such as a teacher's, the eight likeliest are, and the
+    drawn classes stand for the rest.
+
     Args:
         features: [..., in_features].
         target: Class indices [...], or probabilities [..., num_classes].

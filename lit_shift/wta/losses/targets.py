@@ -32,6 +32,10 @@ def targets(
     Margins need it before any loss but `cross_entropy` of the logits as the head gave them. A head
     in eval mode is exact here, whatever its `exact_eval`. Other heads are not affected.
 
+    Without this context, a loss that would be hashed is an error, and others get the plain cosines.
+    `Classifier` and `WTAHashCallback` enter it for you. Under activation checkpointing, run the
+    backward pass inside it too.
+
     Args:
         model: A head, or a module that holds some.
         labels: The class indices that the loss uses, or several such tensors, as for mixup.

@@ -30,6 +30,8 @@ class HashedAdamW(HashedOptimizer):
     over. Biases, tied weights and all other parameters get ordinary AdamW. The state dict is
     AdamW's, with each row's `last_steps`, and either optimizer loads the other's.
 
+    Gradients, clipping and DDP work as for `HashedSGD`.
+
     Args:
         model: Searched for heads.
         lr: The learning rate.

@@ -30,6 +30,11 @@ class HashedSGD(HashedOptimizer):
     row as far in the end as under SGD, only later, and rare classes are decayed less. Biases, tied
     weights and all other parameters get ordinary SGD, and the state dict is SGD's.
 
+    Until `step`, a head's `weight.grad` holds the gradient's small factors. `clip_grad_norm_` and
+    `GradScaler` work on those. Whatever else reads it gets the dense gradient, at the dense price.
+    With a `process_group`, reading it is an error, so clip with `max_grad_norm`. Give the optimizer
+    the very module that DDP wraps; `params=head.parameters()` then updates only the head.
+
     Args:
         model: Searched for heads.
         lr: The learning rate.

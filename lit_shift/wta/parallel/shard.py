@@ -40,6 +40,16 @@ def shard_head(head: nn.Module, process_group: "dist.ProcessGroup | None" = None
     classes. A `mean` or `sum` is over all processes' samples. The state dict holds `DTensor`s, and
     a whole head's loads too.
 
+    - Backward passes, a loss of `head(x)` and its first reading are such joint calls too. Calls
+      that differ raise an error in all processes.
+    - Your own `cross_entropy` covers your process's samples. Under the head's losses and DDP, all
+      gradients are those of one process on the joint batch, however uneven the batches.
+    - Clip with the optimizer's `max_grad_norm`. `clip_grad_norm_` and `GradScaler` see only their
+      own process's share.
+    - Save with `torch.distributed.checkpoint`, and its `get_state_dict` for a hashed optimizer.
+      `to_linear` gathers the layer.
+    - `add_classes` takes the last process's new rows, and deals all rows out anew.
+
     Args:
         head: A `WTAHashHead` or a `CosineHashHead`. On the device `meta`, each process draws only
             its own rows, on the group's device. Or a module that holds heads: they are replaced

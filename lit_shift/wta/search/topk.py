@@ -39,6 +39,10 @@ def topk(
 
     It finds at least 99.9% of them, unless `calibrate` has lowered that or the scoring is `votes`.
 
+    A change to the weight drops the index, and so does any use of its `.data`; to see those uses,
+    the first index wraps `nn.Parameter.data`. A weight that was made under `inference_mode` is not
+    searched. On a GPU, a mask makes the host wait for the device, and a list does not.
+
     Args:
         features: [..., in_features].
         k: How many classes to return.

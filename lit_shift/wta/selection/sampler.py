@@ -5,6 +5,9 @@ With m a running mean of the features, a class's logit is estimated as
     gain * lookup(x - m) + (weight . m + bias)
 
 The second term is exact as of the last rehash. The estimates decide only how noisy the loss is.
+
+Where labels have rivals, these draws train a better model, in less time, than a pool does beside
+each sample's best classes.
 """
 
 import math
