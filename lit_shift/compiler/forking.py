@@ -15,6 +15,8 @@ from functools import cache
 
 import torch
 
+from lit_shift._torch_private import EXTENSION_FILE
+
 _OMP_PAUSE_SOFT = 1
 
 
@@ -30,7 +32,7 @@ class ForkGuard:
 @cache
 def _omp_pause() -> Callable[[int], int] | None:
     """A symbol is looked for in a library's dependencies too, so this is torch's own OpenMP."""
-    return getattr(ctypes.CDLL(torch._C.__file__), "omp_pause_resource_all", None)
+    return getattr(ctypes.CDLL(EXTENSION_FILE), "omp_pause_resource_all", None)
 
 
 class _Guards:

@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lit_shift import native
+from lit_shift._torch_private import foreach_copy_
 
 
 def batch_norm_reference(
@@ -65,7 +66,7 @@ def cast_each(tensors: Sequence[Tensor], dtypes: Sequence[torch.dtype]) -> list[
             groups.setdefault((tensor.dtype, dtype), []).append(i)
             results[i] = tensor.new_empty(tensor.shape, dtype=dtype)
     for group in groups.values():
-        torch._foreach_copy_([results[i] for i in group], [tensors[i] for i in group])
+        foreach_copy_([results[i] for i in group], [tensors[i] for i in group])
     return results
 
 

@@ -11,9 +11,15 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from lit_shift import native
+from lit_shift._torch_private import (
+    ATEN_FOREACH_MUL_,
+    ATEN_FOREACH_NORM,
+    ATEN_UNSCALE_,
+    make_wrapper_subclass,
+    tree_map_only,
+)
 
 aten = torch.ops.aten
 _SCALINGS = (aten.mul_.Tensor, aten.mul_.Scalar, aten.div_.Tensor, aten.div_.Scalar)
@@ -77,11 +83,10 @@ class RowGrad(Tensor):
     """
 
     content: _Content
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @staticmethod
     def __new__(cls, like: Tensor, content: _Content) -> "RowGrad":
-        self = Tensor._make_wrapper_subclass(cls, like.shape, dtype=like.dtype, device=like.device)
+        self = make_wrapper_subclass(cls, like.shape, dtype=like.dtype, device=like.device)
         self.content = content
         return self
 
@@ -139,7 +144,7 @@ class RowGrad(Tensor):
                 return RowGrad(first, _Content(parts, first.content.read_error))
             first.content.parts = parts
             return first
-        if func is aten._amp_foreach_non_finite_check_and_unscale_.default:
+        if func is ATEN_UNSCALE_.default:
             factors = [each._merged() for each in first if _is_factored(each)]
             if factors:  # a cosine head has its values in `x`
                 func([each.x for each in factors], args[1], torch.ones_like(args[2]))
@@ -147,9 +152,9 @@ class RowGrad(Tensor):
                 [each for each in first if not _is_factored(each)] + [f.grad for f in factors],
                 *args[1:],
             )
-        elif func is aten._foreach_norm.Scalar and len(args) <= 2 and not kwargs:
+        elif func is ATEN_FOREACH_NORM.Scalar and len(args) <= 2 and not kwargs:
             return [torch.linalg.vector_norm(each, *args[1:]) for each in first]
-        elif func in (aten._foreach_mul_.Tensor, aten._foreach_mul_.Scalar):
+        elif func in (ATEN_FOREACH_MUL_.Tensor, ATEN_FOREACH_MUL_.Scalar):
             for each in first:
                 each.mul_(args[1])
             return None

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from lit_shift import native
+from lit_shift._torch_private import tree_map_only
 from lit_shift.functional import wta_hash, wta_sample, wta_select
 from lit_shift.functional.blocks import Operands, blocks_reference, by_name, fused_blocks
 from lit_shift.functional.bounded_topk import RowCodes, Turn, bounded_topk, encode

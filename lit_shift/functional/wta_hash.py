@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lit_shift import native
+from lit_shift._torch_private import foreach_copy_
 from lit_shift.functional.widest import widest
 
 BLOCK = 64
@@ -155,5 +156,5 @@ def fill_tables(tables: HashTables, codes: Tensor) -> HashTables:
         native.kernels(codes).wta_tables(codes, *tables)
     else:
         fresh = tables_reference(codes, tables.members.size(1), tables.starts.size(1) - 1)
-        torch._foreach_copy_(tables, fresh)
+        foreach_copy_(tables, fresh)
     return tables

@@ -9,9 +9,15 @@ from typing import Any, TypeGuard, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules import module as torch_module
 
 from lit_shift import native
+from lit_shift._torch_private import (
+    foreach_add_,
+    foreach_lerp_,
+    foreach_mul,
+    has_global_hooks,
+    has_hooks,
+)
 from lit_shift.functional.batch_norm import cast_each
 
 Layer = TypeVar("Layer", bound=nn.Module)
@@ -19,15 +25,7 @@ Layer = TypeVar("Layer", bound=nn.Module)
 
 def is_fusable_input(x: Tensor) -> bool:
     """Whether there are kernels for `x`, it is a batch of maps, and no global hook is set."""
-    return (
-        native.has_kernels(x)
-        and x.dim() == 4
-        and x.numel() > 0
-        and not torch_module._global_forward_hooks
-        and not torch_module._global_forward_pre_hooks
-        and not torch_module._global_backward_hooks
-        and not torch_module._global_backward_pre_hooks
-    )
+    return native.has_kernels(x) and x.dim() == 4 and x.numel() > 0 and not has_global_hooks()
 
 
 def wanted_dtype(x: Tensor) -> torch.dtype:
@@ -43,13 +41,7 @@ def to_kernel_dtype(x: Tensor) -> Tensor:
 
 def is_unmodified(layer: nn.Module, kind: type[Layer]) -> TypeGuard[Layer]:
     """Whether the layer has exactly this class, no hooks, and the class's own `forward`."""
-    return type(layer) is kind and not (
-        layer._forward_hooks
-        or layer._forward_pre_hooks
-        or layer._backward_hooks
-        or layer._backward_pre_hooks
-        or "forward" in layer.__dict__
-    )
+    return type(layer) is kind and not (has_hooks(layer) or "forward" in layer.__dict__)
 
 
 def _accepts_input(weight: Tensor, x: Tensor) -> bool:
@@ -114,11 +106,11 @@ def update_running_stats(batch_stats: Sequence[tuple[Any, Tensor, int]]) -> None
     batches, means, variances, new_means, biased, corrections, momenta = map(
         list, zip(*rows, strict=True)
     )
-    torch._foreach_add_(batches, 1)
-    running, new = means + variances, [*new_means, *torch._foreach_mul(biased, corrections)]
+    foreach_add_(batches, 1)
+    running, new = means + variances, [*new_means, *foreach_mul(biased, corrections)]
     new = cast_each(new, [old.dtype for old in running])
     if momenta[0] is not None and momenta == momenta[:1] * len(momenta):
-        torch._foreach_lerp_(running, new, momenta[0])
+        foreach_lerp_(running, new, momenta[0])
     else:
         for old, value, momentum, seen in zip(running, new, momenta * 2, batches * 2, strict=True):
             old.lerp_(value, 1 / seen if momentum is None else momentum)

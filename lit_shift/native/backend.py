@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from lit_shift._errors import KernelError
+from lit_shift._torch_private import is_exporting, is_transforming
 from lit_shift.native import loaders
 from lit_shift.native.loaders import INSTRUCTION_SETS, setting
 
@@ -90,15 +91,7 @@ def allows_tf32() -> bool:
 
 def is_tracing(x: Tensor) -> bool:
     """Whether ops on `x` are being recorded by FX, a trace or an export."""
-    # In torch 2.11, `is_exporting()` is true under torch.compile too.
-    exporting = torch.compiler._is_exporting_flag
-    return isinstance(x, torch.fx.Proxy) or torch.jit.is_tracing() or exporting
-
-
-def is_transforming() -> bool:
-    """Whether `torch.func` or forward-mode differentiation is at work."""
-    forward_mode = torch.autograd.forward_ad._current_level >= 0
-    return torch._C._are_functorch_transforms_active() or forward_mode
+    return isinstance(x, torch.fx.Proxy) or torch.jit.is_tracing() or is_exporting()
 
 
 def has_kernels(x: Tensor) -> bool:

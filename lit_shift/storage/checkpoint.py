@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from lit_shift._errors import InputError, check_format
+from lit_shift._torch_private import COMPILED_PREFIX
 from lit_shift.preprocessing.record import Preprocessing
 from lit_shift.storage import architecture
 from lit_shift.storage.integrity import check_crc
@@ -93,7 +94,7 @@ def head_of(checkpoint: Checkpoint) -> dict[str, Any]:
 
 
 def uncompiled(key: str) -> str:
-    return key.replace("_orig_mod.", "")
+    return key.replace(COMPILED_PREFIX, "")
 
 
 def split_state(state: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
@@ -106,8 +107,8 @@ def split_state(state: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], dict[st
 def joined_state(checkpoint: Checkpoint, expected: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Undoes `split_state`, for a Classifier with the `expected` keys, be it compiled or not."""
     own, keys = own_part(checkpoint), {uncompiled(key): key for key in expected}
-    is_compiled = any(key.startswith("model._orig_mod.") for key in expected)
-    prefix = "model._orig_mod." if is_compiled else "model."
+    is_compiled = any(key.startswith(f"model.{COMPILED_PREFIX}") for key in expected)
+    prefix = f"model.{COMPILED_PREFIX}" if is_compiled else "model."
     state = {keys.get(key, key): value for key, value in own.get("module_state", {}).items()}
     for stored, value in checkpoint["state_dict"].items():
         key = uncompiled(stored)

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import nn
 
+from lit_shift._torch_private import replica_of
 from lit_shift.wta import head
 from lit_shift.wta.conv import ConvHead
 from lit_shift.wta.optim.adamw import HashedAdamW
@@ -28,8 +29,8 @@ def own_forward(model: nn.Module, forward: Callable, _: int, /, *args: Any, **kw
 
 def own_replica(model: nn.Module) -> nn.Module:
     """For `nn.DataParallel`, whose replica of such a model must not run the original."""
-    replica = type(model)._replicate_for_data_parallel(model)
-    del replica.forward, replica._replicate_for_data_parallel
+    replica = replica_of(model)
+    del replica.forward
     return replica
 
 

@@ -11,6 +11,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
+from lit_shift._torch_private import foreach_copy_, foreach_lerp_
 from lit_shift.storage.checkpoint import KEY, Checkpoint, uncompiled
 
 STATE = "moving_average"  # the key in the checkpoint's own part
@@ -91,7 +92,7 @@ class MovingAverage(Callback):
     def _update(self, module: LightningModule, step: int) -> None:
         averages, values = self._aligned(module)
         values = [value.to(own.dtype) for own, value in zip(averages, values, strict=True)]
-        torch._foreach_lerp_(averages, values, 1 - min(self.decay, (step + 1) / (step + 10)))
+        foreach_lerp_(averages, values, 1 - min(self.decay, (step + 1) / (step + 10)))
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._aligned(pl_module)  # the last masks are gone when training ends
@@ -100,14 +101,14 @@ class MovingAverage(Callback):
         if self.hook and not self.trained:
             self.trained = {key: value.clone() for key, value in _live(pl_module).items()}
             averages, values = self._aligned(pl_module)
-            torch._foreach_copy_(values, averages)
+            foreach_copy_(values, averages)
 
     on_train_end = on_validation_start
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self.trained:
             live = _live(pl_module)
-            torch._foreach_copy_([live[key] for key in self.trained], [*self.trained.values()])
+            foreach_copy_([live[key] for key in self.trained], [*self.trained.values()])
         self.trained = {}
 
     def on_exception(

@@ -17,6 +17,7 @@ from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import Tensor, nn
 
 from lit_shift._errors import InputError
+from lit_shift._torch_private import metadata_of
 from lit_shift.storage import architecture
 from lit_shift.storage import checkpoint as stored
 from lit_shift.training import checkpoints, data_binding, final_weights, muon, sharding, transfer
@@ -259,8 +260,8 @@ class Classifier(LightningModule):
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         """The record goes with the weights: they are all that a spawned run hands its parent."""
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        if hasattr(destination, "_metadata"):
-            destination._metadata[prefix[:-1]][stored.KEY] = self._binding.state()
+        if metadata := metadata_of(destination):
+            metadata[prefix[:-1]][stored.KEY] = self._binding.state()
 
     def _load_from_state_dict(self, state: Any, prefix: str, metadata: Any, *rest: Any) -> None:
         super()._load_from_state_dict(state, prefix, metadata, *rest)

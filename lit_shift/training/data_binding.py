@@ -10,6 +10,7 @@ from timm.models import get_model_input_config
 from torch import Tensor
 
 from lit_shift._errors import InputError
+from lit_shift._torch_private import uncompiled_module
 from lit_shift.models.linear import SoftmaxLayer
 from lit_shift.preprocessing.record import Preprocessing
 from lit_shift.preprocessing.transforms import Standardise
@@ -46,7 +47,7 @@ def earlier_training(name: str, options: dict[str, Any]) -> Provenance:
 
 
 def _layer(model: Any) -> SoftmaxLayer | None:
-    plain = getattr(model, "_orig_mod", model)
+    plain = uncompiled_module(model)
     return plain if isinstance(plain, SoftmaxLayer) else None
 
 

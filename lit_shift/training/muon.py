@@ -9,6 +9,8 @@ from timm.optim.muon import _COEFFICIENTS, get_lr_scale, zeropower_via_newtonsch
 from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
+from lit_shift._torch_private import foreach_lerp, foreach_lerp_, foreach_mul_, foreach_sub_
+
 NAME = "grouped_muon"
 COEFFICIENTS = _COEFFICIENTS["quintic"]  # of each Newton-Schulz step
 NEGLIGIBLE = 1e-12  # a dead channel's momentum decays to denormals, which slow Intel's GEMMs
@@ -65,16 +67,16 @@ class GroupedMuon(torch.optim.Optimizer):
 
     def _muon(self, params: list[Tensor], grads: list[Tensor], group: dict[str, Any]) -> None:
         momenta, count = self._states(params, "momentum_buffer"), group["matrices"]
-        torch._foreach_lerp_(momenta, grads, 1 - group["momentum"])
-        ahead = torch.stack(torch._foreach_lerp(grads, momenta, group["momentum"]))
+        foreach_lerp_(momenta, grads, 1 - group["momentum"])
+        ahead = torch.stack(foreach_lerp(grads, momenta, group["momentum"]))
         ahead = nn.functional.hardshrink(ahead, NEGLIGIBLE)
         matrices = ahead.reshape(len(params) * count, len(params[0]) // count, -1)
         updates = zeropower_via_newtonschulz(
             matrices, len(COEFFICIENTS), COEFFICIENTS, dtype=torch.float32
         )
-        torch._foreach_mul_(params, 1 - group["lr"] * group["weight_decay"])
+        foreach_mul_(params, 1 - group["lr"] * group["weight_decay"])
         rate = group["lr"] * get_lr_scale(matrices.shape)
-        torch._foreach_sub_(params, updates.mul_(rate).reshape(ahead.shape).unbind())
+        foreach_sub_(params, updates.mul_(rate).reshape(ahead.shape).unbind())
 
     def _adamw(self, params: list[Tensor], grads: list[Tensor], group: dict[str, Any]) -> None:
         rate = torch.as_tensor(group["lr"], dtype=torch.float32)

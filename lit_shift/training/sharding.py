@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
 from lit_shift._errors import InputError
+from lit_shift._torch_private import overflow_flags, tree_map_only
 from lit_shift.storage.checkpoint import KEY
 from lit_shift.training.hashed_optimizers import HASHED
 from lit_shift.wta import WTAHashHead, shard_head
@@ -129,7 +129,7 @@ class SkipTogether(Callback):
     def on_before_optimizer_step(
         self, trainer: Any, pl_module: LightningModule, optimizer: torch.optim.Optimizer
     ) -> None:
-        for found in trainer.precision_plugin.scaler._found_inf_per_device(optimizer).values():
+        for found in overflow_flags(trainer.precision_plugin.scaler, optimizer):
             found.copy_(trainer.strategy.reduce(found, reduce_op="max"))
 
 

@@ -7,23 +7,23 @@ leaves layers of a class of its own, which no fused block takes.
 from lightning.pytorch.plugins import LayerSync
 from timm.layers import BatchNormAct2d, convert_sync_batchnorm
 from torch import nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from lit_shift._errors import InputError
+from lit_shift._torch_private import BatchNorm
 
 
 class TimmSyncBatchNorm(LayerSync):
     def __init__(self) -> None:
-        self.norms: dict[str, _BatchNorm] = {}
+        self.norms: dict[str, BatchNorm] = {}
 
     def apply(self, model: nn.Module) -> nn.Module:
         norms = {
             name: layer
             for name, layer in model.named_modules(remove_duplicate=False)
-            if isinstance(layer, _BatchNorm) and not isinstance(layer, nn.SyncBatchNorm)
+            if isinstance(layer, BatchNorm) and not isinstance(layer, nn.SyncBatchNorm)
         }
         for name, norm in norms.items():
-            if type(norm).forward not in (_BatchNorm.forward, BatchNormAct2d.forward):
+            if type(norm).forward not in (BatchNorm.forward, BatchNormAct2d.forward):
                 raise InputError(
                     f"sync_batchnorm would lose what {name}, a {type(norm).__name__}, does in its "
                     "own forward; leave the option out, and convert the model yourself"

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _NormBase
 
 from lit_shift._errors import InputError
+from lit_shift._torch_private import foreach_copy_
 from lit_shift.storage import checkpoint as checkpoints
 from lit_shift.storage import provenance
 
@@ -29,7 +29,7 @@ def _class_rows(model: Any) -> dict[str, Tensor]:
     return {
         checkpoints.uncompiled(f"{path}.{name}"): value.detach()
         for path, module in model.named_modules()
-        if module in inside and not isinstance(module, _NormBase)
+        if module in inside and not hasattr(module, "track_running_stats")
         for name, value in module.named_parameters(recurse=False)
         if value.shape[:1] == (model.num_classes,)
     }
@@ -82,7 +82,7 @@ class InitialCheckpoint:
             self.rows = {}
         elif all(own[key].shape == rows.shape for key, rows in self.rows.items()):
             self.fresh = {key: value.clone() for key, value in own.items()}
-            torch._foreach_copy_([own[key] for key in self.rows], list(self.rows.values()))
+            foreach_copy_([own[key] for key in self.rows], list(self.rows.values()))
 
     def match_classes(self, model: Any, classes: list[str] | None) -> None:
         """A class that the earlier run knew by the same name keeps its row. The rest start anew."""
@@ -124,7 +124,7 @@ class FrozenStatistics(Callback):
 
     def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
         inside = _classifier_modules(pl_module.model)
-        norms = [m for m in pl_module.model.modules() if isinstance(m, _NormBase)]
+        norms = [m for m in pl_module.model.modules() if hasattr(m, "track_running_stats")]
         self.frozen = [norm for norm in norms if norm.training and norm not in inside]
         for norm in self.frozen:
             norm.training = False  # `eval` would reach the dropout inside timm's `BatchNormAct2d`

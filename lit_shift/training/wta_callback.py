@@ -11,6 +11,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 
 from lit_shift._errors import InputError, check_format
+from lit_shift._torch_private import metadata_of
 from lit_shift.storage import checkpoint as checkpoints
 from lit_shift.wta import WTAHashHead, swap_head, targets
 from lit_shift.wta.head import STORED_SETTINGS, heads_in
@@ -55,7 +56,7 @@ class HeadMonitor(Callback):
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
         """`load_from_checkpoint` runs no callback, so the settings go with the weights too."""
-        metadata = getattr(checkpoint["state_dict"], "_metadata", {})
+        metadata = metadata_of(checkpoint["state_dict"])
         for name in self.heads.keys() & metadata.keys():
             metadata[name][STORED_SETTINGS] = self.heads[name].settings
 

@@ -18,6 +18,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lit_shift._errors import InputError
+from lit_shift._torch_private import unshare_parameters
 from lit_shift.functional.lazy.weight import keep_weight
 from lit_shift.wta import growth
 from lit_shift.wta.layer import DOT, Layer
@@ -192,7 +193,8 @@ class WTAHashHead(nn.Linear):
 
     def with_rows(self, rows: dict[str, Tensor], partition: Partition | None) -> "WTAHashHead":
         made = copy.copy(self)
-        made.partition, made._parameters = partition, dict(self._parameters)
+        made.partition = partition
+        unshare_parameters(made)
         for name, parameter in self.named_parameters():
             made.register_parameter(name, nn.Parameter(rows[name], parameter.requires_grad))
         return made
@@ -321,7 +323,8 @@ class WTAHashHead(nn.Linear):
                 state[prefix + name] = self.partition.distributed(parameter.detach())
 
     def _load_from_state_dict(self, state: Any, prefix: str, metadata: Any, *rest: Any) -> None:
-        keys = [key for name in self._parameters if (key := prefix + name) in state]
+        own = self.named_parameters(recurse=False)
+        keys = [key for name, _ in own if (key := prefix + name) in state]
         if self.partition:
             state = {**state, **{key: self.partition.own_rows(state[key], key) for key in keys}}
         keep_weight(self.weight)

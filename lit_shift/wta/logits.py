@@ -11,15 +11,22 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
+from lit_shift._torch_private import (
+    backward_retains_graph,
+    is_compiling_one_graph,
+    is_replica,
+    is_transforming,
+    under_fsdp,
+)
 from lit_shift.functional.higher_order import Traced, reference_backward
 from lit_shift.functional.lazy.grad import LogitGrad, Pick
 from lit_shift.functional.lazy.logits import LazyLogits, Lineage
 from lit_shift.functional.lazy.weight import HeldWeight, keep_unless_optimized
-from lit_shift.native.backend import is_tracing, is_transforming
+from lit_shift.native.backend import is_tracing
 from lit_shift.wta.layer import Layer
 from lit_shift.wta.losses.active import ActiveLogits
 from lit_shift.wta.losses.lazy import in_autograd_function
-from lit_shift.wta.parallel.ddp import refuse_fsdp, under_fsdp
+from lit_shift.wta.parallel.ddp import refuse_fsdp
 
 if TYPE_CHECKING:
     from lit_shift.wta.head import WTAHashHead
@@ -138,7 +145,7 @@ class _Head(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple:
         inputs, formula, needs = ctx.saved_tensors, ctx.formula, ctx.needs_input_grad[:3]
         traced, parts = formula.traced, grad.note if isinstance(grad, LogitGrad) else None
-        retain = torch._C._autograd._get_current_graph_task_keep_graph()
+        retain = backward_retains_graph()
         if not retain:
             formula.traced, formula.awaits_backward = None, False
         if needs[1]:
@@ -151,13 +158,6 @@ class _Head(torch.autograd.Function):
         if traced and not torch.is_grad_enabled():
             return *traced.grads(grad, needs), None, None
         return *reference_backward(formula, inputs, grad), None, None
-
-
-@torch.compiler.assume_constant_result
-def _is_compiling_one_graph() -> bool:
-    from torch._dynamo.symbolic_convert import InstructionTranslator
-
-    return InstructionTranslator.current_tx().one_graph
 
 
 def _is_lazy(head: "WTAHashHead", x: Tensor) -> bool:
@@ -173,9 +173,9 @@ def _is_lazy(head: "WTAHashHead", x: Tensor) -> bool:
     if not (wanted and (head.hashes or head.margin)) or head.num_classes == 1:
         return False
     if torch.compiler.is_dynamo_compiling():
-        return bool(head.margin) or not _is_compiling_one_graph()
+        return bool(head.margin) or not is_compiling_one_graph()
     plain = all(type(t) in (Tensor, nn.Parameter) for t in (x, head.weight))
-    odd = x.is_meta or x.is_nested or x.is_complex() or hasattr(head, "_is_replica")
+    odd = x.is_meta or x.is_nested or x.is_complex() or is_replica(head)
     return plain and not (odd or is_transforming())
 
 

@@ -10,6 +10,7 @@ from torch import nn
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
 from lit_shift._errors import InputError
+from lit_shift._torch_private import has_hooks
 from lit_shift.wta.conv import ConvHead
 from lit_shift.wta.cosine import COSINE_SETTINGS, CosineHashHead
 from lit_shift.wta.head import WTAHashHead
@@ -35,8 +36,10 @@ def _candidates(module: nn.Module) -> list[nn.Module]:
 
 
 def _check_no_adapter(module: nn.Module) -> None:
-    found = [name for name in (*module._modules, *module._parameters) if _LORA.fullmatch(name)]
-    if (base := module._modules.get("base_layer")) is not None and _is_candidate(base):
+    members: dict[str, Any] = dict(module.named_children())
+    members.update(module.named_parameters(recurse=False))
+    found = [name for name in members if _LORA.fullmatch(name)]
+    if (base := members.get("base_layer")) is not None and _is_candidate(base):
         found.append("base_layer")  # in every adapter of PEFT's
     if found:
         raise InputError(
@@ -132,8 +135,7 @@ def _describe_candidates(model: nn.Module) -> str:
 
 
 def _head_for(layer: Any, name: str, cosine: bool, settings: dict[str, Any]) -> WTAHashHead:
-    hooks = (layer._forward_hooks, layer._forward_pre_hooks, layer._backward_hooks)
-    if type(layer) not in _PLAIN_LAYERS or "forward" in vars(layer) or any(hooks):
+    if type(layer) not in _PLAIN_LAYERS or "forward" in vars(layer) or has_hooks(layer):
         raise InputError(
             f"the classifier {name} ({type(layer).__name__}) is subclassed, parametrised, pruned, "
             "lazy or hooked, and a head would lose that. Swap the plain layer first."

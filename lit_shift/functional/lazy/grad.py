@@ -11,12 +11,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from lit_shift._torch_private import ATEN_LOG_SOFTMAX_BACKWARD, ATEN_TO_COPY, backward_retains_graph
 from lit_shift.functional.higher_order import Traced
 from lit_shift.functional.lazy.logits import LazyLogits
 from lit_shift.functional.lazy.tensor import Deferred, aten, on_meta
 
 # These undo a choice of rows, a cast or a copy. A pick knows its rows, so its values stay the same.
-_MOVES = (aten.clone, aten._to_copy, aten.slice_backward, aten.select_backward)
+_MOVES = (aten.clone, ATEN_TO_COPY, aten.slice_backward, aten.select_backward)
 
 
 class Pick(NamedTuple):
@@ -56,7 +57,7 @@ def _parts_after(op: Any, args: tuple) -> Parts | None:
         formulas: dict[Any, Callable[[Tensor, Any], Tensor]] = {
             aten.mul: lambda grad, active: grad * note.apply(*active),
             aten.tanh_backward: lambda grad, active: grad * (1 - note.apply(*active).square()),
-            aten._log_softmax_backward_data: lambda grad, active: (
+            ATEN_LOG_SOFTMAX_BACKWARD: lambda grad, active: (
                 grad - (note.apply(*active) + active.log_weights).exp() * grad.sum(1, keepdim=True)
             ),
         }
@@ -133,6 +134,6 @@ class Entries(torch.autograd.Function):
 
         if torch.is_grad_enabled():  # for a second derivative
             return dense(), None
-        if not torch._C._autograd._get_current_graph_task_keep_graph():
+        if not backward_retains_graph():
             ctx.pick = None
         return LogitGrad.of(like, grad.device, dense, [(pick, grad)]), None

@@ -15,11 +15,18 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from lit_shift._torch_private import (
+    ATEN_LOG_SOFTMAX,
+    ATEN_TO_COPY,
+    is_shared,
+    view_base,
+    without_subclasses,
+)
 from lit_shift.functional.huge_pages import new_large
-from lit_shift.functional.lazy.tensor import Deferred, aten, on_meta, without_subclasses
+from lit_shift.functional.lazy.tensor import Deferred, aten, on_meta
 
 _STEPS = {aten.mul: "mul", aten.div: "div", aten.add: "add", aten.neg: "neg", aten.tanh: "tanh"}
-_STEPS |= {aten._log_softmax: "log_softmax", aten.clone: "copy", aten._to_copy: "copy"}
+_STEPS |= {ATEN_LOG_SOFTMAX: "log_softmax", aten.clone: "copy", ATEN_TO_COPY: "copy"}
 _IN_PLACE = {aten.mul_: aten.mul, aten.div_: aten.div, aten.add_: aten.add, aten.tanh_: aten.tanh}
 
 
@@ -222,15 +229,15 @@ def _reshaping(name: str) -> Callable:
     """Autograd makes a subclass's views anew from their base, and would miss an `unsqueeze_`."""
 
     def in_place(self: LazyLogits, *args: Any, **kwargs: Any) -> Tensor:
-        if self.requires_grad and self._use_count() > 1:  # type: ignore[attr-defined]
+        if self.requires_grad and is_shared(self):
             raise RuntimeError(
                 f"{name}_ cannot reshape lazy logits that a view or the graph refers to; use {name}"
             )
-        if self._base is None or not self.requires_grad:
+        if (base := view_base(self)) is None or not self.requires_grad:
             return getattr(Tensor, f"{name}_")(self, *args, **kwargs)
         like = getattr(on_meta(self), name)(*args, **kwargs)
         with torch.enable_grad():
-            view = self._base.as_strided(like.shape, like.stride(), like.storage_offset())
+            view = base.as_strided(like.shape, like.stride(), like.storage_offset())
         torch.utils.swap_tensors(self, view)
         return self
 

@@ -10,10 +10,19 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map, tree_map_only
+
+from lit_shift._torch_private import (
+    ATEN_UNSAFE_VIEW,
+    arguments_of,
+    forbid_data_pointer,
+    make_wrapper_subclass,
+    tree_map,
+    tree_map_only,
+    without_dispatch,
+    without_subclasses,
+)
 
 aten = torch.ops.aten
-without_subclasses = torch._C.DisableTorchFunctionSubclass
 NO_MEMORY = (
     "lazy logits have no memory that another tensor's .data or an extension outside torch's "
     "dispatcher could take. Give it `logits + 0`"
@@ -77,18 +86,13 @@ def _on_plain(name: str, shares_memory: bool) -> Callable:
 
 class Deferred(Tensor):
     cell: Cell
-    __torch_function__: Any = torch._C._disabled_torch_function_impl
 
     @staticmethod
     def __new__(cls, like: Tensor, device: torch.device, cell: Cell) -> "Deferred":
         """`like` gives the type and the geometry, and may lie on the device `meta`."""
         shape, strides, offset = _geometry(like)
-        self = Tensor._make_wrapper_subclass(
-            cls, shape, strides, offset, dtype=like.dtype, device=device
-        )
-        with without_subclasses():  # a read of its null pointer would crash the process
-            storage = torch._C.TensorBase.untyped_storage(self)
-        torch._C._set_storage_data_ptr_access_error_msg(storage._cdata, NO_MEMORY)
+        self = make_wrapper_subclass(cls, shape, strides, offset, dtype=like.dtype, device=device)
+        forbid_data_pointer(self, NO_MEMORY)
         self.cell = cell
         return self
 
@@ -136,7 +140,7 @@ class Deferred(Tensor):
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         with without_subclasses():
-            if func.is_view or func is aten._unsafe_view.default:
+            if func.is_view or func is ATEN_UNSAFE_VIEW.default:
                 # In inference mode, those that may copy, such as `reshape`, come undecomposed.
                 made = func.decompose(*args, **kwargs)
                 return args[0]._view(func, args[1:], kwargs) if made is NotImplemented else made
@@ -155,13 +159,13 @@ class Deferred(Tensor):
 
     @property
     def data(self) -> Tensor:
-        return torch._C.TensorBase.data.__get__(self)  # type: ignore[attr-defined]
+        return Tensor.data.__get__(self)  # type: ignore[attr-defined]
 
     @data.setter
     def data(self, new: Tensor) -> None:
         new = new.memory("data", writable=True) if isinstance(new, Deferred) else new.detach()
         cell = Cell(None, new.untyped_storage().nbytes() // new.itemsize, new)
-        torch._C.TensorBase.data.__set__(self, type(self)(new, new.device, cell))  # type: ignore[attr-defined]
+        Tensor.data.__set__(self, type(self)(new, new.device, cell))  # type: ignore[attr-defined]
         self.cell = cell
 
     def __deepcopy__(self, memo: dict) -> Tensor:
@@ -194,11 +198,11 @@ def _run(func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
     def wrapped(result: Tensor) -> Tensor:
         tensor = written.get(id(result), result)
         if _geometry(tensor) != _geometry(result):  # as after `squeeze_`
-            with torch._C._DisableTorchDispatch():
+            with without_dispatch():
                 Tensor.as_strided_(tensor, *_geometry(result))
         return tensor
 
-    schema = {argument.name: argument for argument in func._schema.arguments}
+    schema = {argument.name: argument for argument in arguments_of(func)}
     args = tuple(map(plain, args, schema.values()))
     kwargs = {name: plain(given, schema[name]) for name, given in kwargs.items()}
     result = func(*args, **kwargs)

@@ -20,7 +20,8 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
-from lit_shift.functional.checks import raise_if_any, version_of
+from lit_shift._torch_private import version_of
+from lit_shift.functional.checks import raise_if_any
 from lit_shift.functional.huge_pages import new_large
 
 CHANGED = (

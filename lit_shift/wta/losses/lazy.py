@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from lit_shift._torch_private import is_forward_grad_enabled
 from lit_shift.functional.higher_order import keeping_own_tensors
 from lit_shift.functional.lazy.grad import Entries
 from lit_shift.functional.lazy.logits import LazyLogits
@@ -28,7 +29,7 @@ NEEDS_TARGETS = (
 
 def in_autograd_function() -> bool:
     """As in the first pass of reentrant checkpointing, which trains though it records nothing."""
-    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+    return not (is_forward_grad_enabled() or torch.is_inference_mode_enabled())
 
 
 def _handles(*functions: Callable) -> Callable:

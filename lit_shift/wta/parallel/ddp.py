@@ -7,6 +7,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from lit_shift._errors import InputError
+from lit_shift._torch_private import hide_from_ddp, under_fsdp
 from lit_shift.functional.row_grad import Factors, concatenated
 
 GRAD_READ_ERROR = (
@@ -15,10 +16,6 @@ GRAD_READ_ERROR = (
     "DDP wraps, before wrapping it, as in {optimizer}(model, params=head.parameters()). To clip, "
     "use {optimizer}'s max_grad_norm. Or leave process_group out."
 )
-
-
-def under_fsdp(head: nn.Module) -> bool:
-    return getattr(head, "_is_fsdp_managed_module", False)
 
 
 def refuse_fsdp(head: nn.Module, optimizer: torch.optim.Optimizer | None) -> None:
@@ -35,8 +32,7 @@ def withhold_from_ddp(model: nn.Module, weights: Iterable[Tensor]) -> None:
     names = [name for name, parameter in model.named_parameters() if parameter in withheld]
     # DDP looks for a parameter of the root module under ".name".
     names += [f".{name}" for name in names if "." not in name]
-    before = getattr(model, "_ddp_params_and_buffers_to_ignore", [])
-    model.__dict__["_ddp_params_and_buffers_to_ignore"] = [*before, *names]
+    hide_from_ddp(model, names)
 
 
 def _all_gather(tensor: Tensor, group: dist.ProcessGroup) -> list[Tensor]:

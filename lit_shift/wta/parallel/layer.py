@@ -14,8 +14,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.nn.parallel import DistributedDataParallel
 
+from lit_shift._torch_private import ddp_replicating
 from lit_shift.wta.layer import ClassReduction, Layer
 from lit_shift.wta.losses.active import ActiveLogits
 from lit_shift.wta.parallel import collectives
@@ -32,10 +32,8 @@ class ShardedLayer(Layer):
 
     def __post_init__(self) -> None:
         self.own = Layer(self.weight, self.bias, self.product)
-        ddp = getattr(DistributedDataParallel, "_active_ddp_module", None)
-        if not ddp or ddp.process_group.size() == 1 or self.partition.group.size() == 1:
-            return
-        if any(p is self.weight for p in getattr(ddp, "_module_parameters", ())):
+        ddp = ddp_replicating(self.weight)
+        if ddp and ddp.process_group.size() > 1 and self.partition.group.size() > 1:
             raise RuntimeError(
                 "DDP treats this sharded head as a replica, and has overwritten its rows. Call "
                 "lit_shift.shard_head on the very module that DDP wraps, before it is wrapped: in "

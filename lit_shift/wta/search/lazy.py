@@ -13,8 +13,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from lit_shift._torch_private import without_subclasses
 from lit_shift.functional.lazy.logits import LazyLogits
-from lit_shift.functional.lazy.tensor import Deferred, aten, without_subclasses
+from lit_shift.functional.lazy.tensor import Deferred, aten
 from lit_shift.wta.search.restriction import Restriction
 
 FEW = 16  # one class in so many is worth computing by itself

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
+from lit_shift._torch_private import tree_map_only
 from lit_shift.wta.head import WTAHashHead, heads_in
 from lit_shift.wta.search.calibration import Calibration
 from lit_shift.wta.settings import check_int

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 
-from lit_shift.functional.checks import version_of
+from lit_shift._torch_private import version_of
 
 SLICE_ROWS = 64
 # By the weight's id, since a weak reference to a tensor would stop `swap_tensors`.

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lit_shift._torch_private import version_of
 from lit_shift.functional import wta_hash
-from lit_shift.functional.checks import version_of
 from lit_shift.functional.wta_select import Selection
 from lit_shift.wta import seeded
 from lit_shift.wta.selection.sampler import Sampler, sections_for_draws

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from lit_shift import native
+from lit_shift._torch_private import version_of
 from lit_shift.wta.layer import Layer
 from lit_shift.wta.losses.active import ActiveLogits
 from lit_shift.wta.selection.index import TrainingIndex, key_of
@@ -128,7 +129,7 @@ class Selector:
 
         The next rehash can then skip the others.
         """
-        index, version = self.index, weight._version
+        index, version = self.index, version_of(weight)
         yield index.dirty if index else weight.new_empty(len(weight), dtype=torch.bool)
         if index:
             index.confirm_dirty_rows(version, weight)
