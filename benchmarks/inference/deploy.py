@@ -6,6 +6,9 @@ python -m benchmarks.inference.deploy agreement|address|thread PHOTOS --checkpoi
 `start` has its size, and Enhanced-A's first answer from process start. `agreement` compares its
 classes with Predictor's, and the last two run it under a sanitizer. PHOTOS has train/ and val/, and
 the checkpoint was trained on them. --work keeps the builds. --out keeps other stages' results.
+
+In `start` the files are in the page cache. Our side decodes and scales a small JPEG. ONNX Runtime
+is given the prepared input, and a graph that it has optimised before.
 """
 
 import argparse

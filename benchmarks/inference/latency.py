@@ -2,8 +2,10 @@
 
 python -m benchmarks.inference.latency
 
-The peers get the best of three ways to write the network. `--threads 1` and LIT_SHIFT_ISA=avx2
-give the other rows of the docs; ONNX Runtime cannot be held to AVX2, so that row has no peers.
+The peers get the best of three ways to write the network. The weights are random, with measured
+batch-norm statistics. The peak is a loop of multiply-adds in the same rounds, and our share of it
+counts only the arithmetic that the result needs. ONNX Runtime cannot be held to an instruction set,
+so pass `--no-peers` with LIT_SHIFT_ISA.
 """
 
 from functools import partial

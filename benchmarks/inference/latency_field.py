@@ -1,6 +1,10 @@
 """Puts our ImageNet networks beside other small ones, each in its fastest runtime, at batch 1.
 
 python -m benchmarks.inference.latency_field --plot field.png
+
+The accuracies are published ones, from very different training recipes: the paper's for our
+networks, torchvision's and timm's for their weights, and FasterNet's as its authors are widely
+quoted. The times in bfloat16 mean something only on a processor that has it.
 """
 
 import copy
@@ -14,7 +18,7 @@ import torchvision
 from benchmarks.common import harness, runtimes
 from lit_shift import optimize_for_inference
 
-# Label: (the model, its published ImageNet top-1 at 224 pixels). The docs name the sources.
+# Label: (the model, its published ImageNet top-1 at 224 pixels).
 OURS = {
     "Enhanced AddressNet-A": ("enhanced_addressnet_a", 67.0),
     "Enhanced AddressNet-B": ("enhanced_addressnet_b", 59.7),

@@ -4,6 +4,8 @@ python -m benchmarks.training.finetune PHOTOS
 
 PHOTOS has train/ and val/. Each run is a whole `lit-shift fit` command, and its last epoch counts.
 The peers' weights are downloaded, and their epochs are what two cores do in five or six minutes.
+
+Latency is at batch 1, in each network's fastest runtime.
 """
 
 import os

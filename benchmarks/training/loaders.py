@@ -1,6 +1,8 @@
 """Races the two loaders over a training epoch, with nothing to train.
 
 python -m benchmarks.training.loaders --cifar100 DIR --images DIR --features DIR
+
+A figure is augmented samples a second, with the files in the page cache and the default workers.
 """
 
 from functools import partial

@@ -1,4 +1,4 @@
-"""What lit_shift adds to a Lightning checkpoint, in each format. docs/training.md describes it."""
+"""What lit_shift adds to a Lightning checkpoint. docs/maintainers/formats.md describes it."""
 
 import pickle
 import warnings
