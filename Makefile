@@ -2,6 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 SYSTEM_PACKAGES := PYTHON="$(PYTHON)" sh scripts/system-packages.sh
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest
+OLDEST_TIMM := $(VENV)/oldest-timm
 
 # Without a CUDA toolkit, the tests get one in the environment. This file holds its folder.
 ifeq ($(shell command -v nvcc || command -v "$${CUDA_HOME:-.}/bin/nvcc"),)
@@ -18,12 +20,12 @@ demo: $(VENV)/.installed-demo
 	@$(BIN)/lit-shift fit --config demo/glyphs
 
 # Files run in order, so that the slow ones of tests/cuda do not come last and leave a core idle.
-# For the same reason mypy runs beside them.
-test: $(VENV)/.installed-dev $(TOOLKIT)
+# For the same reason mypy and the tests on the oldest timm run beside them.
+test: $(VENV)/.installed-dev $(OLDEST_TIMM) $(TOOLKIT)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy & \
-	$(WITH_TOOLKIT) OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder; \
+	{ $(BIN)/mypy && PYTHONPATH="$(abspath $(OLDEST_TIMM))" $(PYTEST) -q -m timm tests/models tests/released tests/storage; } & \
+	$(WITH_TOOLKIT) $(PYTEST) --numprocesses 2 --dist loadfile --no-loadscope-reorder; \
 	tested=$$?; wait $$! && exit $$tested
 
 docs: $(VENV)/.installed-dev
@@ -51,6 +53,11 @@ unexport PYTHONDONTWRITEBYTECODE
 $(VENV)/.installed-dev: | test-packages
 test-packages:
 	@$(SYSTEM_PACKAGES) test
+
+$(OLDEST_TIMM): $(VENV)/.installed-dev
+	$(BIN)/python -m pip install --no-deps "$$(sed -n 's/.*"timm>=\([0-9.]*\).*/timm==\1/p' pyproject.toml)" \
+		--target $@ --upgrade --no-compile --disable-pip-version-check
+	@touch $@
 
 $(VENV)/.cuda-home: $(VENV)/.installed-dev
 	sh scripts/cuda-toolkit.sh $(VENV) > $@

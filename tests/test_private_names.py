@@ -23,7 +23,6 @@ OVERRIDDEN = {
 }
 OF_NAMED_TUPLES = {"_asdict", "_fields", "_make", "_replace", "_field_defaults"}
 OF_LIGHTNING = {"_trainer", "_layer_sync", "_combined_loader", "_get", "_parser"}
-OF_TIMM = {"_COEFFICIENTS", "_efficientnet_blocks", "_features"}
 
 
 def _used(node: ast.AST) -> list[str]:
@@ -70,7 +69,7 @@ def foreign_private_names(files: list[Path]) -> list[str]:
 def test_no_other_file_uses_a_private_name():
     files = [file for file in ROOT.glob("lit_shift/**/*.py") if file.name != "_torch_private.py"]
     found = foreign_private_names(files)
-    found = [use for use in found if use.split()[-1] not in OF_LIGHTNING | OF_TIMM]
+    found = [use for use in found if use.split()[-1] not in OF_LIGHTNING]
     assert not found, "find a public way, or move these to _torch_private.py:\n" + "\n".join(found)
 
 

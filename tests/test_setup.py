@@ -34,8 +34,9 @@ STUBS = {
         esac""",
     "Python.h": "",
 }
-REAL = ("sh", "bash", "make", "env", "cat", "dirname", "ln", "mkdir", "tee", "touch")
-CHECKS = ["ruff", "ruff", "mypy", "pytest"]
+REAL = ("sh", "bash", "make", "env", "cat", "dirname", "ln", "mkdir", "sed", "tee", "touch")
+CHECKS = ["ruff", "ruff", "mypy", "pytest", "pytest"]
+INSTALLS = ["pip .[dev]", "pip timm==1.0.26"]
 DEPLOY = "cmake g++-aarch64-linux-gnu qemu-user libjpeg-dev libpng-dev liblcms2-dev"
 FFCV = "pkg-config libopencv-dev libturbojpeg0-dev libgl1 libglib2.0-0"
 
@@ -66,7 +67,8 @@ def run(tmp_path):
         env |= {"PATH": str(tools), "LOG": str(log), "MAKE_ITSELF": shutil.which("make")}
         result = subprocess.run(command.split(), cwd=clone, env=env, capture_output=True, text=True)
         calls = [line.strip() for line in log.read_text().splitlines()]
-        return result, sorted(calls, key=lambda call: call.startswith("pytest"))  # beside mypy
+        at_once = sorted(call for call in calls if call.startswith("pytest"))  # beside mypy
+        return result, [call for call in calls if call not in at_once] + at_once
 
     return run
 
@@ -87,7 +89,7 @@ def test_ci_on_a_bare_machine_installs_everything_in_order(run, tmp_path):
         *apt("python3.11-venv"),
         "venv",
         *apt(f"g++ {DEPLOY} {FFCV} python3.11-dev"),
-        "pip .[dev]",
+        *INSTALLS,
         "pip cuda-toolkit[nvcc,cccl]==13.0.*",
         *CHECKS[:-1],
         f"pytest {home}",
@@ -96,7 +98,7 @@ def test_ci_on_a_bare_machine_installs_everything_in_order(run, tmp_path):
 
 
 def test_what_is_there_is_not_installed_again(run):
-    assert run("make test")[1] == ["venv", "pip .[dev]", *CHECKS]
+    assert run("make test")[1] == ["venv", *INSTALLS, *CHECKS]
     assert run("make test")[1] == CHECKS
 
 
@@ -104,7 +106,7 @@ def test_a_toolkit_in_cuda_home_is_used(run, tmp_path):
     (tmp_path / "cuda/bin").mkdir(parents=True)
     shutil.move(tmp_path / "bin/nvcc", tmp_path / "cuda/bin")
     _, calls = run("make test", CUDA_HOME=str(tmp_path / "cuda"))
-    assert calls == ["venv", "pip .[dev]", *(f"{name} {tmp_path}/cuda" for name in CHECKS)]
+    assert calls == ["venv", *INSTALLS, *(f"{name} {tmp_path}/cuda" for name in CHECKS)]
 
 
 def test_the_demo_needs_neither_ffcv_nor_nvcc(run):
@@ -116,7 +118,7 @@ def test_the_demo_needs_neither_ffcv_nor_nvcc(run):
 def test_a_user_installs_through_sudo(run):
     _, calls = run("make -j4 test", NO_OPENCV="1", USER_ID="1000")
     update, install = apt(FFCV)
-    assert calls == ["venv", "sudo", update, "sudo", install, "pip .[dev]", *CHECKS]
+    assert calls == ["venv", "sudo", update, "sudo", install, *INSTALLS, *CHECKS]
 
 
 @pytest.mark.parametrize("tool", ["apt-get", "sudo"])
@@ -130,5 +132,5 @@ def test_a_failed_step_stops_the_run_and_is_tried_again(run):
     result, calls = run("bash .ci/run", ["nvcc"], NO_OPENCV="1", APT_FAILS="1")
     assert result.returncode and calls == ["venv", "apt-get update"]
     result, calls = run("make test", TORCH_CUDA="")
-    assert result.returncode and calls == ["pip .[dev]"] and "not toolkit" in result.stderr
+    assert result.returncode and calls == INSTALLS and "not toolkit" in result.stderr
     assert run("make test")[1][0] == "pip cuda-toolkit[nvcc,cccl]==13.0.*"

@@ -6,16 +6,16 @@ from numbers import Integral
 from typing import Any
 
 import torch
-from timm.models import get_model_input_config
 from torch import Tensor, nn
 
 from lit_shift._errors import InputError
 from lit_shift.models.linear import SoftmaxLayer
+from lit_shift.models.timm_compat import input_config
 from lit_shift.preprocessing.record import Preprocessing
 
 
 def channels_of(record: Preprocessing, model: nn.Module) -> int:
-    return (record.shape() or get_model_input_config(model)["input_size"])[0]
+    return (record.shape() or input_config(model)["input_size"])[0]
 
 
 def can_take_photos(record: Preprocessing) -> bool:

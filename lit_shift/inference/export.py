@@ -6,10 +6,9 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-import timm
 import torch
 from safetensors import SafetensorError
-from timm.models import get_model_input_config, save_for_hf
+from timm.models import save_for_hf
 from torch import Tensor, nn
 
 from lit_shift._errors import InputError, check_format
@@ -17,6 +16,7 @@ from lit_shift.inference.completion import can_take_photos, unknown_preparation
 from lit_shift.inference.model_card import model_card
 from lit_shift.inference.sliced import with_sliced_shifts
 from lit_shift.models.linear import SoftmaxLayer
+from lit_shift.models.timm_compat import create_model, input_config
 from lit_shift.preprocessing.record import Preprocessing
 from lit_shift.storage import cosine_model, provenance
 from lit_shift.storage.checkpoint import Checkpoint, architecture_of, own_part
@@ -24,6 +24,8 @@ from lit_shift.wta import CosineHashHead
 
 KEY, FORMAT = "lit_shift", 3
 TOLERANCE = 1e-3  # of the largest logit
+# timm before 1.0.31 takes any stored stem for RGB, and drops one that it cannot adapt.
+OWN_STEM = {"first_conv": None}
 
 
 def onnx_bytes(model: nn.Module, example: Tensor, metadata: dict[str, str] | None = None) -> bytes:
@@ -51,7 +53,7 @@ def write_onnx(model: nn.Module, record: Preprocessing, path: Path) -> float:
     if sum(tensor.nbytes for tensor in model.state_dict().values()) > 2e9:
         raise InputError("an ONNX file holds at most 2 GB of weights; export a folder for timm")
     own = [model.num_features] if isinstance(model, SoftmaxLayer) else None
-    shape = record.shape() or own or get_model_input_config(model)["input_size"]
+    shape = record.shape() or own or input_config(model)["input_size"]
     example, fresh = torch.randn(5, *shape, generator=torch.Generator(), device="cpu").split([2, 3])
     metadata = {KEY: json.dumps(_stored(record))}
     written = onnx_bytes(with_sliced_shifts(model), example, metadata)
@@ -98,9 +100,12 @@ def write_timm(model: Any, checkpoint: Checkpoint, record: Preprocessing, folder
     written = json.loads((path := folder / "config.json").read_text("utf-8"))
     data = {} if record.takes_features else _data_config(record)
     stale = {*_data_config(record), "test_input_size", "test_crop_pct", "test_pool_size"}
-    stale = stale - {"input_size"} | {"label_names", "label_descriptions"}
+    stale = stale - {"input_size"} | {"label_names", "label_descriptions", "label_offset"}
     kept = {k: v for k, v in written["pretrained_cfg"].items() if k not in stale}
     written["pretrained_cfg"] = kept | {k: v for k, v in data.items() if v is not None}
+    written["pretrained_cfg"]["custom_load"] = False
+    if input_config(model)["input_size"][0] not in (1, 3):
+        written["pretrained_cfg"] |= OWN_STEM
     path.write_text(json.dumps(written, indent=2), "utf-8")
     provenance.write(provenance.of(checkpoint), folder)
     (folder / "README.md").write_text(card, "utf-8", "backslashreplace")
@@ -120,7 +125,9 @@ def read_timm(folder: Path) -> tuple[Any, Preprocessing]:
     check_format(folder, version, FORMAT)
     try:
         with torch.random.fork_rng([]):  # its first weights are thrown away
-            model = timm.create_model(f"local-dir:{folder.absolute()}", pretrained=True)
+            model = create_model(
+                f"local-dir:{folder.absolute()}", pretrained=True, pretrained_cfg_overlay=OWN_STEM
+            )
     except (OSError, RuntimeError, ValueError, SafetensorError) as error:
         raise InputError(f"cannot load the model in {folder}: {error}") from error
     return model.eval(), Preprocessing.from_dict(stored, version)

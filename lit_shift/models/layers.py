@@ -5,6 +5,7 @@ Paper: Shift-based Primitives for Efficient Convolutional Neural Networks
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -18,6 +19,12 @@ from lit_shift.functional.shift_conv import shift_conv
 torch.fx.wrap("shift_reference")
 torch.fx.wrap("shift_conv")
 torch.fx.wrap("feature_map_shift")
+
+
+def factory_of(module: nn.Module) -> dict[str, Any]:
+    """The `device` and `dtype` of its first parameter, for a layer that joins it."""
+    first = next(module.parameters(), None)
+    return {} if first is None else {"device": first.device, "dtype": first.dtype}
 
 
 def check_widths(groups: int, **widths: int) -> None:

@@ -3,9 +3,10 @@
 from typing import Any
 
 import torch
-from timm.layers import get_device_dtype
 from timm.models import build_model_with_cfg, generate_default_cfgs, register_model
 from torch import Tensor, nn
+
+from lit_shift.models.layers import factory_of
 
 
 class SoftmaxLayer(nn.Module):
@@ -28,7 +29,7 @@ class SoftmaxLayer(nn.Module):
     def scale_by(self, mean: Tensor, std: Tensor) -> None:
         """From now on it subtracts `mean`, [in_features], and divides by `std`, [1]."""
         with torch.inference_mode(False):
-            self.mean, self.std = (t.to(**get_device_dtype(self), copy=True) for t in (mean, std))
+            self.mean, self.std = (t.to(**factory_of(self), copy=True) for t in (mean, std))
 
     def _load_from_state_dict(self, state: Any, prefix: str, *rest: Any) -> None:
         if f"{prefix}mean" in state and f"{prefix}std" in state:
@@ -58,7 +59,7 @@ class SoftmaxLayer(nn.Module):
         if global_pool:
             raise ValueError(f"softmax_layer has no pooling, got global_pool={global_pool!r}")
         self.num_classes = num_classes
-        self.fc = self._new_classifier(**get_device_dtype(self)).train(self.training)
+        self.fc = self._new_classifier(**factory_of(self)).train(self.training)
 
     def forward_features(self, x: Tensor) -> Tensor:
         mean, std = self.mean, self.std

@@ -12,8 +12,8 @@ blocks. Neither network has a shortcut, so stochastic depth drops nothing.
 from collections import OrderedDict
 from typing import Any
 
+from timm.layers import BatchNormAct2d
 from timm.models import generate_default_cfgs, register_model
-from timm.models._efficientnet_blocks import DepthwiseSeparableConv
 from torch import nn
 
 from lit_shift.models.configs import CIFAR100, IMAGENET
@@ -30,8 +30,22 @@ def separable_block(
     **factory: Any,
 ) -> nn.Module:
     """MobileNet's depthwise 3×3 and pointwise 1×1, each with batch-norm and ReLU."""
-    options: dict[str, Any] = {"stride": stride, "noskip": True, "pw_act": True, **factory}
-    return DepthwiseSeparableConv(in_channels, out_channels, **options)
+    layers = OrderedDict[str, nn.Module](
+        conv_dw=nn.Conv2d(
+            in_channels,
+            in_channels,
+            3,
+            stride,
+            padding=1,
+            groups=in_channels,
+            bias=False,
+            **factory,
+        ),
+        bn1=BatchNormAct2d(in_channels, **factory),
+        conv_pw=nn.Conv2d(in_channels, out_channels, 1, bias=False, **factory),
+        bn2=BatchNormAct2d(out_channels, **factory),
+    )
+    return nn.Sequential(layers)
 
 
 def address_block(

@@ -5,12 +5,12 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from timm.layers import ClassifierHead, calculate_drop_path_rates, get_device_dtype
+from timm.layers import ClassifierHead, calculate_drop_path_rates
 from timm.models import build_model_with_cfg
-from timm.models._features import feature_take_indices
 from torch import Tensor, nn
 
 from lit_shift.models.blocks import Chain, Stem
+from lit_shift.models.layers import factory_of
 
 BLOCK_ARGS = ("groups", "directions", "output_relu")
 
@@ -23,6 +23,18 @@ class Stage(NamedTuple):
     stride: int
     first_expansion: int = 3
     expansion: int = 3
+
+
+def _levels_named(count: int, indices: int | list[int] | None) -> tuple[list[int], int]:
+    """By timm's convention, with the deepest of them. TorchScript compiles this."""
+    if indices is None:
+        indices = count
+    if isinstance(indices, int):
+        assert 0 < indices <= count, f"indices is {indices}, and there are {count} levels"
+        return list(range(count - indices, count)), count - 1
+    levels = [index + count if index < 0 else index for index in indices]
+    assert min(levels) >= 0 and max(levels) < count, f"indices is {indices}, of {count} levels"
+    return levels, max(levels)
 
 
 class StagedNet(nn.Module):
@@ -88,7 +100,7 @@ class StagedNet(nn.Module):
             self.feature_info.append(level)
 
         self.head = ClassifierHead(width, num_classes, global_pool, drop_rate, **factory)
-        self.num_features, self.head_hidden_size = width, self.head.num_features
+        self.num_features, self.head_hidden_size = width, self._pooled_width()
         self.init_weights(needs_reset=False)
 
     def init_weights(self, needs_reset: bool = True) -> None:
@@ -117,9 +129,13 @@ class StagedNet(nn.Module):
 
     def reset_classifier(self, num_classes: int, global_pool: str | None = None) -> None:
         self.num_classes = num_classes
-        factory = get_device_dtype(self)
-        self.head.reset(num_classes, global_pool, in_features=self.num_features, **factory)
-        self.head_hidden_size = self.head.num_features
+        factory, self.head.in_features = factory_of(self), self.num_features
+        self.head.reset(num_classes, global_pool)
+        self.head.to(**factory).train(self.head.training)
+        self.head_hidden_size = self._pooled_width()
+
+    def _pooled_width(self) -> int:
+        return self.head.in_features * self.head.global_pool.feat_mult()
 
     def forward_intermediates(
         self,
@@ -136,7 +152,7 @@ class StagedNet(nn.Module):
         """
         if output_fmt != "NCHW":
             raise ValueError(f"output_fmt must be 'NCHW', got '{output_fmt}'")
-        take, last = feature_take_indices(len(self.stages) + self.first_stage_level, indices)
+        take, last = _levels_named(len(self.stages) + self.first_stage_level, indices)
         x = self.stem(x)
         intermediates: list[Tensor] = []
         if self.first_stage_level > 0 and 0 in take:
@@ -155,7 +171,7 @@ class StagedNet(nn.Module):
         self, indices: int | list[int] = 1, prune_norm: bool = False, prune_head: bool = True
     ) -> list[int]:
         """Drops the layers that the levels in `indices` do not need."""
-        take, last = feature_take_indices(len(self.stages) + self.first_stage_level, indices)
+        take, last = _levels_named(len(self.stages) + self.first_stage_level, indices)
         kept = last + 1 - self.first_stage_level
         if prune_head or kept < len(self.stages):
             self.num_features = self.feature_info[last]["num_chs"]

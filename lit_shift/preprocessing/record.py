@@ -6,10 +6,10 @@ from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import timm.data
-from timm.models import get_model_input_config
 from torch import Tensor, nn
 
 from lit_shift._errors import InputError
+from lit_shift.models.timm_compat import input_config
 from lit_shift.preprocessing.choices import IMAGE_KEYS
 from lit_shift.preprocessing.images import COLOURS, ImageSource
 from lit_shift.preprocessing.resize import CROP_MODES, INTERPOLATIONS, Resize
@@ -87,14 +87,18 @@ class Preprocessing:
     @classmethod
     def of_timm_model(cls, model: nn.Module) -> "Preprocessing":
         """What the model's configuration says. Our crops are square, and have no border."""
-        if hasattr(model, "pretrained_cfg"):
-            config = timm.data.resolve_input_data_config(model)
-        else:  # torchvision's usual for ImageNet
-            config = timm.data.resolve_data_config({"interpolation": "bilinear"}, model=model)
-        size = min(config["input_size"][1:])
+        # torchvision's models have none, and take its usual for ImageNet.
+        usual = {} if hasattr(model, "pretrained_cfg") else {"interpolation": "bilinear"}
+        config, own = timm.data.resolve_data_config(usual, model=model), input_config(model)
+        size = min((own if own["fixed_input_size"] else config)["input_size"][1:])
+        channels = own["input_size"][0]
+        mean, std = (
+            list(values) if len(values) == channels else [sum(values) / len(values)] * channels
+            for values in (config["mean"], config["std"])
+        )
         return cls(
-            mean=list(config["mean"]),
-            std=list(config["std"]),
+            mean=mean,
+            std=std,
             image_size=math.floor(size / min(config["crop_pct"], 1)),
             crop_size=size,
             interpolation=config["interpolation"],
@@ -104,7 +108,7 @@ class Preprocessing:
     @classmethod
     def needed_by(cls, model: nn.Module) -> "Preprocessing":
         """What even an untrained model fixes: perhaps its size, and one channel for three."""
-        config = get_model_input_config(model)
+        config = input_config(model)
         keys = ["image_size", "crop_size"] if config["fixed_input_size"] else []
         keys += ["mean", "std"] if config["input_size"][0] == 1 else []
         return cls(**{key: getattr(cls.of_timm_model(model), key) for key in keys})

@@ -7,9 +7,10 @@ from contextvars import ContextVar
 from typing import Any, TypedDict
 
 import timm
-from timm.models import filter_pretrained_cfg, resolve_model_input_args
+from timm.models import filter_pretrained_cfg
 
 from lit_shift._errors import InputError
+from lit_shift.models.timm_compat import create_model, resolve_arguments
 from lit_shift.storage import cosine_model  # noqa: F401  (registers with timm)
 from lit_shift.storage.integrity import check_local_file
 
@@ -43,7 +44,7 @@ def _creating(name: str) -> Iterator[None]:
 def resolve(name: str, options: dict[str, Any]) -> Architecture:
     """Reads the source's configuration, and no weights."""
     with _creating(name):
-        resolved = resolve_model_input_args(name, **options)
+        resolved = resolve_arguments(name, **options)
     config = filter_pretrained_cfg(resolved["pretrained_cfg"], remove_source=True)
     config.pop("state_dict", None)
     own = _without_sources(options)
@@ -56,11 +57,12 @@ def resolve(name: str, options: dict[str, Any]) -> Architecture:
 def build(architecture: Architecture) -> Any:
     """The model, with fresh weights."""
     arguments = _without_sources({**architecture["implied"], **architecture["options"]})
+    arguments.pop("pretrained_model_args", None)  # only for loading, and unknown to an older timm
     config = architecture["implied"]["pretrained_cfg"]
-    if not timm.is_model(name := arguments["model_name"]) or ":" in name:
+    if not timm.is_model(name := arguments.pop("model_name")) or ":" in name:
         raise InputError(f"timm has no model {name!r}; import the module that registers it")
     with _creating(name):
-        return timm.create_model(**arguments, pretrained_cfg=config)
+        return create_model(name, **arguments, pretrained_cfg=config)
 
 
 @contextmanager
@@ -98,5 +100,5 @@ def create(name: str, options: dict[str, Any]) -> tuple[Any, Architecture, bool]
         raise InputError(f"timm has no model {name!r}" + (f"; it has {close}" if close else ""))
     check_local_file(options.get("checkpoint_path"))
     with _creating(name):
-        model = timm.create_model(name, **options)
+        model = create_model(name, **options)
     return model, resolve(name, options), any(map(options.get, SOURCES[:2]))

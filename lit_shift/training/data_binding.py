@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from timm.models import get_model_input_config
 from torch import Tensor
 
 from lit_shift._errors import InputError
 from lit_shift._torch_private import uncompiled_module
 from lit_shift.models.linear import SoftmaxLayer
+from lit_shift.models.timm_compat import input_config
 from lit_shift.preprocessing.record import Preprocessing
 from lit_shift.preprocessing.transforms import Standardise
 from lit_shift.storage import checkpoint as checkpoints
@@ -61,7 +61,7 @@ def _check_input(model: Any, record: Preprocessing) -> None:
                 f"softmax_layer takes {layer.num_features} features, and a sample has shape {shape}"
             )
         return
-    config = get_model_input_config(model)
+    config = input_config(model)
     own = list(config["input_size"])
     if len(shape) == 3 and (shape[0] != own[0] or (config["fixed_input_size"] and shape != own)):
         raise InputError(

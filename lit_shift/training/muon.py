@@ -5,14 +5,21 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from timm.optim.muon import _COEFFICIENTS, get_lr_scale, zeropower_via_newtonschulz
+from timm.optim.muon import get_lr_scale, zeropower_via_newtonschulz
 from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
 from lit_shift._torch_private import foreach_lerp, foreach_lerp_, foreach_mul_, foreach_sub_
 
 NAME = "grouped_muon"
-COEFFICIENTS = _COEFFICIENTS["quintic"]  # of each Newton-Schulz step
+# Of each Newton-Schulz step. timm's Muon has the same, from Keller Jordan's modded-nanogpt.
+COEFFICIENTS = [
+    (4.0848, -6.8946, 2.9270),
+    (3.9505, -6.3029, 2.6377),
+    (3.7418, -5.5913, 2.3037),
+    (2.8769, -3.1427, 1.2046),
+    (2.8366, -3.0525, 1.2012),
+]
 NEGLIGIBLE = 1e-12  # a dead channel's momentum decays to denormals, which slow Intel's GEMMs
 
 

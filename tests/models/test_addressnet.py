@@ -65,6 +65,7 @@ def test_weights_and_multiply_adds(name):
     assert (sum(layer.weight.numel() for layer in layers), sum(counts)) == TABLE[name]
 
 
+@pytest.mark.timm
 @pytest.mark.parametrize(
     ("name", "top", "logits"),
     [
@@ -121,6 +122,7 @@ def test_config_head_and_gradients(name):
     assert all(p.grad.isfinite().all() and p.grad.any() for p in model.parameters())
 
 
+@pytest.mark.timm
 @each_kind
 def test_constructor_arguments_and_other_sizes(name):
     model = timm.create_model(
@@ -137,6 +139,7 @@ def test_constructor_arguments_and_other_sizes(name):
     assert headless(image(headless)).shape[2:] == headless.pretrained_cfg["pool_size"]
 
 
+@pytest.mark.timm
 @each_kind
 def test_reset_classifier(name):
     model = timm.create_model(name).double().eval()
@@ -209,6 +212,7 @@ def test_gradient_checkpointing_saves_less():
     assert saved_bytes(model) < 0.7 * plain
 
 
+@pytest.mark.timm
 def test_local_weights_load_and_missing_ones_are_an_error(tmp_path):
     model = scramble_norms(timm.create_model("addressnet_20"))
     torch.save(model.state_dict(), tmp_path / "weights.pt")

@@ -8,6 +8,8 @@ from timm.models import group_parameters
 from tests.samples import TINY
 from tests.support import assert_near
 
+pytestmark = pytest.mark.timm
+
 
 @pytest.mark.parametrize("kind", ["list", "getter", "fx"])
 def test_feature_extractors_script(kind):

@@ -44,6 +44,7 @@ def assert_predicts(path, expected, tolerance):
         assert dict(found) == pytest.approx(top, abs=tolerance)
 
 
+@pytest.mark.timm
 # Features pass through float16.
 @pytest.mark.parametrize(("name", "tolerance"), [("images", 1e-5), ("features", 1e-3)])
 def test_checkpoints_and_folders_predict_as_before(answers, name, tolerance):

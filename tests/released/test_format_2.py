@@ -50,6 +50,7 @@ ROUTES = {
 }
 
 
+@pytest.mark.timm
 @pytest.mark.parametrize("route", ROUTES)
 def test_the_released_answers(route, tmp_path, monkeypatch):
     with tarfile.open(Path(__file__).with_name("format_2.tar.xz")) as archive:

@@ -36,6 +36,7 @@ def held_out_loss(answers):
     return -answers["photos"][held, held // 5].log().mean().item()
 
 
+@pytest.mark.timm
 # Features pass through float16.
 @pytest.mark.parametrize(("name", "tolerance"), [("photos", 1e-5), ("extracted", 1e-3)])
 def test_checkpoints_and_folders_predict_as_before(answers, name, tolerance):

@@ -49,10 +49,11 @@ def assert_reloads(expected, kind=Classifier, **arguments):
         torch.testing.assert_close(model.eval()(X), expected)
 
 
+@pytest.mark.timm
 @pytest.mark.parametrize("source", ["folder", "file", "checkpoint_path"])
 def test_the_starting_weights_may_go(source):
     start = timm.create_model("addressnet_20", num_classes=3, **TINY)
-    timm.models.save_for_hf(start, "start", safe_serialization=True)
+    timm.models.save_for_hf(start, "start", model_args=TINY, safe_serialization=True)
     file = "start/model.safetensors"
     name, arguments = {
         "folder": ("local-dir:start", {"pretrained": True}),
@@ -79,6 +80,7 @@ def test_a_network_that_timm_builds_otherwise_when_pretrained(is_pretrained):
     }
 
 
+@pytest.mark.timm
 def test_timm_has_no_other_such_network():
     sources = {name: inspect.getsource(timm.model_entrypoint(name)) for name in timm.list_models()}
     branching = {name for name, text in sources.items() if re.search(r"if .*\bpretrained\b", text)}
