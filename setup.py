@@ -6,6 +6,7 @@ BUNDLED = {"lit_shift.ops": "ops", "lit_shift.recipes": "recipes"}
 
 setup(
     packages=[*find_packages(include=["lit_shift", "lit_shift.*"]), *BUNDLED],
+    py_modules=["lit_shift_launcher"],
     package_dir={"lit_shift": "lit_shift", **BUNDLED},
     package_data={
         "lit_shift": ["py.typed", "models/weights/*.safetensors"],

@@ -2,12 +2,14 @@
 
 import ast
 import json
+import re
 import shutil
 import subprocess
 import zipfile
 
 import pytest
 
+import lit_shift
 from lit_shift.inference.export_cpp import copy_sources
 from lit_shift.native.build import CPU
 from tests.samples import TINY
@@ -23,18 +25,58 @@ LAYERS = [
     {"cli"},
 ]
 DEPTH = {name: depth for depth, names in enumerate(LAYERS) for name in names}
+ROOT_NAMES = {name: getattr(lit_shift, name).__module__.split(".")[1] for name in lit_shift.__all__}
+# In a string, what a child process or importlib would import.
+IMPORTED = re.compile(
+    r"(?:^|\b(?:from|import|-m) )(lit_shift\.\w+)|from lit_shift import (\w+)", re.M
+)
+
+
+def layers_named(source: str) -> set[str]:
+    """The root's own names, such as `swap_head`, stand for the layers that define them."""
+    names = []
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.ImportFrom):
+            assert not node.level, "imports are absolute"
+            names += [f"{node.module}.{alias.name}" for alias in node.names]
+        elif isinstance(node, ast.Import):
+            names += [alias.name for alias in node.names]
+        elif isinstance(node, ast.Constant) and isinstance(node.value, str):
+            names += [path or f"lit_shift.{name}" for path, name in IMPORTED.findall(node.value)]
+        elif isinstance(node, ast.List | ast.Tuple | ast.Call):
+            names += ["lit_shift.cli"] * bool(re.search("'-m', 'lit_shift", ast.unparse(node)))
+    parts = {name.split(".")[1] for name in names if name.startswith("lit_shift.")}
+    return {ROOT_NAMES.get(part, part) for part in parts} & DEPTH.keys()
 
 
 def test_imports_point_one_way():
-    files = list(ROOT.glob("lit_shift/*/**/*.py"))
+    files = [*ROOT.glob("lit_shift/*/**/*.py"), *ROOT.glob("lit_shift/_[a-z]*.py")]
     assert files
     for file in files:
         own = file.relative_to(ROOT).parts[1]
-        for node in ast.walk(ast.parse(file.read_text(encoding="utf-8"))):
-            if isinstance(node, ast.ImportFrom) and node.module.startswith("lit_shift"):
-                for alias in node.names:
-                    other = f"{node.module}.{alias.name}".split(".")[1]
-                    assert other == own or DEPTH.get(other, -1) < DEPTH[own], f"{file}: {other}"
+        for other in layers_named(file.read_text("utf-8")) - {own}:
+            assert DEPTH[other] < DEPTH.get(own, -1), f"{file} reaches {other}"
+
+
+@pytest.mark.parametrize(
+    ("source", "layer"),
+    [
+        ("import lit_shift.cli.main", "cli"),
+        ("from lit_shift import swap_head", "wta"),
+        ("CHILD = 'import sys; from lit_shift.cli.doctor import run'", "cli"),
+        ("CHILD = f'from lit_shift import training; print({path})'", "training"),
+        ("importlib.import_module(f'lit_shift.data.{name}')", "data"),
+        ("subprocess.run([sys.executable, '-m', 'lit_shift', 'doctor'])", "cli"),
+    ],
+)
+def test_each_way_of_importing_is_found(source, layer):
+    assert layers_named(source) == {layer}
+
+
+def test_serving_loads_no_lightning():
+    commands = ", ".join(f"lit_shift.cli.{name}" for name in ("predict", "evaluate", "export"))
+    result = python("-c", f"import sys, {commands}; print('lightning' in sys.modules)")
+    assert result.stdout == "False\n", result.stderr
 
 
 @pytest.fixture(scope="module")
@@ -44,7 +86,7 @@ def wheel(tmp_path_factory):
     source = work / "source"
     for name in ("lit_shift", "ops", "recipes"):
         shutil.copytree(ROOT / name, source / name)
-    for name in ("setup.py", "pyproject.toml", "README.md", ".gitignore"):
+    for name in ("setup.py", "pyproject.toml", "README.md", ".gitignore", "lit_shift_launcher.py"):
         shutil.copy(ROOT / name, source)
     git = ["git", "-C", source, "-c", "user.name=test", "-c", "user.email=test@example.com"]
     for command in (["init", "-q"], ["add", "."], ["commit", "-qm", "test", "--no-gpg-sign"]):
@@ -55,10 +97,11 @@ def wheel(tmp_path_factory):
     return next(work.glob("*.whl"))
 
 
-def test_the_wheel_is_pure_and_has_one_top_level_package(wheel):
+def test_the_wheel_is_pure_and_holds_only_the_package_and_its_launcher(wheel):
     assert wheel.name.endswith("py3-none-any.whl")
     names = zipfile.ZipFile(wheel).namelist()
-    assert {name.split("/")[0] for name in names if ".dist-info" not in name} == {"lit_shift"}
+    top = {name.split("/")[0] for name in names if ".dist-info" not in name}
+    assert top == {"lit_shift", "lit_shift_launcher.py"}
     for tag in ("addressnet_20.short_cifar100", "enhanced_addressnet_44.augmented_cifar100"):
         assert f"lit_shift/models/weights/{tag}.safetensors" in names
 

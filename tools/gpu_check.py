@@ -38,7 +38,7 @@ SUITES = {
 SANITIZERS = ["memcheck", "racecheck", "synccheck"]
 COMPARISON = """
 import sys, torch
-from lit_shift.cli.comparison import faults
+from lit_shift.compiler.comparison import faults
 sys.exit(", ".join(faults(torch.device(sys.argv[1]))) or None)
 """
 # Stage: its module in this package, and arguments

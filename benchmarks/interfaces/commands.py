@@ -46,14 +46,15 @@ def first_use(inputs: Inputs) -> Race | None:
 
 @case
 def command_help(inputs: Inputs) -> Race | None:
-    return _start(inputs, "A process", Command(inputs, "-m", "lit_shift", "--help"))
+    return _start(inputs, "A process", Command(inputs, "-m", "lit_shift_launcher", "--help"))
 
 
 @case
 def command_predict_one(inputs: Inputs) -> Race | None:
     args = inputs.checkpoint(), inputs.photos(1)[1][0]
     ours, script = (
-        Command(inputs, *own, *args) for own in (("-m", "lit_shift", "predict"), ("-c", SCRIPT))
+        Command(inputs, *own, *args)
+        for own in (("-m", "lit_shift_launcher", "predict"), ("-c", SCRIPT))
     )
     return _start(inputs, "A process", ours, **{"A script with timm": script})
 

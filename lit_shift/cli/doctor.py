@@ -10,7 +10,7 @@ from typing import cast
 import torch
 
 from lit_shift import __version__
-from lit_shift.cli import comparison
+from lit_shift.compiler import comparison
 from lit_shift.native import KernelError, backend, loaders
 
 

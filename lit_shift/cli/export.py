@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from lit_shift._errors import InputError
 from lit_shift.cli.options import CALIBRATION_PHOTOS, given_preprocessing
+from lit_shift.data import folders
 from lit_shift.inference.completion import completed, unknown_preparation
 from lit_shift.inference.export import write_onnx, write_timm
 from lit_shift.inference.export_cpp import planned, write_cpp
@@ -39,8 +40,6 @@ def _caveats(record: Preprocessing, kind: str) -> Iterator[str]:
 
 def _calibration_batches(folder: Path, record: Preprocessing) -> list[Tensor]:
     """Photos at even steps in the folder, so from all its classes, as validation sees them."""
-    from lit_shift.data import folders  # its package loads Lightning
-
     if record.gaps():
         raise unknown_preparation(record)
     if not folder.is_dir():

@@ -11,6 +11,7 @@ from typing import Any
 from lit_shift._errors import InputError
 from lit_shift.cli.allocator import keep_freed_images
 from lit_shift.cli.options import given_preprocessing
+from lit_shift.data import folders
 from lit_shift.inference.predictor import Prediction, Predictor
 from lit_shift.preprocessing.inputs import is_feature_file
 
@@ -22,8 +23,6 @@ def printable(text: str) -> str:
 def _files(path: Path) -> Iterable[Path]:
     if not path.is_dir():
         return [path]
-    from lit_shift.data import folders  # its package loads Lightning
-
     return folders.image_files(path)
 
 

@@ -9,10 +9,13 @@ import json
 import os
 import subprocess
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
 
+# Each names the ops that are wrong on a device. They come from the layers that have the references.
+CHECKS: list[Callable[[torch.device], list[str]]] = []
 SECONDS = 180
 VERDICT = "lit_shift's faults: "
 # The child sees the parent's packages, and this very lit_shift even if the path now has another.
@@ -25,8 +28,14 @@ sys.modules["lit_shift"] = util.module_from_spec(spec)
 spec.loader.exec_module(sys.modules["lit_shift"])
 """
 COMPARE = """
-from lit_shift.cli.comparison import print_verdict
-print_verdict(library, device)
+import json, pathlib, torch
+from lit_shift.native import backend, first_use
+device = torch.device(device)
+if device.type == "cuda":
+    torch.cuda.set_device(device)
+backend.use_cuda_library(device.type, pathlib.Path(library))
+found = [fault for check in first_use.CHECKS for fault in check(device)]
+print(f"\\n{first_use.VERDICT}{json.dumps(found)}", flush=True)
 """
 
 

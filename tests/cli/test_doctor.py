@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from lit_shift.cli import comparison
 from lit_shift.cli.main import main
+from lit_shift.compiler import comparison
 from lit_shift.functional import self_check
 from lit_shift.native import backend, loaders, schemas
 from tests.support import python, recording_kernels, using_backend

@@ -8,7 +8,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from lit_shift.cli import recipes, trainer_help
 from lit_shift.cli.main import main
-from tests.support import python
+from tests.support import ROOT, python
 
 LAST = "runs/version_0/checkpoints/last.ckpt"
 
@@ -102,7 +102,7 @@ def test_mistakes_get_one_line(fit, options, message):
     ],
 )
 def test_help_and_mistyped_flags_are_answered_without_torch(args, answer):
-    result = python("-X", "importtime", "-m", "lit_shift", *args.split())
+    result = python("-X", "importtime", ROOT / "lit_shift_launcher.py", *args.split())
     assert answer in result.stdout + result.stderr
     assert "lit_shift.cli.options" in result.stderr and " torch\n" not in result.stderr
 

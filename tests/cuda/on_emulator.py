@@ -103,9 +103,9 @@ def first_use_with(monkeypatch, tmp_path):
 def test_the_first_use_check_passes_and_reaches_every_op(first_use_with, tmp_path):
     reached = tmp_path / "reached"
     recording = f"""
-from lit_shift.cli import comparison
+from lit_shift.native.first_use import CHECKS
 from tests.support import recording_kernels
-comparison.faults = recording_kernels({str(reached)!r})(comparison.faults)
+CHECKS[0] = recording_kernels({str(reached)!r})(CHECKS[0])
 """
     assert first_use_with(recording) == ([], ["shift", "shift"])
     declared = {schema.split("(")[0] for schema in schemas.SCHEMAS + schemas.CUDA_SCHEMAS}
@@ -116,13 +116,12 @@ def test_a_wrong_gradient_fails_the_first_use_check(first_use_with):
     """The planted fault is in TF32 alone, and loses the blocks' input gradient."""
     (warning,), ops = first_use_with("""
 from lit_shift import native
-from lit_shift.cli import comparison
 from lit_shift.functional import blocks, self_check
 right = blocks.blocks_grad_op
 def wrong(*arguments):
     dx, *others = right(*arguments)
     return dx * (not native.allows_tf32()), *others
-blocks.blocks_grad_op, comparison.faults = wrong, self_check.faults
+blocks.blocks_grad_op, native.first_use.CHECKS = wrong, [self_check.faults]
 self_check.PRECISIONS = {"tf32": self_check.PRECISIONS["tf32"]}
 """)
     assert re.search(r"on the emulator they disagree .* in blocks \(tf32, ragged", warning)

@@ -94,7 +94,7 @@ def test_the_child_has_this_lit_shift_and_the_parents_path(monkeypatch, tmp_path
     monkeypatch.syspath_prepend(tmp_path)
     code = f"""
 import json, only_here, sys
-from lit_shift.cli import comparison
+from lit_shift.compiler import comparison
 assert not {{"jsonargparse", "ffcv", "lightning"}} & set(sys.modules)
 print({first_use.VERDICT!r} + json.dumps([comparison.__file__, library, device]))
 """

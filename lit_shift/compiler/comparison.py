@@ -1,14 +1,10 @@
 """Compares every kernel with its reference, for `doctor` and for a CUDA build's first use."""
 
-import json
-from pathlib import Path
-
 import torch
 
 from lit_shift import native
 from lit_shift.compiler.self_check import network_faults
 from lit_shift.functional import self_check
-from lit_shift.native import backend, first_use
 
 
 def faults(device: torch.device) -> list[str]:
@@ -20,12 +16,3 @@ def faults(device: torch.device) -> list[str]:
         with self_check.using_tf32(True):
             found += [f"{fault} with TF32 allowed" for fault in network_faults(device)]
     return found
-
-
-def print_verdict(library: str, device_name: str) -> None:
-    """The work of the child that `first_use` starts."""
-    device = torch.device(device_name)
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
-    backend.use_cuda_library(device.type, Path(library))
-    print(f"\n{first_use.VERDICT}{json.dumps(faults(device))}", flush=True)
