@@ -42,7 +42,7 @@ def load(name: str) -> Any:
 
 def hardware(record: dict[str, Any]) -> str:
     if record.get("gpu", "none") != "none":
-        return record["gpu"]
+        return f"one {record['gpu']}"
     name, threads = record["hardware"]["processor"], record["hardware"]["threads"]
     if isinstance(name, dict):
         name = PROCESSORS.get((name.get("cpu family"), name.get("model")), name.get("model name"))
@@ -260,7 +260,7 @@ def draw(name: str, page: Path) -> str:
     def read(file: str) -> Any:
         record = load(file)
         link = f"[{file}]({os.path.relpath(RESULTS / file, page.parent)}.json)"
-        sources[hardware(record) if "hardware" in record else "Also"][link] = None
+        sources[f"Measured on {hardware(record)}" if "hardware" in record else "Also"][link] = None
         return record
 
     heading, *rows = (f"| {' | '.join(row)} |".replace("  ", " ") for row in TABLES[name](read))

@@ -4,6 +4,7 @@ Blocks that are marked `python` or `sh` are run here, and `c` in tests/deploy/te
 """
 
 import argparse
+import importlib.util
 import itertools
 import json
 import re
@@ -91,6 +92,11 @@ def test_the_commands_that_are_only_shown_have_real_options_and_recipes():
             trainer_help.answer_early(command, arguments)
             recipe = dict(itertools.pairwise(arguments)).get("--config")
             assert not recipe or recipe.endswith(".yaml") or recipe in recipes.shipped()
+
+
+def test_the_modules_that_the_pages_run_exist():
+    modules = {name for text in TEXTS.values() for name in re.findall(r"python -m ([\w.]+)", text)}
+    assert modules and not {name for name in modules if not importlib.util.find_spec(name)}
 
 
 def test_the_manual_is_short():

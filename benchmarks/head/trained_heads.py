@@ -1,4 +1,4 @@
-"""Saves trained classifiers of several kinds, each with features that reach it, for `head_search`.
+"""Saves trained classifiers of several kinds, each with features that reach it, for `search`.
 
 python -m benchmarks.head.trained_heads FOLDER --text TEXT --purchases PAIRS --images CIFAR100_ROOT
 

@@ -4,6 +4,11 @@ python -m benchmarks.interfaces [NAME ...] [--scales 1 10]
 
 A NAME selects the cases whose names contain it. The table is sorted by the gap: our time over that
 of the fastest alternative. It needs Linux, g++, CMake and the extra `onnx`, and no data.
+
+A time is the median of alternating rounds; a case of several seconds runs once or twice. MB is the
+resident memory that the first call adds at its peak, or a new process's whole peak. Ours runs
+first, so it also pays for code that both sides load. A limit is a part of the work alone, such as
+the network without the decoder.
 """
 
 import ctypes

@@ -1,4 +1,4 @@
-"""The hashed head from Python and Lightning. The head_*.py benchmarks measure what it learns."""
+"""The hashed head from Python and Lightning. Those in benchmarks/head/ measure what it learns."""
 
 from functools import partial
 
