@@ -22,7 +22,6 @@ OVERRIDDEN = {
     "_load_from_state_dict": ["self", "state_dict", "prefix", "local_metadata"],
 }
 OF_NAMED_TUPLES = {"_asdict", "_fields", "_make", "_replace", "_field_defaults"}
-OF_LIGHTNING = {"_trainer", "_layer_sync", "_combined_loader", "_get", "_parser"}
 
 
 def _used(node: ast.AST) -> list[str]:
@@ -67,10 +66,9 @@ def foreign_private_names(files: list[Path]) -> list[str]:
 
 
 def test_no_other_file_uses_a_private_name():
-    files = [file for file in ROOT.glob("lit_shift/**/*.py") if file.name != "_torch_private.py"]
+    files = [file for file in ROOT.glob("lit_shift/**/*.py") if not file.match("*private.py")]
     found = foreign_private_names(files)
-    found = [use for use in found if use.split()[-1] not in OF_LIGHTNING]
-    assert not found, "find a public way, or move these to _torch_private.py:\n" + "\n".join(found)
+    assert not found, "find a public way, or move these to a private.py:\n" + "\n".join(found)
 
 
 @pytest.mark.parametrize(

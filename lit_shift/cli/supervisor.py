@@ -5,7 +5,6 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from multiprocessing.process import BaseProcess
 from typing import NoReturn
 
 from lightning.pytorch import Trainer
@@ -13,8 +12,9 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException, SI
 from torch.multiprocessing import ProcessExitedException, ProcessRaisedException
 
 from lit_shift.cli import failures, run_folders
-from lit_shift.training.divergence import DivergenceError
-from lit_shift.training.signals import SIGTERM_STATUS
+from lit_shift.training.callbacks.divergence import DivergenceError
+from lit_shift.training.workarounds import private
+from lit_shift.training.workarounds.signals import SIGTERM_STATUS
 
 
 def _cause_of(error: BaseException) -> str | None:
@@ -58,10 +58,10 @@ class Supervisor:
     def _on_sigterm(self, number: int, frame: object) -> None:
         """While Lightning's loops run, its own handler comes first, and tells the other ranks."""
         self.terminated, trainer = True, self.trainer
-        if trainer and not trainer.received_sigterm and (launcher := trainer.strategy.launcher):
-            launcher.kill(signal.SIGTERM)
-            if any(isinstance(p, BaseProcess) for p in getattr(launcher, "procs", ())):
-                return  # this process only waits for the ranks, which may have to save
+        if trainer and not trainer.received_sigterm:
+            private.signal_launched(trainer, signal.SIGTERM)
+            if private.only_waits(trainer):
+                return  # the ranks may have to save
         raise SIGTERMException(SIGTERM_STATUS)
 
     def _exit(self, cause: str, status: int, on_every_rank: bool) -> NoReturn:
@@ -69,8 +69,8 @@ class Supervisor:
         if trainer := self.trainer:
             if on_every_rank and trainer.local_rank:
                 sys.exit(0)  # or the launcher would kill the first rank, which reports for all
-            if not on_every_rank and trainer.strategy.launcher:
-                trainer.strategy.launcher.kill(signal.SIGKILL)  # they wait in a collective
+            if not on_every_rank:
+                private.signal_launched(trainer, signal.SIGKILL)  # they wait in a collective
             if path := run_folders.latest_checkpoint(trainer):
                 line = f"{line.rstrip('.')}. The last good checkpoint is {path}"
         if status == 1:

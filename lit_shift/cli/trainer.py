@@ -25,8 +25,9 @@ from lit_shift.cli.trainer_help import USAGE
 from lit_shift.storage import accuracy, architecture, overlap, provenance
 from lit_shift.storage import checkpoint as checkpoints
 from lit_shift.training import Classifier
+from lit_shift.training.callbacks.checks import check_strategy
 from lit_shift.training.data_binding import describe
-from lit_shift.training.safeguards import check_strategy
+from lit_shift.training.workarounds import private
 
 
 def _data_module(config: Namespace) -> Any:
@@ -57,6 +58,8 @@ class ClassifierCLI(LightningCLI):
         self.supervisor = supervisor
         self.architecture: architecture.Architecture | None = None
         self.resumed: tuple[int, str | None] | None = None  # the step, and the data's fingerprint
+        self.parsers: dict[str, LightningArgumentParser] = {}
+        self.ckpt_path: str | None = None
         usages = {command: {"usage": USAGE.format(command)} for command in self.subcommands()}
         super().__init__(
             Classifier,
@@ -77,6 +80,10 @@ class ClassifierCLI(LightningCLI):
         # Checkpoints always load with weights_only=True, so that is no option.
         known = LightningCLI.subcommands()
         return {name: known[name] | {"weights_only"} for name in ("fit", "validate", "test")}
+
+    def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        """Lightning brings each subcommand's, in their order."""
+        self.parsers[list(self.subcommands())[len(self.parsers)]] = parser
 
     def parse_arguments(self, parser: LightningArgumentParser, args: ArgsType) -> None:
         """A checkpoint's settings are defaults: a recipe or a flag overrides them."""
@@ -102,7 +109,7 @@ class ClassifierCLI(LightningCLI):
                     "pass it as --model.initial_checkpoint"
                 )
             self.architecture = checkpoints.architecture_of(checkpoint)
-            self._parser(command).set_defaults(checkpoint_options.model_defaults(checkpoint))
+            self.parsers[command].set_defaults(checkpoint_options.model_defaults(checkpoint))
             data = None
             # Which of its data options apply depends on the module and the root.
             for own in ([o for o in options if not o.startswith("--print_config")], options):
@@ -112,18 +119,20 @@ class ClassifierCLI(LightningCLI):
             sys.argv.append(f"--ckpt_path={path}")  # so that the other processes take the same
         elif evaluates:
             self.config = parser.parse_args([*cifar, *options])
-        self.config[command].ckpt_path = path
+        # Hidden until `before_instantiate_classes`, or the checkpoint would override the flags.
+        # That ends with https://github.com/Lightning-AI/pytorch-lightning/pull/21455.
+        self.ckpt_path, self.config[command].ckpt_path = path, None
 
     def _choose(
         self, parser: LightningArgumentParser, args: list[str], options: list[str], paths: list[str]
     ) -> str | None:
         command = args[0]
-        name = self._parser(command).get_default("model.name")
-        self._parser(command).set_defaults({"model.name": matching_run.UNNAMED})
+        name = self.parsers[command].get_default("model.name")
+        self.parsers[command].set_defaults({"model.name": matching_run.UNNAMED})
         config = parser.parse_args([a for a in args if not a.startswith("--print_config")])[command]
-        self._parser(command).set_defaults({"model.name": name})
+        self.parsers[command].set_defaults({"model.name": name})
         if command == "fit":
-            saved = yaml.safe_load(self._parser(command).dump(config, skip_none=False))
+            saved = yaml.safe_load(self.parsers[command].dump(config, skip_none=False))
             return matching_run.to_resume(paths, config.model, _data_module(config), saved["data"])
         return matching_run.to_evaluate(paths, config.model, _option(options, "--data.root"))
 
@@ -134,6 +143,7 @@ class ClassifierCLI(LightningCLI):
     def before_instantiate_classes(self) -> None:
         """The number of classes, and a softmax layer's width, come from the data unless given."""
         config = self.config[self.config.subcommand]
+        config.ckpt_path = self.ckpt_path
         model, kwargs = config.model, config.model.model_kwargs or {}
         wants_width = model.name == "softmax_layer" and "in_features" not in kwargs
         if self.config.subcommand != "fit" or not (model.num_classes is None or wants_width):
@@ -147,11 +157,8 @@ class ClassifierCLI(LightningCLI):
         if wants_width:
             model.model_kwargs = {**kwargs, "in_features": len(record.mean or [])}
 
-    def _parse_ckpt_path(self) -> None:
-        """Lightning's version lets the checkpoint override the flags."""
-
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
-        given = self._get(self.config_init, "trainer")
+        given = self.config_init[self.config.subcommand].trainer
         root = run_folders.root_of(given)
         folder = kwargs["default_root_dir"] = run_folders.create(root, self.job_mark) or root
         if given.logger in (None, True):
@@ -162,15 +169,18 @@ class ClassifierCLI(LightningCLI):
             raise InputError(" ".join(str(error).split())) from error
         return trainer
 
-    def _prepare_subcommand_kwargs(self, subcommand: str) -> dict[str, Any]:
-        if subcommand != "fit" and not self._get(self.config, "ckpt_path"):
-            _check_has_weights(self.config[subcommand])
-        # Compile, or fail, before the data loads and the progress bar starts.
-        device, launcher = self.trainer.strategy.root_device, self.trainer.strategy.launcher
-        forks = launcher and launcher.is_interactive_compatible
-        if device.type == "cpu" or not forks:  # CUDA cannot be used on both sides of a fork
+    def _start(self, **options: Any) -> None:
+        command = self.config.subcommand
+        if command != "fit" and not self.ckpt_path:
+            _check_has_weights(self.config[command])
+        # Compile, or fail, before the data loads and the progress bar starts. CUDA cannot be used
+        # on both sides of a fork.
+        device = self.trainer.strategy.root_device
+        if device.type == "cpu" or not private.forks(self.trainer):
             native.available(device.type, device.index)
-        return {**super()._prepare_subcommand_kwargs(subcommand), "weights_only": True}
+        getattr(self.trainer, command)(**options, weights_only=True)
+
+    fit = validate = test = _start  # which Lightning calls in place of the trainer's
 
     def before_fit(self) -> None:
         trainer, weights = self.trainer, sum(p.numel() for p in self.model.parameters())
@@ -181,7 +191,7 @@ class ClassifierCLI(LightningCLI):
         )
 
     def _report_finished(self, step: int, fingerprint: str | None) -> None:
-        path, data = self._get(self.config, "ckpt_path"), self.datamodule
+        path, data = self.ckpt_path, self.datamodule
         finished = f"nothing was trained, since {path} had reached the run's end at step {step}"
         if fingerprint and hasattr(data, "follow") and fingerprint != data.fingerprint():
             raise InputError(

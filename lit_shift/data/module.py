@@ -328,8 +328,7 @@ class RecipeDataModule(LightningDataModule):
         sampler = EpochSampler(size, split == "train", seed, world_size, rank)
         sampler.indices = indices
         # A resumed trainer starts its first iterator before it tells the sampler the epoch.
-        progress: Any = trainer and trainer.fit_loop.epoch_progress.current
-        sampler.set_epoch(progress.processed if progress else 0)
+        sampler.set_epoch(trainer.current_epoch if trainer else 0)
         sampler.repeats = bool(getattr(trainer, "overfit_batches", 0))
         workers = self._workers(trainer.num_devices if trainer else 1)
         loader = make(source, self.transform(), sampler, self.batch_size // world_size, workers)

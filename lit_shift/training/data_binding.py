@@ -17,7 +17,7 @@ from lit_shift.preprocessing.transforms import Standardise
 from lit_shift.storage import checkpoint as checkpoints
 from lit_shift.storage import provenance
 from lit_shift.storage.provenance import Provenance
-from lit_shift.training.checkpoints import primitives
+from lit_shift.training.settings import primitives
 
 
 def describe(datamodule: object) -> Preprocessing:

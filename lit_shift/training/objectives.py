@@ -23,8 +23,6 @@ def _widened(logits: Tensor) -> Tensor:
 class OneClass:
     """Cross-entropy, and top-k accuracy."""
 
-    names = accuracy.OF_CLASSES
-
     def loss(self, logits: Tensor, labels: Tensor, smoothing: float = 0.0) -> Tensor:
         if labels.dim() == logits.dim() == 2 and not labels.is_floating_point():
             raise InputError(
@@ -44,16 +42,15 @@ class OneClass:
         loss = self.loss(logits, labels, module.hparams["label_smoothing"])
         return loss, None if any(head.hashes or head.margin for head in heads) else logits
 
-    def hits(self, logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    def hits(self, logits: Tensor, labels: Tensor) -> dict[str, Tensor]:
         """torchmetrics' top-k accuracy builds one-hot tensors, which is slow among many classes."""
         labels, best = classes_of(labels), logits.topk(min(5, logits.size(1))).indices
-        return logits.argmax(1) == labels, (best == labels[:, None]).any(1)
+        hits = logits.argmax(1) == labels, (best == labels[:, None]).any(1)
+        return dict(zip(accuracy.OF_CLASSES, hits, strict=True))
 
 
 class Tags:
     """Binary cross-entropy summed over the tags, and precision@k. Labels are padded lists."""
-
-    names = accuracy.OF_TAGS
 
     def loss(self, logits: Tensor, labels: Tensor) -> Tensor:
         if labels.dim() != 2 or labels.is_floating_point():
@@ -74,10 +71,10 @@ class Tags:
         logits = module(x)
         return self.loss(logits, labels), logits
 
-    def hits(self, logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    def hits(self, logits: Tensor, labels: Tensor) -> dict[str, Tensor]:
         best = logits.topk(min(5, logits.size(1))).indices
         are_right = (best[:, :, None] == labels[:, None]).any(2)
-        return are_right[:, 0], are_right.sum(1) / 5
+        return dict(zip(accuracy.OF_TAGS, (are_right[:, 0], are_right.sum(1) / 5), strict=True))
 
 
 def objective_of(record: Preprocessing) -> OneClass | Tags:

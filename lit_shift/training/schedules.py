@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from lit_shift._errors import InputError
+from lit_shift.training.workarounds import private
 
 KINDS = ("steps", "epochs", "cosine", "linear")
 MOST_WARMUP = 0.1  # of the run
@@ -51,7 +52,7 @@ class Schedule:
         if self.falls_to_zero:
             span = run = trainer.estimated_stepping_batches
         else:
-            trainer.fit_loop.setup_data()
+            private.set_up_train_loader(trainer)
             span = trainer.num_training_batches / trainer.accumulate_grad_batches
             run = span * epochs if (epochs := trainer.max_epochs or 0) > 0 else math.inf
         if self.kind == "steps":
@@ -87,9 +88,9 @@ class ScheduledRate(LRScheduler):
     """
 
     def __init__(
-        self, optimizer: Optimizer, schedule: Schedule, span: float, most_warmup: float
+        self, optimizer: Optimizer, lr: float, schedule: Schedule, span: float, most_warmup: float
     ) -> None:
-        self.schedule, self.span, self.most_warmup = schedule, span, most_warmup
+        self.lr, self.schedule, self.span, self.most_warmup = lr, schedule, span, most_warmup
         self.limits_warmup = True
         self.settings = [
             {key: value for key, value in group.items() if key != "params"}
@@ -111,9 +112,10 @@ class ScheduledRate(LRScheduler):
         self._apply()
 
     def rebase(self, lr: float) -> None:
-        """Makes `lr` every group's base rate, from this step on."""
-        self.base_lrs = [lr] * len(self.base_lrs)
-        self._apply()
+        """If `lr` is a new one, it is every group's base rate from this step on."""
+        if lr != self.lr:
+            self.lr, self.base_lrs = lr, [lr] * len(self.base_lrs)
+            self._apply()
 
     def _apply(self) -> None:
         self._last_lr = self.get_lr()

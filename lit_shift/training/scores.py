@@ -5,6 +5,8 @@ from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 from torchmetrics import MeanMetric
 
+from lit_shift.training.workarounds.logging import log_for_epoch
+
 
 def _add(metric: MeanMetric, values: Tensor) -> None:
     """A true 16-bit precision converts metrics too, whose sums would then stop growing."""
@@ -13,26 +15,25 @@ def _add(metric: MeanMetric, values: Tensor) -> None:
     metric.update(values.detach().float())
 
 
-@torch.compiler.disable
-def log_for_epoch(
-    module: LightningModule, name: str, metric: MeanMetric, prog_bar: bool = False
-) -> None:
-    """After an update. Lightning keeps the metric itself, and its `log` outlasts a small step."""
-    trainer = module._trainer
-    if not (trainer and trainer.training) or metric.update_count == 1 or trainer.is_last_batch:
-        module.log(name, metric, on_step=False, on_epoch=True, prog_bar=prog_bar)
-
-
 class Scores(nn.Module):
-    """Each metric weighs samples equally, whatever the batches and devices."""
+    """An epoch's metrics, which weigh samples equally, whatever the batches and devices."""
 
-    def __init__(self) -> None:
+    def __init__(self, split: str) -> None:
         super().__init__()
+        self.split = split
         self.loss, self.at_1, self.at_5 = (MeanMetric(nan_strategy="disable") for _ in range(3))
 
-    def update_loss(self, mean: Tensor, samples: int) -> None:
-        _add(self.loss, mean.expand(samples))
+    def reset(self) -> None:
+        """Lightning does so after each epoch, but not after an exception."""
+        for metric in (self.loss, self.at_1, self.at_5):
+            metric.reset()
 
-    def update_hits(self, at_1: Tensor, at_5: Tensor) -> None:
-        _add(self.at_1, at_1)
-        _add(self.at_5, at_5)
+    def log_loss(self, module: LightningModule, mean: Tensor, samples: int) -> None:
+        _add(self.loss, mean.expand(samples))
+        log_for_epoch(module, f"{self.split}/loss", self.loss)
+
+    def log_hits(self, module: LightningModule, hits: dict[str, Tensor]) -> None:
+        for metric, (name, values) in zip((self.at_1, self.at_5), hits.items(), strict=True):
+            _add(metric, values)
+            shows = self.split == "val" and metric is self.at_1
+            log_for_epoch(module, f"{self.split}/{name}", metric, prog_bar=shows)

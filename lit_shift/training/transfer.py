@@ -5,7 +5,6 @@ import warnings
 from typing import Any
 
 import torch
-from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor, nn
 
 from lit_shift._errors import InputError
@@ -16,7 +15,7 @@ from lit_shift.storage import provenance
 FROZEN = "frozen_backbone"  # the key in the checkpoint's own part
 
 
-def _classifier_modules(model: Any) -> set[nn.Module]:
+def classifier_modules(model: Any) -> set[nn.Module]:
     """The classifier and all inside it. Distilled models have two."""
     found = model.get_classifier()
     classifiers = found if isinstance(found, tuple | list) else [found]
@@ -25,7 +24,7 @@ def _classifier_modules(model: Any) -> set[nn.Module]:
 
 def _class_rows(model: Any) -> dict[str, Tensor]:
     """The tensors that have a row for each class, by their keys in the state dict."""
-    inside = _classifier_modules(model)
+    inside = classifier_modules(model)
     return {
         checkpoints.uncompiled(f"{path}.{name}"): value.detach()
         for path, module in model.named_modules()
@@ -101,7 +100,7 @@ class InitialCheckpoint:
 
 def freeze_backbone(model: Any) -> None:
     """Leaves only the classifier's parameters to train."""
-    trained = {p for module in _classifier_modules(model) for p in module.parameters()}
+    trained = {p for module in classifier_modules(model) for p in module.parameters()}
     if not trained:
         raise InputError("freeze_backbone leaves nothing to train: the model has no classifier")
     for parameter in model.parameters():
@@ -117,18 +116,3 @@ def check_resumable(checkpoint: checkpoints.Checkpoint, is_frozen: bool) -> None
             f"a run with freeze_backbone {str(was_frozen).lower()} cannot resume with it "
             f"{str(is_frozen).lower()}; start a new run, with this file as initial_checkpoint"
         )
-
-
-class FrozenStatistics(Callback):
-    """Batch-norms outside the classifier use their running statistics, and keep them."""
-
-    def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
-        inside = _classifier_modules(pl_module.model)
-        norms = [m for m in pl_module.model.modules() if hasattr(m, "track_running_stats")]
-        self.frozen = [norm for norm in norms if norm.training and norm not in inside]
-        for norm in self.frozen:
-            norm.training = False  # `eval` would reach the dropout inside timm's `BatchNormAct2d`
-
-    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        for norm in self.frozen:
-            norm.training = True

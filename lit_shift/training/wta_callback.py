@@ -41,6 +41,13 @@ class HeadMonitor(Callback):
         self.gaps: dict[str, float] = {}  # smoothed
         self.warned: set[str] = set()
 
+    @staticmethod
+    def of(head: dict[str, Any]) -> "HeadMonitor":
+        """For `Classifier`'s `head`."""
+        return HeadMonitor(
+            overrides={k: head[k] for k in head.keys() - {"path", "cosine", "shard"}}
+        )
+
     def state_dict(self) -> dict[str, Any]:
         heads = {
             name: {"settings": head.settings, "samples_seen": head.samples_seen}

@@ -17,7 +17,7 @@ from lit_shift._errors import InputError
 from lit_shift.data import CIFAR100DataModule
 from lit_shift.storage.checkpoint import FORMAT
 from lit_shift.training import Classifier
-from lit_shift.training.sample_grid import SampleGrid
+from lit_shift.training.callbacks.sample_grid import SampleGrid
 from tests.samples import CLASSES, TINY
 from tests.training.support import last, tiny
 
@@ -250,3 +250,12 @@ def test_an_epochs_training_loss_is_the_mean_of_its_batches(trainer, data):
     options = {"val_check_interval": 2, "enable_checkpointing": False, "logger": False}
     trainer(max_steps=7, callbacks=watch, **options).fit(tiny(), data)
     torch.testing.assert_close(means, [part.mean() for part in torch.stack(losses).split(4)])
+
+
+def test_a_validation_that_failed_counts_for_nothing_in_the_next(trainer):
+    module, data = tiny(), loader(torch.arange(9) % 3)
+    expected = trainer(**BARE).validate(module, data, verbose=False)
+    failing = LambdaCallback(on_validation_batch_end=lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        trainer(callbacks=failing, **BARE).validate(module, data)
+    assert trainer(**BARE).validate(module, data, verbose=False) == expected

@@ -19,7 +19,8 @@ from torch.utils._pytree import tree_leaves
 
 from lit_shift.cli.recipes import shipped
 from lit_shift.data import CIFAR100DataModule, FeatureDataModule, ImageFolderDataModule, delivery
-from lit_shift.training import Classifier, signals
+from lit_shift.training import Classifier
+from lit_shift.training.workarounds import signals
 from tests.samples import write_features, write_folders, write_photos
 
 aten, META = torch.ops.aten, torch.device("meta")

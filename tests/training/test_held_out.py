@@ -8,6 +8,7 @@ import torch
 from lit_shift.data import ImageFolderDataModule
 from lit_shift.storage import provenance
 from lit_shift.training import Classifier
+from lit_shift.training.scores import Scores
 from tests.samples import CLASSES, photo
 from tests.training.support import last, tiny
 
@@ -89,10 +90,10 @@ def test_on_the_test_split_the_best_is_the_last(trainer, data):
     ("scores", "epoch"), [([0.2, 0.9, 0.5, 0.6], 1), ([0.2, 0.5, 0.9, 0.6], 2)]
 )
 def test_the_best_is_that_of_the_whole_run(trainer, data, tmp_path, monkeypatch, scores, epoch):
-    def score(self, split, *_):
-        self.log(f"{split}/top1", scores[self.current_epoch], batch_size=1)
+    def score(self, module, hits):
+        module.log(f"{self.split}/top1", scores[module.current_epoch], batch_size=1)
 
-    monkeypatch.setattr(Classifier, "_log_accuracy", score)
+    monkeypatch.setattr(Scores, "log_hits", score)
     data.validates_on_test = False
     (first := trainer(max_epochs=2)).fit(tiny(), data)
     moved = shutil.move(last(first).parent, tmp_path / "moved")

@@ -3,7 +3,7 @@ import timm.optim
 import torch
 from torch import nn
 
-from lit_shift.training.regrouping import regroup
+from lit_shift.training.optimizers import regroup
 
 
 @pytest.mark.parametrize(("before", "now"), [(0.0, 0.1), (0.1, 0.0), (0.1, 0.2)])

@@ -13,7 +13,8 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from lit_shift.data import CIFAR100DataModule
 from lit_shift.inference import Predictor
-from lit_shift.training import Classifier, resuming
+from lit_shift.training import Classifier
+from lit_shift.training.callbacks import resuming
 from tests.samples import CLASSES, TINY
 from tests.support import using_threads
 

@@ -15,9 +15,8 @@ from torch.utils.data import DataLoader, TensorDataset
 from lit_shift._errors import InputError
 from lit_shift.storage import checkpoint as checkpoints
 from lit_shift.training import Classifier
-from lit_shift.training.checkpoint_io import AtomicCheckpointIO
-from lit_shift.training.divergence import CHECK_EVERY, DivergenceCheck
-from lit_shift.training.safeguards import safeguards
+from lit_shift.training.callbacks.divergence import CHECK_EVERY, DivergenceCheck
+from lit_shift.training.workarounds.checkpoint_io import AtomicCheckpointIO
 from tests.support import OpLog
 
 LAST = Path("checkpoints/last.ckpt")
@@ -176,8 +175,9 @@ def test_a_sharding_strategy_is_refused(monkeypatch):
     class Own(FSDPStrategy):
         pass
 
-    run = trainer()
+    module = Classifier("softmax_layer", 3, {"in_features": 4})
+    module.trainer = trainer()
     monkeypatch.setattr(Trainer, "strategy", Own())
-    run.state.fn = "fit"
+    module.trainer.state.fn = "fit"
     with pytest.raises(InputError, match="FSDPStrategy shards the model"):
-        safeguards(run)
+        module.configure_callbacks()

@@ -7,7 +7,7 @@ import torch
 from timm.layers import SplitBatchNorm2d
 
 from lit_shift._errors import InputError
-from lit_shift.training.safeguards import Safeguards
+from lit_shift.training.workarounds.strategy import SafeStrategy
 from tests.support import assert_near
 from tests.training.support import tiny
 
@@ -15,7 +15,7 @@ from tests.training.support import tiny
 @pytest.fixture
 def sync(trainer):
     run = trainer(strategy="ddp", devices=2, sync_batchnorm=True)
-    Safeguards().setup(run, tiny(), "fit")
+    SafeStrategy().setup(run, tiny(), "fit")
     return run.strategy._layer_sync
 
 

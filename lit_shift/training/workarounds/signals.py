@@ -1,7 +1,9 @@
 """Holds SIGTERM and SLURM's requeue signal back until every process is between two batches.
 
 Lightning acts on them at once. It then saves in the middle of an update, and its broadcast crashes
-or hangs whichever collective the signal has interrupted.
+or hangs whichever collective the signal has interrupted. It also waits for the device before every
+batch. This ends with https://github.com/Lightning-AI/pytorch-lightning/issues/20806 and
+https://github.com/Lightning-AI/pytorch-lightning/issues/21487.
 """
 
 import signal
@@ -15,16 +17,11 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
-from lit_shift.training.device import is_on_host
+from lit_shift.training.trainers import is_on_host
+from lit_shift.training.workarounds import private
 
 SIGTERM_STATUS = 128 + signal.SIGTERM
 LAG = 2  # batches, after which an accelerator's votes are read, while it has later work queued
-# Lightning's own check under DDP, which waits for the device before every batch.
-BROADCAST = "_broadcast_sigterm_tensor"
-
-
-def _nothing() -> None:
-    pass
 
 
 def _vote(trainer: Trainer, own: list[bool]) -> tuple[torch.Tensor, Any]:
@@ -58,7 +55,7 @@ class DeferredSignals(Callback):
             if number and callable(signal.getsignal(number)):
                 self.handlers[number] = signal.signal(number, lambda n, _: self.received.add(n))
         if signal.SIGTERM in self.handlers:
-            setattr(trainer.fit_loop.epoch_loop, BROADCAST, _nothing)
+            private.set_sigterm_broadcast(trainer, is_on=False)
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
         self._deliver(trainer, lag=0 if is_on_host(trainer) or trainer.is_last_batch else LAG)
@@ -82,7 +79,7 @@ class DeferredSignals(Callback):
 
     def _end(self, trainer: Trainer) -> None:
         self.handlers, self.votes = {}, deque()
-        vars(trainer.fit_loop.epoch_loop).pop(BROADCAST, None)
+        private.set_sigterm_broadcast(trainer, is_on=True)
 
     def _due(self, trainer: Trainer, lag: int) -> list[bool]:
         own = [number in self.received for number in self.handlers]

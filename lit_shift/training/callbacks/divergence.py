@@ -8,7 +8,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 
 from lit_shift.storage.integrity import weights_are_finite
-from lit_shift.training.device import has_logging_step, is_on_host
+from lit_shift.training.trainers import has_logging_step, has_scaler, is_on_host
 
 CHECK_EVERY = 25  # batches, on a CPU
 # A gradient scaler skips a step whose loss overflowed. This many in a row are no accident.
@@ -53,7 +53,7 @@ class DivergenceCheck(Callback):
         loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
         if isinstance(loss, Tensor):
             first = self.first_bad_step
-            if_finite = NEVER if _has_scaler(trainer) else first
+            if_finite = NEVER if has_scaler(trainer) else first
             self.first_bad_step = torch.where(
                 loss.isfinite().all(), if_finite, first.clamp(max=self.step)
             )
@@ -87,7 +87,7 @@ class DivergenceCheck(Callback):
     def _check_loss(self, trainer: Trainer) -> None:
         own = self.first_bad_step.to(trainer.strategy.root_device, copy=True)
         first = int(trainer.strategy.reduce(own, reduce_op="min"))
-        if first + (MAX_SKIPPED - 1 if _has_scaler(trainer) else 0) <= self.step:
+        if first + (MAX_SKIPPED - 1 if has_scaler(trainer) else 0) <= self.step:
             raise DivergenceError("the loss is", first)
 
     def _check_all(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -99,7 +99,3 @@ class DivergenceCheck(Callback):
     def _agree(self, trainer: Trainer, finite: bool, subject: str) -> None:
         if not trainer.strategy.reduce_boolean_decision(finite, all=True):
             raise DivergenceError(subject, self.step)
-
-
-def _has_scaler(trainer: Trainer) -> bool:
-    return getattr(trainer.precision_plugin, "scaler", None) is not None

@@ -1,7 +1,9 @@
 """Lightning's `sync_batchnorm`, with timm's conversion and the model's own layers back at the end.
 
 torch's conversion drops the activation inside timm's `BatchNormAct2d`, and Lightning's way back
-leaves layers of a class of its own, which no fused block takes.
+leaves layers of a class of its own, which no fused block takes. The first is
+https://github.com/pytorch/pytorch/issues/187298; a `revert` that put back the layers which `apply`
+took would end the second.
 """
 
 from lightning.pytorch.plugins import LayerSync

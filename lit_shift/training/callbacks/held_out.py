@@ -13,7 +13,7 @@ def _log(module: Any, split: str, loader: Any) -> None:
     if not hasattr(loader, "overlap"):
         return
     if loader.overlap is None:
-        provenance = module._binding.provenance
+        provenance = module._lineage.binding.provenance
         stated = overlap.scored(loader.sampler.size, loader.ids, provenance, counts_all=True)[1]
     else:
         stated = loader.overlap
@@ -26,14 +26,14 @@ class HeldOutCheck(Callback):
 
     def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:
         """By now any checkpoint is restored, and no validation loader has been made."""
-        binding, data = pl_module._binding, trainer.datamodule  # type: ignore[attr-defined]
+        binding, data = pl_module._lineage.binding, trainer.datamodule  # type: ignore[attr-defined]
         if hasattr(data, "follow"):
             now = binding.provenance.having_seen(data.ids("train"))
             now = now._replace(fingerprint=data.fingerprint(), held_out=data.held_out())
             binding.provenance = data.provenance = now
 
     def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
-        binding, data = pl_module._binding, trainer.datamodule  # type: ignore[attr-defined]
+        binding, data = pl_module._lineage.binding, trainer.datamodule  # type: ignore[attr-defined]
         if not hasattr(data, "follow"):
             loader: Any = trainer.train_dataloader
             now = binding.provenance.having_seen(loader.ids if hasattr(loader, "overlap") else None)

@@ -1,9 +1,10 @@
 """A picture of some validation images with their predicted classes."""
 
 import math
-from collections.abc import Sequence
+from typing import Any
 
 import torch
+from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.loggers import TensorBoardLogger
 from PIL import Image, ImageDraw
 from torch import Tensor
@@ -11,6 +12,7 @@ from torchvision.transforms.functional import pil_to_tensor, to_pil_image
 from torchvision.utils import make_grid
 
 from lit_shift.preprocessing.record import Preprocessing
+from lit_shift.training.objectives import classes_of
 
 COUNT, SIDE, LINE = 16, 112, 13
 
@@ -45,11 +47,34 @@ def _tiles(images: Tensor, labels: Tensor, best: Tensor, *, data: Preprocessing)
     ]
 
 
-class SampleGrid:
+def _boards(trainer: Trainer) -> list[TensorBoardLogger]:
+    return [logger for logger in trainer.loggers if isinstance(logger, TensorBoardLogger)]
+
+
+class SampleGrid(Callback):
     """Takes its images from all over the validation set, which is often sorted by class."""
 
     def __init__(self) -> None:
         self.samples: list[tuple[Tensor, Tensor, Tensor]] = []
+
+    def on_validation_batch_end(
+        self,
+        trainer: Trainer,
+        pl_module: Any,
+        outputs: Any,
+        batch: Any,
+        batch_idx: int,
+        dataloader_idx: int = 0,
+    ) -> None:
+        has_logits = isinstance(outputs, dict) and "logits" in outputs
+        if (
+            has_logits
+            and trainer.is_global_zero
+            and _boards(trainer)
+            and not trainer.sanity_checking
+        ):
+            batches = trainer.num_val_batches[0]
+            self.collect(batch_idx, batches, batch[0], classes_of(batch[1]), outputs["logits"])
 
     def collect(
         self, number: int, batches: float, images: Tensor, labels: Tensor, logits: Tensor
@@ -66,11 +91,12 @@ class SampleGrid:
             own = places.long().tolist()
             self.samples.append((images[own].cpu(), labels[own].cpu(), logits[own].argmax(1).cpu()))
 
-    def log(self, loggers: Sequence[object], step: int, data: Preprocessing) -> None:
+    def on_validation_epoch_end(self, trainer: Trainer, pl_module: Any) -> None:
         """A right prediction is green. A wrong one is red, with the true class below it."""
         samples, self.samples = self.samples, []
-        boards = [logger for logger in loggers if isinstance(logger, TensorBoardLogger)]
-        if boards and samples:
+        if samples:
+            data = pl_module._lineage.binding.record
             tiles = [tile for batch in samples for tile in _tiles(*batch, data=data)]
-            for board in boards:
-                board.experiment.add_image("val/samples", make_grid(tiles, 8, pad_value=255), step)
+            grid = make_grid(tiles, 8, pad_value=255)
+            for board in _boards(trainer):
+                board.experiment.add_image("val/samples", grid, trainer.global_step)

@@ -1,21 +1,11 @@
-"""Keeps an accelerator busy: its batches are made there, and the host seldom waits for it."""
+"""Has an accelerator make its own batches, from bytes."""
 
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
-LOSS = "train/batch_loss"
-
-
-def is_on_host(trainer: Trainer) -> bool:
-    return trainer.strategy.root_device.type == "cpu"
-
-
-def has_logging_step(trainer: Trainer) -> bool:
-    """At a batch's end: whether the loggers read the device now, so that a wait costs no more."""
-    every = trainer.log_every_n_steps  # type: ignore[attr-defined]
-    return bool(every) and trainer.global_step % every == 0
+from lit_shift.training.trainers import is_on_host
 
 
 def _ours(loaders: Any) -> set[Any]:
@@ -65,12 +55,3 @@ class DeviceBatches(Callback):
         for loader in self.loaders - keep:
             loader.deliver_to(None)
         self.loaders &= keep
-
-
-class LossInBar(Callback):
-    """Lightning would read a value that is logged with `prog_bar` after every step."""
-
-    def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
-        is_due = is_on_host(trainer) or has_logging_step(trainer) or trainer.is_last_batch
-        if is_due and LOSS in (metrics := trainer.callback_metrics):
-            trainer.progress_bar_metrics[LOSS] = metrics[LOSS].item()

@@ -11,7 +11,7 @@ from lightning.fabric.utilities.cloud_io import get_filesystem
 from lightning.pytorch.plugins import TorchCheckpointIO
 
 from lit_shift.storage.integrity import check_local_file, weights_are_finite
-from lit_shift.training.divergence import DivergenceError
+from lit_shift.training.callbacks.divergence import DivergenceError
 
 
 def _replace(path: Path, checkpoint: dict[str, Any]) -> None:
@@ -31,7 +31,9 @@ class AtomicCheckpointIO(TorchCheckpointIO):
     """Writes beside the target, and renames.
 
     Lightning writes in the temporary folder. From another file system its move is a copy over the
-    previous checkpoint.
+    previous checkpoint. That part ends with
+    https://github.com/Lightning-AI/pytorch-lightning/issues/21253, and the check on loading with a
+    `torch.load` that reads the checksums.
     """
 
     def save_checkpoint(

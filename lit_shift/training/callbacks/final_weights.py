@@ -64,6 +64,7 @@ class FinalWeights(Callback):
                     self.accuracy[key] = int(metrics[f"val/{key}"])
 
     def note(self, trainer: Trainer, checkpoint: Checkpoint) -> None:
+        """Called once the weights in it are final, which they are not yet in a callback's hook."""
         self.saved = _mark(trainer, checkpoint["state_dict"])
         if self.accuracy and self.saved == self.validated:
             checkpoint[KEY]["accuracy"] = self.accuracy
@@ -79,10 +80,3 @@ class FinalWeights(Callback):
                 newest = saver.best_model_path if saver.filename == "last" else ""
                 for path in filter(None, (newest, saver.last_model_path)):
                     trainer.save_checkpoint(path, saver.save_weights_only)
-
-
-def note(checkpoint: Checkpoint, trainer: Any) -> None:
-    """Called once the weights in it are final, which they are not yet in a callback's own hook."""
-    for callback in getattr(trainer, "callbacks", ()):
-        if isinstance(callback, FinalWeights):
-            callback.note(trainer, checkpoint)

@@ -36,7 +36,7 @@ class ForwardCheck(Callback):
         if is_plain:
             (images, logits), (_given, answer) = self.calls
             is_plain = torch.equal(images, self.images) and torch.equal(logits, answer)
-        pl_module._overrides_forward = not is_plain
+        pl_module._lineage.overrides_forward = not is_plain
         for hook in self.hooks:
             hook.remove()
         self.images, self.calls, self.hooks = None, [], []

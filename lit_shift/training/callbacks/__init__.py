@@ -1,0 +1,1 @@
+"""What a `Classifier` adds to its trainer. `defaults.py` has the list."""
