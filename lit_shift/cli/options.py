@@ -118,13 +118,6 @@ def _prepare(parser: Parser) -> None:
     add("--train-image-size", type=int, help="keep training photos larger, for crop_scale")
     add("--jpeg-quality", type=int, help="store the training images as JPEG")
     add("--interpolation", choices=INTERPOLATION_NAMES, help="(default: bilinear)")
-    add(
-        "--raw",
-        dest="jpeg_quality",
-        action="store_const",
-        const=None,
-        help="store no JPEGs (the default)",
-    )
     features.add_argument(
         "--val-fraction", type=float, default=0.5, help="to hold out if there is only `train`"
     )

@@ -67,16 +67,6 @@ def _check(path: Path, node: yaml.Node, seen: set[yaml.Node]) -> None:
             _check(path, item, seen)
 
 
-def _fault(line: str) -> str | None:
-    """What an editor or a web page has put into a line that YAML cannot take."""
-    code = line.partition("#")[0]
-    if "\t" in code[: len(code) - len(code.lstrip())] and code.strip():
-        return "it is indented with a tab; use spaces"
-    if re.match(r"\s*([\w.]+:)?[^\S \t]", code):
-        return "it has a no-break space or the like; use plain spaces"
-    return "it is a Markdown fence; remove it" if code.startswith("```") else None
-
-
 def check_recipe(path: Path) -> None:
     """Names the line that the parser would misread, or refuse without a cause."""
     try:
@@ -85,15 +75,11 @@ def check_recipe(path: Path) -> None:
         raise InputError(f"cannot read the recipe {path}: {error.strerror}") from error
     except UnicodeDecodeError as error:
         raise InputError(f"the recipe {path} is not UTF-8 text; save it as UTF-8") from error
-    faults = [(n, f) for n, line in enumerate(text.split("\n"), 1) if (f := _fault(line))]
     try:
         document = yaml.compose(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader))
     except yaml.YAMLError as error:
-        cause = "line {}: {}".format(*faults[0]) if faults else " ".join(str(error).split())
+        cause = " ".join(str(error).split())
         raise InputError(f"the recipe {path} is not valid YAML: {cause}") from error
-    for number, fault in faults:
-        if "no-break" in fault:
-            raise InputError(f"the recipe {path} would be misread: line {number}: {fault}")
     if not isinstance(document, yaml.MappingNode):
         raise InputError(f"the recipe {path} has no lines of the form `key: value`")
     _check(path, document, set())

@@ -21,7 +21,7 @@ def _cause_of(error: BaseException) -> str | None:
     if isinstance(error, DivergenceError | MisconfigurationException):
         return str(error)
     if isinstance(error, ProcessRaisedException):
-        return failures.cause_in_traceback(str(error))
+        return str(error).strip()  # a spawned process's traceback
     if isinstance(error, RuntimeError) and str(error).startswith("Error(s) in loading state_dict"):
         fault = str(error).splitlines()[1].strip()
         return f"the checkpoint is of another model than the settings describe: {fault:.160}"
@@ -38,8 +38,7 @@ class Supervisor:
         owns_signals = threading.current_thread() is threading.main_thread()
         before = signal.signal(signal.SIGTERM, self._on_sigterm) if owns_signals else None
         try:
-            with failures.quiet_writer_threads():
-                yield
+            yield
         except (Exception, SIGTERMException) as error:
             # SIGTERM may also end the loader's workers or the other ranks, which raises here.
             if (

@@ -66,10 +66,7 @@ class ClassifierCLI(LightningCLI):
             LightningDataModule,
             subclass_mode_data=True,
             args=args,
-            trainer_defaults={
-                "enable_model_summary": False,
-                "callbacks": [console.QuietWhenSpawned()],
-            },
+            trainer_defaults={"enable_model_summary": False},
             parser_kwargs={"prog": "lit-shift", **usages},
             auto_configure_optimizers=False,
             load_from_checkpoint_support=False,
@@ -243,5 +240,5 @@ def run(args: list[str]) -> None:
     options = ["--help" if option == "--help_all" else option for option in options]
     args = [command, *_with_ckpt_path_last(options)]
     supervisor = Supervisor()
-    with console.quiet(), supervisor.watching():
+    with console.short_warnings(), supervisor.watching():
         ClassifierCLI(args, supervisor)

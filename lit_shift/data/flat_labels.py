@@ -3,8 +3,6 @@
 import re
 from pathlib import Path
 
-from scipy.io import loadmat
-
 from lit_shift._errors import InputError
 from lit_shift.data import folders
 from lit_shift.data.label_table import Table, find_table, folded, read_rows, sniff_separator
@@ -77,6 +75,10 @@ def _devkit_names(source: Path) -> dict[str, str]:
             f"{source} has numbers alone. As the devkit's, it needs {meta} beside it; as the "
             "classes' own, it needs each file's name before its number"
         )
+    try:
+        from scipy.io import loadmat
+    except ImportError as error:
+        raise InputError(f"reading the devkit's {meta} needs: pip install scipy") from error
     try:
         synsets = loadmat(meta, squeeze_me=True)["synsets"]
         return {str(s["ILSVRC2012_ID"]): str(s["WNID"]) for s in synsets}

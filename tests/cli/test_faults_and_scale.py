@@ -2,7 +2,6 @@
 
 import json
 import multiprocessing
-import re
 import signal
 from pathlib import Path
 
@@ -60,8 +59,6 @@ def test_two_processes(fit, cifar_folders, strategy, loader, head):
         result = python("-m", "lit_shift", *fit, *options)
         assert result.returncode == 0, result.stderr
         assert "with FFCV" in result.stderr
-        ours = r"lit_shift: |\w+\.beton: |\s*$"  # with the progress of preparing the data
-        assert [line for line in result.stderr.splitlines() if not re.match(ours, line)] == []
     assert [p.name for p in Path("runs").iterdir()] == ["version_0"]
     (weights, first, rates, loss), (replica, second, *_) = (
         torch.load(f"rank{rank}") for rank in range(2)

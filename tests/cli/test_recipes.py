@@ -105,10 +105,7 @@ def test_feature_recipes_learn(name, tmp_path, capsys):
     ("content", "message"),
     [
         ("model:\n  lr: 1\n".encode("utf-16"), "not UTF-8 text; save it as UTF-8"),
-        (b"model:\n\tlr: 1\n", "line 2: it is indented with a tab"),
-        ("model:\n  lr:\xa01\n".encode(), "line 2: it has a no-break space"),
-        ("model:\n\xa0\xa0lr: 1\n".encode(), "line 2: it has a no-break space"),
-        (b"```yaml\nmodel:\n  lr: 1\n```\n", "line 1: it is a Markdown fence"),
+        (b"model:\n\tlr: 1\n", "not valid YAML: .*line 2"),
         (b"My recipe\n\nmodel:\n  lr: 1\n", "not valid YAML: .*line 3"),
         (b"model:\n  lr: 1\nmodel:\n  name: a\n", "sets model on line 1 and on line 3"),
         (b"trainer:\n  max_epochs: 010\n", "line 2: YAML reads 010 as 8"),

@@ -1,10 +1,8 @@
 """How runs resume and fail, and what they print."""
 
 import errno
-import logging
 import multiprocessing
 import os
-import pickle
 import signal
 import subprocess
 from pathlib import Path
@@ -15,7 +13,7 @@ from jsonargparse import Namespace
 from lightning.pytorch.trainer.connectors import signal_connector
 
 from lit_shift._errors import InputError
-from lit_shift.cli import console, run_folders, trainer
+from lit_shift.cli import run_folders, trainer
 from lit_shift.cli.main import main
 from lit_shift.data import CIFAR100DataModule
 
@@ -159,6 +157,11 @@ def test_a_runs_config_confines_the_keywords_to_that_run_and_its_continuations()
     assert [resolve(run) for run in range(4)] == [LAST.format(2)] * 3 + [LAST.format(3)]
 
 
+def test_a_spawned_process_that_fails_names_its_cause(fit):
+    with pytest.raises(SystemExit, match=r"(?s)^lit-shift: error: .*training diverged"):
+        main([*fit, "--model.lr=1e30", "--trainer.strategy=ddp_fork"])
+
+
 def test_divergence_gets_one_line(fit):
     with pytest.raises(SystemExit, match=r"^lit-shift: error: training diverged: .* at step \d"):
         main([*fit, "--model.lr=1e30"])
@@ -172,14 +175,6 @@ def test_a_full_disk_gets_one_line(fit, monkeypatch):
     monkeypatch.setattr(os, "fsync", full)
     with pytest.raises(SystemExit, match=r"^lit-shift: error: cannot write .*ckpt: No space left"):
         main(fit)
-
-
-def test_a_spawned_process_is_quiet_too(caplog):
-    log = logging.getLogger("lightning.pytorch.utilities.rank_zero")
-    with pickle.loads(pickle.dumps(console.QuietWhenSpawned())).for_life:
-        log.info("Tip: try this")
-        log.info("News")
-    assert caplog.messages == ["News"]
 
 
 def test_weights_alone_cannot_be_resumed(fit):

@@ -1,5 +1,7 @@
 """The labels of a flat validation folder, as programs and spreadsheets save them."""
 
+import sys
+
 import numpy as np
 import pytest
 import scipy.io
@@ -70,6 +72,14 @@ def test_other_forms(read, tmp_path, text):
     fields = [("ILSVRC2012_ID", object), ("WNID", object)]
     scipy.io.savemat(tmp_path / "meta.mat", {"synsets": np.array(synsets, fields)})
     assert read(text) == [2, 0, 1]
+
+
+def test_only_the_devkit_needs_scipy(read, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "scipy.io", None)
+    (tmp_path / "meta.mat").touch()
+    assert read(TABLE) == [2, 0, 1]
+    with pytest.raises(InputError, match="pip install scipy"):
+        read("1\n2\n3")
 
 
 @pytest.mark.parametrize(

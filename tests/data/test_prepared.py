@@ -53,7 +53,7 @@ def test_images_that_hang_ffcvs_writer_and_a_file_of_several_pages(tmp_path):
         sorted(root.glob("val/*/*")), greys, ["L", "CMYK", "RGB"] * 2, strict=True
     ):
         Image.new("L", (1800, 1700), grey).convert(mode).save(path, "JPEG")
-    prepare("images", root, tmp_path / "out", "--raw", "--image-size=1024")
+    prepare("images", root, tmp_path / "out", "--image-size=1024")
     data = ImageFolderDataModule(tmp_path / "out", crop_size=2, mean=[0] * 3, std=[1 / 255] * 3)
     ((images, labels),) = data.val_dataloader()
     assert images.flatten(1).round().tolist() == [[grey] * 12 for grey in greys]
