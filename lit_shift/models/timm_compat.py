@@ -12,7 +12,7 @@ KNOWS_INPUTS = hasattr(timm.models, "get_model_input_config")
 
 def create_model(name: str, **options: Any) -> Any:
     """`timm.create_model`, of a model whose `input_config` follows its arguments."""
-    model = timm.create_model(name, **options)
+    model: Any = timm.create_model(name, **options)
     if KNOWS_INPUTS or not hasattr(model, "pretrained_cfg"):
         return model
     given, config = resolve_arguments(name, **options), model.pretrained_cfg
