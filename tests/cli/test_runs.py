@@ -30,7 +30,9 @@ def at_step(monkeypatch):
             actions.pop(trainer.global_step, lambda: None)()
 
         steps = []
-        monkeypatch.setattr("lit_shift.training.throughput.Throughput.on_train_batch_start", hook)
+        monkeypatch.setattr(
+            "lit_shift.training.callbacks.throughput.Throughput.on_train_batch_start", hook
+        )
         return steps
 
     return arrange
