@@ -19,6 +19,10 @@ settings.load_profile("seeded")
 # Each full collection walks the millions of objects that torch, timm and transformers import.
 gc.set_threshold(100_000)
 
+# The first backward pass starts a thread for each device, after which no forked child can run one.
+# An export makes up eight CUDA devices where there are none, so that pass must come earlier.
+torch.ones((), requires_grad=True).backward()
+
 backend.LOADERS["cpu"].builds_all = True
 if KERNELS == "emulated":
     from tests.cuda import emulation
