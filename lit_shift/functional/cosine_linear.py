@@ -35,13 +35,18 @@ def cosine_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tens
 
 
 def _rows_to_read(active: Tensor, classes: int) -> tuple[Tensor, Tensor]:
-    """`active.unique(return_inverse=True)` without a sort; or all classes, if most are active."""
+    """`active.unique(return_inverse=True)` without a sort; or all classes, if most are active.
+
+    The host would have to wait for a GPU's count, so there the list is padded to the most it holds.
+    """
     is_active = active.new_zeros(classes, dtype=torch.bool).index_fill_(0, active.flatten(), True)
-    touched, places = is_active.nonzero()[:, 0], active.new_empty(classes)
-    if active.is_cpu and len(touched) > MOST_ROWS * classes:
+    counts = active.is_cpu and not native.uses_cuda_kernels(active)
+    size = int(is_active.count_nonzero()) if counts else active.numel()
+    if size >= (MOST_ROWS if counts else 1) * classes:
         return torch.arange(classes, device=active.device), active.contiguous()
-    places[touched] = torch.arange(len(touched), device=active.device)
-    return touched, places[active]
+    seen, ranks = is_active.cumsum(0), torch.arange(size, device=active.device)
+    touched = is_active.nonzero()[:, 0] if counts else torch.searchsorted(seen[:-1], ranks + 1)
+    return touched, seen[active] - 1
 
 
 def _pieces(weight: Tensor, touched: Tensor, *by_row: Tensor) -> Iterator[tuple[Tensor, ...]]:

@@ -9,28 +9,42 @@ from lit_shift import native
 from lit_shift.functional.row_grad import Factors, RowGrad
 
 
+def _on_kernels(weight: Tensor) -> bool:
+    return native.has_kernels(weight) and weight.dtype == native.compute_dtype(weight, weight.dtype)
+
+
+def sums_in_full_precision(weight: Tensor) -> bool:
+    """Whether a class may repeat in `take_rows`: a 16-bit sum of its gradients stops growing."""
+    return weight.element_size() > 2 or _on_kernels(weight)
+
+
 def take_rows(
     weight: Tensor, classes: Tensor, factored_grad: bool = False, read_error: str = ""
 ) -> Tensor:
-    """`weight[classes]`, of distinct classes. The options are those of `sparse_linear`."""
-    if factored_grad and weight.dtype == torch.float32 and native.has_kernels(weight):
-        return _TakeRows.apply(weight, classes, read_error)
+    """`weight[classes]`. The options are those of `sparse_linear`."""
+    if _on_kernels(weight):
+        return _TakeRows.apply(weight, classes, factored_grad, read_error)
     return weight.index_select(0, classes)
 
 
 class _TakeRows(torch.autograd.Function):
+    """The gradients of a class that repeats are summed in float32, in a fixed order."""
+
     @staticmethod
-    def forward(ctx: Any, weight: Tensor, classes: Tensor, read_error: str) -> Tensor:
+    def forward(
+        ctx: Any, weight: Tensor, classes: Tensor, factored: bool, read_error: str
+    ) -> Tensor:
         ctx.save_for_backward(weight, classes)
-        ctx.read_error = read_error
+        ctx.factored, ctx.read_error = factored, read_error
         return weight.index_select(0, classes)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple:
         weight, classes = ctx.saved_tensors
         if torch.is_grad_enabled():  # for a second derivative
-            return torch.zeros_like(weight).index_add(0, classes, grad), None, None
-        rows = grad.flatten(1).contiguous()
+            return torch.zeros_like(weight).index_add(0, classes, grad), None, None, None
+        rows = grad.flatten(1).float().contiguous()
         has_grad = torch.linalg.vector_norm(rows, 1, dim=1, keepdim=True) != 0
         factors = Factors(has_grad.float(), rows, classes[:, None])
-        return RowGrad.of(weight, factors, ctx.read_error), None, None
+        factored = RowGrad.of(weight, factors, ctx.read_error)
+        return factored if ctx.factored else factors.dense(weight), None, None, None

@@ -16,7 +16,7 @@ from lit_shift.storage import checkpoint as checkpoints
 from lit_shift.wta import WTAHashHead, swap_head, targets
 from lit_shift.wta.head import STORED_SETTINGS, heads_in
 from lit_shift.wta.layer import Layer
-from lit_shift.wta.losses.active import ActiveLogits
+from lit_shift.wta.losses.active import Active
 from lit_shift.wta.optim.base import HashedOptimizer
 from lit_shift.wta.selection.diagnostics import diagnose
 
@@ -113,9 +113,7 @@ class HeadMonitor(Callback):
                     head.selector.register_hook(partial(self._measure, head))
                 )
 
-    def _measure(
-        self, head: WTAHashHead, layer: Layer, features: Tensor, active: ActiveLogits
-    ) -> None:
+    def _measure(self, head: WTAHashHead, layer: Layer, features: Tensor, active: Active) -> None:
         with torch.no_grad():
             self.measured[head] = diagnose(head.selector, layer, features, active)
 

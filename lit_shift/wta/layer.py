@@ -14,10 +14,10 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from lit_shift.functional.cosine_linear import cosine_linear, sparse_cosine_linear
+from lit_shift.functional.cosine_linear import cosine_linear, safe_norms, sparse_cosine_linear
 from lit_shift.functional.sparse_linear import sparse_linear
 from lit_shift.functional.take_rows import take_rows
-from lit_shift.wta.losses.active import ActiveLogits
+from lit_shift.wta.losses.active import Active, Choice
 
 if TYPE_CHECKING:
     from lit_shift.wta.search.restriction import Restriction
@@ -81,6 +81,24 @@ class Layer:
         bias = None if self.bias is None else self.bias.index_select(0, classes[0])
         return self.holding(take_rows(self.weight, classes[0], *grad_options), bias).dense(x)
 
+    def chosen(self, x: Tensor, choice: Choice, *grad_options: Any) -> Tensor:
+        """A pool's rows and the labels' are taken together, so the weight gets one gradient."""
+        if choice.own is None:
+            return self.sparse(x, choice.drawn, *grad_options)
+        sizes, classes = (
+            (choice.drawn.size(1), len(x)),
+            torch.cat([choice.drawn[0], choice.own[:, 0]]),
+        )
+        shared, own = take_rows(self.weight, classes, *grad_options).flatten(1).split(sizes)
+        last, bias = (x * own).sum(1, dtype=torch.promote_types(own.dtype, torch.float32)), None
+        if self.product.unit_rows:
+            last = last / safe_norms(own)
+        if self.bias is not None:
+            bias, own_bias = self.bias.to(last.dtype).index_select(0, classes).split(sizes)
+            last, bias = last + own_bias, bias.to(own.dtype)
+        logits = self.product.dense(x, shared, bias)
+        return torch.cat([logits, last[:, None].to(logits.dtype)], 1)
+
     def chunks(self, x: Tensor, least: int = 0) -> Iterator[tuple[int, "Layer"]]:
         """Ranges of the classes whose logits take little memory, each with its first class."""
         size = max(CHUNK_LOGITS // max(len(x), 1), MIN_CHUNK_CLASSES, least)
@@ -107,7 +125,7 @@ class Layer:
 
     def active(
         self, selector: "Selector", x: Tensor, forced: Tensor | None, **options: Any
-    ) -> ActiveLogits:
+    ) -> Active:
         return selector.active_logits(self, x, forced, **options)
 
     def topk(

@@ -24,7 +24,7 @@ from lit_shift.functional.lazy.logits import LazyLogits, Lineage
 from lit_shift.functional.lazy.weight import HeldWeight, keep_unless_optimized
 from lit_shift.native.backend import is_tracing
 from lit_shift.wta.layer import Layer
-from lit_shift.wta.losses.active import ActiveLogits
+from lit_shift.wta.losses.active import Active
 from lit_shift.wta.losses.lazy import in_autograd_function
 from lit_shift.wta.parallel.ddp import refuse_fsdp
 
@@ -105,7 +105,7 @@ class ForwardPass(HeldWeight):
     def pick(self, rows: Tensor | None, forced: Tensor, **affine: Any) -> Pick:
         """Draws the active classes of these rows of the features, or of all."""
         formula = self.formula
-        drawn: list[Tensor] = []
+        drawn: list[Any] = []
 
         def of_active(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
             layer = formula.layer.holding(weight, bias)
@@ -117,7 +117,7 @@ class ForwardPass(HeldWeight):
 
         traced = self._trace(of_active, self.weight, torch.is_grad_enabled())
         owner = formula if self.is_recorded else self.selector  # else the pass will be made again
-        return Pick(ActiveLogits(traced.output.detach(), *drawn), self.classes, traced, owner)
+        return Pick(Active(traced.output.detach(), *drawn), self.classes, traced, owner)
 
     def operands(self, rows: Tensor | None) -> tuple[Layer, Tensor]:
         """For a search of these rows, while the weight is current."""

@@ -51,11 +51,6 @@ def rotation(seed: int, size: int) -> Tensor:
     return q * r.diagonal().sign()
 
 
-def uniform(seed: int) -> float:
-    """From 0 to below 1."""
-    return (int(splitmix64(seed % 2**64, 1)[0]) >> 11) / 2**53
-
-
 def sampling_seed(seed: int) -> int:
     """The seed of the first sample's draws, which differs between processes."""
     rank = dist.get_rank() if dist.is_initialized() else 0

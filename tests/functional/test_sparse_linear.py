@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lit_shift import native
+from lit_shift.functional.cosine_linear import cosine_linear, sparse_cosine_linear
 from lit_shift.functional.row_grad import Factors, RowGrad
 from lit_shift.functional.sparse_linear import (
     sparse_linear,
@@ -41,6 +42,17 @@ def test_values_and_gradients_match_the_reference(size, biased, threads):
             lambda x, w, b=None: sparse_linear_reference(x, w, b, active),
             inputs[: 2 + biased],
         )
+
+
+@pytest.mark.parametrize("classes", [5, 13, 200])
+def test_cosines_match_the_dense_ones_whether_few_rows_are_active_or_most(classes):
+    active = torch.randint(classes, (4, 3))
+    active[:, 0] = classes - 1
+    assert_matches_reference(
+        lambda x, w: sparse_cosine_linear(x, w, None, active),
+        lambda x, w: cosine_linear(x, w).gather(1, active),
+        [torch.randn(4, 17), torch.randn(classes, 17)],
+    )
 
 
 @pytest.mark.usefixtures("_each_instruction_set")

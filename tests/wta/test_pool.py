@@ -1,7 +1,9 @@
 """The batch's shared pool: its estimate, its probe, and the losses that take it."""
 
+import contextlib
 import copy
 import io
+from functools import partial
 
 import pytest
 import torch
@@ -14,11 +16,13 @@ from torch.utils.checkpoint import checkpoint
 
 from lit_shift import CosineHashHead, HashedAdamW, HashedSGD, WTAHashHead, swap_head
 from lit_shift.functional.row_grad import RowGrad
+from lit_shift.wta.losses.active import Active, Choice
 from lit_shift.wta.selection.diagnostics import diagnose
-from lit_shift.wta.selection.pool import Pool
+from lit_shift.wta.selection.pool import CERTAIN, Pool, beside_labels, with_labels
 from lit_shift.wta.selection.probe import Affine, Probe
 from lit_shift.wta.selection.selector import index_state, load_index_state
 from tests.support import OpLog, assert_near
+from tests.training.test_device import Literals, Traffic
 
 pytestmark = pytest.mark.cpu_kernels
 CLASSES, WIDTH, BATCH = 16_384, 64, 24
@@ -36,22 +40,36 @@ def watched(head):
 
 
 def are_pooled(seen):
-    return [len(active.classes) == 1 for active in seen]
+    return [len(active.drawn) == 1 for active in seen]
 
 
-@settings(max_examples=4)
-@given(st.integers(0, 99), st.sampled_from([60, 400]), st.floats(0, 2))
+@settings(max_examples=6)
+@given(st.integers(0, 99), st.sampled_from([60, 400, 500]), st.floats(0, 3))
 def test_the_weights_make_any_sum_unbiased(seed, draws, skew):
     torch.manual_seed(seed)
-    made = Pool(torch.randn(500).mul(skew).exp(), torch.zeros(501).double())
+    made = Pool(torch.randn(500).mul(skew).exp(), torch.zeros(501).long())
     made.spread(draws)
-    labels, totals = torch.tensor([0, 77, 499]), torch.zeros(500)
+    labels, totals = torch.tensor([0, 77, 77, 499]), torch.zeros(3, 500)
     for turn in range(400):
-        (classes,), (log_weights,) = made.draw(labels, turn)
-        assert (classes.diff() > 0).all() and len(classes) <= draws + 4
-        totals[classes] += log_weights.exp() / 400
-    chances = made.ends.diff().index_fill(0, labels, 1)
-    assert ((totals - 1).abs() <= 5 * ((1 - chances) / chances / 400).sqrt() + 1e-4).all()
+        pool = made.draw(draws, seed + turn)
+        assert (pool.drawn.diff() > 0).all() and pool.drawn.size(1) == draws
+        joined = [with_labels(pool, labels, keeps_size) for keeps_size in (False, True)]
+        choices = *joined, beside_labels(pool, labels[:2, None])
+        for total, choice in zip(totals, choices, strict=True):
+            active = Active(None, *choice)
+            total.index_add_(0, active.classes[-1], active.log_weights[-1].exp() / 400)
+    chances = made.ends.diff() / CERTAIN
+    assert ((totals - 1).abs() <= 5 / 400 / chances).all()  # far nearer than random draws come
+    assert_near(torch.cat([totals[:2, labels].flatten(), totals[2:, 77]]), torch.ones(9))
+
+
+def for_each_sample(active):
+    """As the scan gives them. Of a class with two columns, the one that counts comes first."""
+    classes, log_weights = (
+        t.expand_as(active.logits).flip(1) for t in (active.classes, active.log_weights)
+    )
+    classes, order = classes.sort(stable=True)
+    return Choice(classes, log_weights.gather(1, order))
 
 
 def hooked(logits):
@@ -88,8 +106,10 @@ LOSSES = {
 def test_a_loss_of_a_pool_is_that_of_the_same_classes_for_each_sample(name, cosine):
     head = CosineHashHead(WIDTH, CLASSES, scale=4) if cosine else WTAHashHead(WIDTH, CLASSES)
     twin, (x, y), seen = copy.deepcopy(head), batch(), watched(head)
-    y[3] = -100
-    twin.selector.choose = lambda *_, **__: [t.repeat(BATCH, 1) for t in seen[0][1:]]
+    y[3], y[4:8] = -100, 1
+    if not cosine:
+        head.bias.data[1] = twin.bias.data[1] = 6  # so these labels are in the pool too
+    twin.selector.choose = lambda *_, **__: for_each_sample(seen[0])
     results = []
     for each in (head, twin):
         loss = LOSSES[name](each, x.requires_grad_(), y)
@@ -120,7 +140,7 @@ def test_the_optimizers_take_its_factors_as_they_take_the_dense_gradient(kind, m
         optimizer.step()
     assert_near(head.weight, twin.weight)
     moved = (head.weight != before).flatten(1).any(1).nonzero()[:, 0]
-    assert torch.equal(moved, torch.cat([active.classes[0] for active in seen]).unique())
+    assert torch.equal(moved, torch.cat([active.classes.flatten() for active in seen]).unique())
 
 
 @pytest.mark.parametrize("autocast", [False, True])
@@ -135,6 +155,17 @@ def test_it_takes_bfloat16(autocast):
     loss.backward()
     optimizer.step()
     assert are_pooled(seen) == [True] and abs(loss - exact) < 0.07
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_labels_make_a_pool_no_larger_and_one_that_repeats_gets_its_whole_gradient(dtype):
+    head, x = WTAHashHead(WIDTH, CLASSES, dtype=dtype), torch.ones(2048, WIDTH, dtype=dtype) / 8
+    seen = watched(head)
+    head.loss(x, torch.full([2048], 7)).backward()
+    assert_near(head.weight.grad[7].float() * 8, -torch.ones(WIDTH), 0.01)
+    assert head.bias.grad[7].item() == pytest.approx(-1, abs=0.01)
+    head.float().loss(x.float(), torch.arange(2048) // 2)
+    assert are_pooled(seen) == [True, True] and seen[1].logits.size(1) < 1024
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
@@ -158,7 +189,9 @@ def test_the_probe_measures_the_distance_to_the_exact_softmax(monkeypatch):
     estimate = torch.zeros_like(logits).index_copy(1, classes[0], inside)
     expected = (estimate - logits.softmax(1)).square().sum(1).sqrt().mean().item()
     with torch.no_grad():
-        found = Probe(layer, x, y[:, None], Affine(7, shift)).error(classes, log_weights)
+        found = (
+            Probe(layer, x, y[:, None], Affine(7, shift)).error(Choice(classes, log_weights)).item()
+        )
     assert found == pytest.approx(expected, rel=1e-3)
 
 
@@ -168,7 +201,7 @@ def test_the_scan_has_the_steps_just_while_samples_have_rivals_of_their_own():
     for has_rivals, steps in ((False, 4), (True, 4), (False, 40)):
         for _ in range(steps):
             x, y = batch()
-            x[: 8 * has_rivals] = 30 * rows[torch.randint(CLASSES, (8 * has_rivals,))]
+            x[: 12 * has_rivals] = 30 * rows[torch.randint(CLASSES, (12 * has_rivals,))]
             head.loss(x, y)
     pooled = are_pooled(seen)
     assert pooled[:8] == [True] * 4 + [False] * 4 and all(pooled[-8:])
@@ -193,7 +226,7 @@ def test_the_draws_follow_the_labels_and_a_trained_layers_own_preferences():
     seen = watched(head)
     head.loss(batch(1000)[0], torch.randint(200, (1000,)))
     head.loss(batch()[0], torch.full((BATCH,), 5000))
-    chances = head.selector.planner.pool.ends.diff()
+    chances = head.selector.planner.pool.ends.diff().double()
     assert min(chances[:200].mean(), chances[-300:].mean()) > 10 * chances[200:-300].mean()
     assert are_pooled(seen) == [True, True]
 
@@ -242,10 +275,53 @@ def test_nan_shows_in_the_loss_and_spoils_no_later_step(odd):
     assert all(head.loss(*batch()).isfinite() for _ in range(40)) and are_pooled(seen)[-1]
 
 
-@pytest.mark.parametrize("way", ["the selector's state", "rehash"])
-def test_a_resumed_run_equals_an_unbroken_one(way):
+@pytest.fixture
+def _as_on_a_gpu(monkeypatch):
+    monkeypatch.setattr("lit_shift.wta.selection.selector._may_probe", lambda _: True)
+    monkeypatch.setattr("lit_shift.wta.selection.planner._is_on_gpu", lambda _: True)
+
+
+@pytest.mark.usefixtures("_as_on_a_gpu")
+def test_a_gpu_scans_until_a_probe_has_arrived_and_then_follows_it_two_steps_late():
+    head = WTAHashHead(WIDTH, CLASSES, rehash_every=1)
+    seen, rows = watched(head), F.normalize(head.weight.detach())
+    for step in range(10):
+        x, y = batch()
+        head.loss(30 * rows[y.roll(1) + 1] if step >= 5 else x, y)
+    assert are_pooled(seen) == [False] * 2 + [True] * 5 + [False] * 3
+
+
+@pytest.mark.usefixtures("_as_on_a_gpu")
+@pytest.mark.parametrize("name", ["options", "mixup", "several labels", "cosine"])
+def test_a_gpus_pool_and_probes_make_the_host_wait_for_nothing(name, monkeypatch):
+    """torch's meta device plays the GPU. It has no values, so no size can depend on one."""
+    monkeypatch.setattr(torch, "autocast", lambda *_, **__: contextlib.nullcontext())
+    monkeypatch.setattr(torch, "is_autocast_enabled", lambda _: False)
+    kind = partial(CosineHashHead, scale=4) if name == "cosine" else WTAHashHead
+    head = kind(WIDTH, CLASSES, rehash_every=2)
+    head.loss(*batch())
+    head, x, y, weight = (each.to("meta") for each in (head, *batch(), WEIGHT))
+    losses = {
+        "options": lambda: head.loss(x, y, weight=weight, label_smoothing=0.1),
+        "mixup": lambda: head.loss(x, y, mix_target=y.roll(1), lam=0.3),
+        "several labels": lambda: head.multilabel_loss(x, torch.stack([y, y], 1)),
+        "cosine": lambda: head.loss(x, y),
+    }
+    seen, traffic = watched(head), Traffic()
+    with traffic, Literals(traffic.counts):
+        for step in range(7):
+            if step == 3:
+                traffic.counts.clear()
+            losses[name]().backward()
+    assert all(are_pooled(seen)[3:]) and traffic.counts["waits"] == traffic.counts["bytes"] == 0
+
+
+@pytest.mark.parametrize("way", ["the selector's state", "with a probe on its way", "rehash"])
+def test_a_resumed_run_equals_an_unbroken_one(way, request):
+    if "probe" in way:
+        request.getfixturevalue("_as_on_a_gpu")
     head, data = WTAHashHead(WIDTH, CLASSES, rehash_every=2), [batch() for _ in range(8)]
-    for each in data[:3]:
+    for each in data[:2]:
         head.loss(*each)
     resumed = copy.deepcopy(head)
     if way == "rehash":
@@ -253,7 +329,7 @@ def test_a_resumed_run_equals_an_unbroken_one(way):
     else:
         torch.save(index_state(head), file := io.BytesIO())
         load_index_state(resumed, torch.load(io.BytesIO(file.getvalue())))
-    assert all(head.loss(*each) == resumed.loss(*each) for each in data[3:])
+    assert all(head.loss(*each) == resumed.loss(*each) for each in data[2:])
 
 
 def test_the_diagnosis_of_a_pool():
@@ -262,4 +338,4 @@ def test_the_diagnosis_of_a_pool():
     with torch.no_grad():
         values = diagnose(head.selector, head.layer, x, seen[0])
         assert values["loss_gap"] == pytest.approx((head.eval().loss(x, y) - loss).item(), abs=1e-4)
-    assert (values["pooled"], values["active_classes"]) == (1, seen[0].classes.numel())
+    assert (values["pooled"], values["active_classes"]) == (1, len(seen[0].classes.unique()))

@@ -116,7 +116,7 @@ def check_the_pool():
         part = shard_head(whole)
         part.selector.adapts &= all_pool or dist.get_rank() == 0
         own_x = own(x).clone().requires_grad_()
-        logits, classes, log_weights = part.layer.active(part.selector, own_x, own(y)[:, None])
+        logits, classes, log_weights, _ = part.layer.active(part.selector, own_x, own(y)[:, None])
         assert len(classes) == (1 if all_pool else len(own_x))
         rows = classes.expand_as(logits)
         expected = F.linear(own_x, whole.weight, whole.bias).gather(1, rows)

@@ -13,6 +13,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 from lit_shift import HashedAdamW, HashedSGD, WTAHashHead
+from lit_shift.wta.losses.active import Choice
 
 
 def draw_by_features(layer, x, count, forced, **_):
@@ -26,7 +27,7 @@ def train(case, rank):
     """Ranks get batches of 3 and 5; at step 2 the head of the second one computes exactly."""
     torch.manual_seed(0 if "FSDP" in case else rank or 0)
     head = WTAHashHead(32, 200, num_active=6)
-    head.selector.draw = draw_by_features
+    head.selector.draw = lambda *given, **named: Choice(*draw_by_features(*given, **named))
     model = head if case == "bare head" else nn.Sequential(nn.Linear(32, 32), head)
     exchanges = rank is not None and case in ("factors", "bare head", "HashedAdamW", "unused")
     group = dist.group.WORLD if exchanges else None

@@ -23,7 +23,7 @@ _MOVES = (aten.clone, ATEN_TO_COPY, aten.slice_backward, aten.select_backward)
 class Pick(NamedTuple):
     """The active classes that one loss drew from a forward pass, with the layer's own logits."""
 
-    active: Any  # the `logits`, the `classes` and their `log_weights`, as `ActiveLogits` has them
+    active: Any  # the `logits`, the `classes` and their `log_weights`, as `Active` has them
     classes: int
     traced: Traced
     owner: object  # by which the pass knows it again
@@ -55,10 +55,10 @@ def _parts_after(op: Any, args: tuple) -> Parts | None:
         return args[2].note
     if isinstance(other, LazyLogits) and (note := other.note) and not note.has("weigh"):
         formulas: dict[Any, Callable[[Tensor, Any], Tensor]] = {
-            aten.mul: lambda grad, active: grad * note.apply(*active),
-            aten.tanh_backward: lambda grad, active: grad * (1 - note.apply(*active).square()),
+            aten.mul: lambda grad, active: grad * note.apply(active),
+            aten.tanh_backward: lambda grad, active: grad * (1 - note.apply(active).square()),
             ATEN_LOG_SOFTMAX_BACKWARD: lambda grad, active: (
-                grad - (note.apply(*active) + active.log_weights).exp() * grad.sum(1, keepdim=True)
+                grad - (note.apply(active) + active.log_weights).exp() * grad.sum(1, keepdim=True)
             ),
         }
         return each(formulas[op]) if op in formulas else None
@@ -121,7 +121,7 @@ class Entries(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, logits: LazyLogits, pick: Pick) -> Tensor:
         ctx.pick, ctx.like = pick, torch.empty(logits.shape, dtype=logits.dtype, device="meta")
-        return logits.note.apply(*pick.active).clone()
+        return logits.note.apply(pick.active).clone()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple:
@@ -129,7 +129,7 @@ class Entries(torch.autograd.Function):
 
         def dense() -> Tensor:
             classes = pick.active.classes.expand_as(grad)
-            rows = grad.new_zeros(len(grad), like.size(-1)).scatter(1, classes, grad)
+            rows = grad.new_zeros(len(grad), like.size(-1)).scatter_add(1, classes, grad)
             return rows.to(like.dtype).view(like.shape)
 
         if torch.is_grad_enabled():  # for a second derivative

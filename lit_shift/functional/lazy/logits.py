@@ -47,13 +47,14 @@ class Lineage(NamedTuple):
     def has(self, step: str) -> bool:
         return any(name == step for name, _ in self.steps)
 
-    def apply(self, values: Tensor, classes: Tensor, log_weights: Tensor) -> Tensor:
+    def apply(self, active: Any) -> Tensor:
         """Takes the head's own active logits through the steps."""
+        values = active.logits
         for name, operand in self.steps:
             if name == "log_softmax":
-                values = values - (values + log_weights).logsumexp(1, keepdim=True)
+                values = values - (values + active.log_weights).logsumexp(1, keepdim=True)
             elif name == "add":
-                values = values + operand.flatten()[classes]
+                values = values + operand.flatten()[active.classes]
             else:
                 values = values.tanh() if name == "tanh" else values * operand
         return values

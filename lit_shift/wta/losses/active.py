@@ -5,10 +5,12 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 from torch import Tensor
 
-from lit_shift.wta.losses.labels import PADDING, class_indices
+from lit_shift.wta.losses.labels import PADDING, class_indices, positions_among
 
 if TYPE_CHECKING:
     from lit_shift.wta.head import WTAHashHead
+
+NOT_COUNTED = -200.0  # the log weight of a class's second column, whose exponential is 0
 
 
 class ActiveLogits(NamedTuple):
@@ -18,11 +20,37 @@ class ActiveLogits(NamedTuple):
     over all classes. So the softmax's normaliser is `(logits + log_weights).logsumexp(-1)`.
     """
 
-    # Inside the head's own losses, the last two have a single row if all samples share a pool.
-
     logits: Tensor  # exact, and differentiable
     classes: Tensor  # distinct, in rising order
     log_weights: Tensor  # importance weights: -log(probability of being active), 0 if certain
+
+
+class Choice(NamedTuple):
+    """A step's active classes. The first two have a single row where all samples share it."""
+
+    drawn: Tensor  # in rising order
+    log_weights: Tensor
+    own: Tensor | None = None  # [rows, 1]: the class of one more column, the last
+
+
+class Active(NamedTuple):
+    """A `Choice` with its logits, [rows, columns], as the head's own losses take it."""
+
+    logits: Tensor
+    drawn: Tensor
+    log_weights: Tensor
+    own: Tensor | None = None
+
+    @property
+    def classes(self) -> Tensor:
+        if self.own is None:
+            return self.drawn
+        return torch.cat([self.drawn.expand(len(self.own), -1), self.own], 1)
+
+    def positions(self, labels: Tensor) -> Tensor:
+        """The column in which each of [rows, n] labels counts, or -1."""
+        found = positions_among(self.drawn, labels)
+        return found if self.own is None else found.where(labels != self.own, self.drawn.size(1))
 
 
 def at_classes(values: Tensor, classes: Tensor) -> Tensor:
@@ -30,10 +58,10 @@ def at_classes(values: Tensor, classes: Tensor) -> Tensor:
     return values.gather(1, classes.expand(len(values), -1))
 
 
-def all_active(logits: Tensor) -> ActiveLogits:
+def all_active(logits: Tensor) -> Active:
     classes = torch.arange(logits.size(1), device=logits.device).expand_as(logits)
     zero = logits.new_zeros((), dtype=torch.promote_types(logits.dtype, torch.float32))
-    return ActiveLogits(logits, classes, zero.expand_as(logits))
+    return Active(logits, classes, zero.expand_as(logits))
 
 
 def estimate_mean(
@@ -59,7 +87,7 @@ def estimate_dot(
     """
     weighted = coefficients * log_weights.exp()
     missing = total - weighted.sum(1)
-    stood_for = log_weights.expm1() + 1e-20  # even, if none was drawn
+    stood_for = log_weights.expm1().clamp(min=1e-20)  # even, if none was drawn
     shares = stood_for / stood_for.sum(1, keepdim=True)
     return (values * (weighted + missing[:, None] * shares)).sum(1)
 
@@ -103,4 +131,4 @@ def active_logits(
         active = head.layer.active(head.selector, x, forced, is_own=True)
     else:
         active = all_active(head.layer.dense(x))
-    return ActiveLogits(*(tensor.view(*leading, tensor.size(1)) for tensor in active))
+    return ActiveLogits(*(tensor.view(*leading, tensor.size(1)) for tensor in active[:3]))

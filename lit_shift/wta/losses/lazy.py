@@ -16,8 +16,8 @@ from lit_shift._torch_private import is_forward_grad_enabled
 from lit_shift.functional.higher_order import keeping_own_tensors
 from lit_shift.functional.lazy.grad import Entries
 from lit_shift.functional.lazy.logits import LazyLogits
-from lit_shift.wta.losses.active import ActiveLogits, at_classes, estimate_dot, estimate_mean
-from lit_shift.wta.losses.labels import class_indices, positions_among, soft_labels
+from lit_shift.wta.losses.active import Active, at_classes, estimate_dot, estimate_mean
+from lit_shift.wta.losses.labels import class_indices, soft_labels
 from lit_shift.wta.losses.margin import NEEDS_INDICES
 from lit_shift.wta.losses.softmax import CrossEntropy, in_loss_dtype
 
@@ -75,7 +75,7 @@ def _settings(logits: LazyLogits) -> Any:
     return logits.note.source.selector.settings
 
 
-def _draw(logits: LazyLogits, dim: int, forced: Tensor) -> ActiveLogits:
+def _draw(logits: LazyLogits, dim: int, forced: Tensor) -> Active:
     """Draws active classes, and gives their values as [rows, active]."""
     logits = _last(logits, dim)
     pick = logits.note.source.pick(logits.flat_rows(), forced, **logits.note.affine())
@@ -86,7 +86,7 @@ def _at_labels(log_probs: LazyLogits, dim: int, labels: Tensor) -> Tensor:
     """[rows, 1]. The draw stays with the tensor, for the sum that smoothing takes next."""
     active = _draw(log_probs, dim, labels)
     vars(log_probs)["drawn"] = log_probs.cell.recipe, active
-    return active.logits.gather(1, positions_among(active.classes, labels).clamp_(min=0))
+    return active.logits.gather(1, active.positions(labels).clamp_(min=0))
 
 
 def _soft_draw(logits: LazyLogits, dim: int, target: Tensor, *lowest: Tensor) -> tuple:
@@ -162,8 +162,9 @@ def _soft_sums(log_probs: LazyLogits, dim: int, target: Tensor, sums: Tensor) ->
     lowest, sums = target.amin(dim).reshape(-1, 1), sums.flatten()
     if target.is_cpu and (lowest < 0).any():
         return None
-    (values, classes, log_weights), rows = _soft_draw(log_probs, dim, target, lowest)
-    return estimate_dot(values, at_classes(rows, classes), sums.abs(), log_weights) * sums.sign()
+    active, rows = _soft_draw(log_probs, dim, target, lowest)
+    targets = at_classes(rows, active.classes)
+    return estimate_dot(active.logits, targets, sums.abs(), active.log_weights) * sums.sign()
 
 
 @_handles(torch.sum, Tensor.sum, torch.mean, Tensor.mean)

@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from lit_shift.wta.layer import ClassReduction
-from lit_shift.wta.losses.active import ActiveLogits
-from lit_shift.wta.losses.labels import positions_among
+from lit_shift.wta.losses.active import Active
 
 NEEDS_INDICES = (
     "a margin needs class indices, and these targets are probabilities; give mixup's two labels, "
@@ -36,9 +35,8 @@ class Margin(NamedTuple):
         change = (self._rotated(cosines) - self.cos - cosines) * self.scale
         return logits.scatter_add(1, positions, torch.where(counts, change, 0))
 
-    def apply_to_active(self, active: ActiveLogits, labels: Tensor) -> ActiveLogits:
-        positions = positions_among(active.classes, labels)
-        return active._replace(logits=self.apply(active.logits, positions))
+    def apply_to_active(self, active: Active, labels: Tensor) -> Active:
+        return active._replace(logits=self.apply(active.logits, active.positions(labels)))
 
     def _rotated(self, cosines: Tensor) -> Tensor:
         """Past an angle of pi the cosine would rise again, so there it is only lowered."""

@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lit_shift.wta.losses.active import ActiveLogits
-from lit_shift.wta.losses.labels import PADDING, class_indices, positions_among
+from lit_shift.wta.losses.active import Active
+from lit_shift.wta.losses.labels import PADDING, class_indices
 from lit_shift.wta.losses.softmax import Total, check_reduction, in_loss_dtype, reduced
 from lit_shift.wta.search.restriction import ClassSet
 
@@ -59,13 +59,11 @@ class BinaryCrossEntropy:
             weight = weight.to(logits.device).expand(self.classes)[classes]
         return torch.where(is_label, terms * weight, terms)
 
-    def estimate(self, active: ActiveLogits, labels: Tensor) -> Tensor:
+    def estimate(self, active: Active, labels: Tensor) -> Tensor:
         """Each sample's loss, from active classes that include its labels."""
-        logits, classes, log_weights = active
-        positions = positions_among(classes, labels)
-        is_label = ClassSet(positions).mask(0, classes.size(1))
-        logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
-        return (self._terms(logits, is_label, classes) * log_weights.exp()).sum(1)
+        logits = active.logits.to(torch.promote_types(active.logits.dtype, torch.float32))
+        is_label = ClassSet(active.positions(labels)).mask(0, logits.size(1))
+        return (self._terms(logits, is_label, active.classes) * active.log_weights.exp()).sum(1)
 
     def of_range(self, logits: Tensor, first: int, labels: Tensor) -> Tensor:
         count = logits.size(1)

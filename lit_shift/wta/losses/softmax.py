@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from lit_shift.wta.losses.active import (
-    ActiveLogits,
+    Active,
     all_active,
     at_classes,
     estimate_dot,
@@ -67,7 +67,7 @@ class SoftmaxSums(NamedTuple):
         return normaliser[:, None] - picked, normaliser * mean_weight - total / self.classes
 
 
-def _weighted_log_softmax(active: ActiveLogits) -> Tensor:
+def _weighted_log_softmax(active: Active) -> Tensor:
     """Each active class's estimated log-probability, plus its log weight."""
     return (active.logits + active.log_weights).log_softmax(1)
 
@@ -134,18 +134,18 @@ class CrossEntropy:
         return target.reshape(-1, self.classes)
 
     def estimated_nll(
-        self, active: ActiveLogits, labels: Tensor, has_draws: bool
+        self, active: Active, labels: Tensor, has_draws: bool
     ) -> tuple[Tensor, Tensor | None]:
         """Estimates `SoftmaxSums.nll`. Without draws, the mean covers the active classes."""
         log_probs = _weighted_log_softmax(active)
-        label_nll = -log_probs.gather(1, torch.searchsorted(active.classes.squeeze(0), labels))
+        label_nll = -log_probs.gather(1, active.positions(labels).clamp_(min=0))
         if not self.smoothing:
             return label_nll, None
         nll, weight = active.log_weights - log_probs, self.weight
         weights = () if weight is None else (weight[active.classes], weight.mean())
         return label_nll, estimate_mean(nll, active.log_weights, self.classes, has_draws, *weights)
 
-    def soft_loss(self, active: ActiveLogits, probabilities: Tensor) -> Tensor:
+    def soft_loss(self, active: Active, probabilities: Tensor) -> Tensor:
         """The reduced loss for soft targets."""
         nll = active.log_weights - _weighted_log_softmax(active)
         kept, spread, weight = 1 - self.smoothing, self.smoothing / self.classes, self.weight

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from lit_shift._torch_private import ddp_replicating
 from lit_shift.wta.layer import ClassReduction, Layer
-from lit_shift.wta.losses.active import ActiveLogits
+from lit_shift.wta.losses.active import Active
 from lit_shift.wta.parallel import collectives
 from lit_shift.wta.parallel.collectives import Batches
 from lit_shift.wta.parallel.partition import Partition
@@ -57,7 +57,7 @@ class ShardedLayer(Layer):
 
     def active(
         self, selector: Selector, x: Tensor, forced: Tensor | None, **options: Any
-    ) -> ActiveLogits:
+    ) -> Active:
         forced = x.new_empty(len(x), 0, dtype=torch.int64) if forced is None else forced
         batches, x = self._gather("a hashed step", x, forced.size(1))
         own, forced = self.partition.own, None if not batches.columns else batches.labels(forced)
@@ -66,7 +66,9 @@ class ShardedLayer(Layer):
             forced -= own.start
         if options.get("shift") is not None:
             options["shift"] = options["shift"][own.start : own.stop]
-        logits, classes, log_weights = self.own.active(selector, x, forced, **options)
+        logits, classes, log_weights, _ = self.own.active(
+            selector, x, forced, apart=False, **options
+        )
         group, sizes = self.partition.group, (logits.size(1), len(classes) == 1)
         widths, pooled = collectives.agree(group, "its active classes", x.device, *sizes)
         dtype = torch.promote_types(logits.dtype, torch.float32)
@@ -75,7 +77,7 @@ class ShardedLayer(Layer):
             drawn = [collectives.all_gather(each[0], widths, group, 1)[None] for each in drawn]
         else:
             drawn = [batches.to_owners(each.expand_as(logits), widths) for each in drawn]
-        return ActiveLogits(batches.to_owners(logits.to(dtype), widths), drawn[0].long(), drawn[1])
+        return Active(batches.to_owners(logits.to(dtype), widths), drawn[0].long(), drawn[1])
 
     def topk(
         self, searcher: Searcher | None, x: Tensor, k: int, only: Restriction | None = None

@@ -96,6 +96,12 @@ class TrainingIndex(Index):
             self.version, self.dirty_confirmed = version_of(weight), False
         self.steps_since_rehash += 1
 
+    def skip_step(self, samples_seen: int) -> None:
+        """Counts a step that did without the index, up to so many samples."""
+        self.steps_since_rehash += 1
+        if self.sampler:
+            self.sampler.go_to(samples_seen)
+
     def confirm_dirty_rows(self, version_before: int, weight: Tensor) -> None:
         """The optimizer has changed the rows that it flagged in `dirty`, and no others."""
         if self.version == version_before:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from lit_shift.wta.layer import Layer
+from lit_shift.wta.losses.active import Choice
 from lit_shift.wta.search.restriction import ClassSet
 
 PROBED_ROWS = 32
@@ -49,14 +50,17 @@ class Probe:
     """
 
     def __init__(self, layer: Layer, x: Tensor, forced: Tensor, affine: Affine) -> None:
-        rows = (forced >= 0).any(1).nonzero()[:, 0]
-        rows = rows if len(rows) else torch.arange(len(x), device=x.device)
-        self.layer, self.affine, self.rows = layer, affine, rows[:: -(-len(rows) // PROBED_ROWS)]
+        """It takes evenly spaced samples among those that have a label."""
+        labelled, count = (forced >= 0).any(1), min(len(x), PROBED_ROWS)
+        seen = (labelled | ~labelled.any()).cumsum(0)
+        ranks = torch.arange(count, device=x.device) * seen[-1] // count
+        self.layer, self.affine, self.rows = layer, affine, torch.searchsorted(seen, ranks + 1)
         self.x, self.labels = x[self.rows], forced[self.rows].sort().values
         self.total, self.squares = layer.reduce(self.x, self.labels, RivalSums(affine)).T
 
-    def error(self, classes: Tensor, log_weights: Tensor) -> float:
+    def error(self, choice: Choice) -> Tensor:
         """The mean distance to the softmax that this draw for the batch estimates."""
+        classes, log_weights, _ = choice
         if len(classes) > 1:
             classes, log_weights = classes[self.rows], log_weights[self.rows]
         is_label = ClassSet(self.labels).contains(classes.expand(len(self.x), -1))
@@ -64,4 +68,4 @@ class Probe:
         logits.masked_fill_(is_label, -math.inf)
         exact, estimate = (logits - self.total[:, None]).exp(), (logits + log_weights).softmax(1)
         missed = ((self.squares - 2 * self.total).exp() - exact.square().sum(1)).clamp_(min=0)
-        return ((estimate - exact).square().sum(1) + missed).sqrt().mean().item()
+        return ((estimate - exact).square().sum(1) + missed).sqrt().mean()

@@ -6,11 +6,12 @@ A recomputed pass that drew anew would hand each class the gradient of another.
 import weakref
 from collections import deque
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils.module_tracker import ModuleTracker
+
+from lit_shift.wta.losses.active import Choice
 
 # Reentrant checkpointing builds no graph at first, so this many draws are kept without one.
 MAX_DRAWS_WITHOUT_GRAPH = 16
@@ -35,8 +36,7 @@ class _Draw:
     fingerprint: Tensor
     forced: Tensor | None
     is_own: bool
-    classes: Tensor
-    log_weights: Tensor
+    choice: Choice
 
 
 class Replay:
@@ -48,17 +48,17 @@ class Replay:
         self.recorded = 0
 
     def record(
-        self, x: Tensor, forced: Tensor | None, is_own: bool, logits: Tensor, *drawn: Tensor
+        self, x: Tensor, forced: Tensor | None, is_own: bool, logits: Tensor, choice: Choice
     ) -> None:
-        draw = self.draws[self.recorded] = _Draw(_fingerprint(x), forced, is_own, *drawn)
+        draw = self.draws[self.recorded] = _Draw(_fingerprint(x), forced, is_own, choice)
         self.recorded += 1
         if logits.grad_fn is None:
             self.without_graph.append(draw)
         else:
             logits.grad_fn.metadata["draw"] = draw  # type: ignore[index]
 
-    def find(self, x: Tensor, forced: Tensor | None, is_own: bool) -> Any:
-        """The classes and log weights of the latest pass with these labels and features."""
+    def find(self, x: Tensor, forced: Tensor | None, is_own: bool) -> Choice | None:
+        """The classes of the latest pass with these labels and features."""
         fingerprint = _fingerprint(x).nan_to_num_(0, 0, 0)
         for draw in reversed(list(self.draws.values())):
             if (len(draw.fingerprint), draw.is_own) == (len(x), is_own) and _same(
@@ -66,7 +66,7 @@ class Replay:
             ):
                 distance = (draw.fingerprint.nan_to_num(0, 0, 0) - fingerprint).norm()
                 if distance <= 1e-3 * fingerprint.norm():
-                    return draw.classes, draw.log_weights
+                    return draw.choice
         if is_own:
             raise RuntimeError(
                 "activation checkpointing has called the hashed head again, but not with the "

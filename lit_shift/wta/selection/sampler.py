@@ -86,6 +86,12 @@ class Sampler:
         fit = (estimates * logits).sum() / estimates.square().sum()
         return fit.nan_to_num_(0, 0, 0).clamp_(min=0)
 
+    def go_to(self, samples_seen: int) -> None:
+        """The seed counts on the device, so that each replay of a CUDA graph draws anew."""
+        if samples_seen != self.samples_seen:
+            self.seed.fill_(self.first_seed + samples_seen)
+            self.samples_seen = samples_seen
+
     def draw(
         self,
         x: Tensor,
@@ -103,9 +109,7 @@ class Sampler:
         terms = self.terms if scale is None else self.terms * scale
         if shift is not None:
             terms = torch.stack([terms[0], terms[1] + shift.float() * SCORE_PER_LOGIT])
-        # The seed counts on the device, so that each replay of a CUDA graph draws anew.
-        if samples_seen != self.samples_seen:
-            self.seed.fill_(self.first_seed + samples_seen)
+        self.go_to(samples_seen)
         sampling = Sampling(drawn, UNIFORM_SHARE * drawn / selection.classes, self.seed)
         active, probabilities = sample_by_lookup(
             x - self.mean, self.lookup.hasher, self.lookup.codes, terms, selection, sampling

@@ -10,10 +10,9 @@ import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
-from lit_shift import native
 from lit_shift._torch_private import version_of
 from lit_shift.wta.layer import Layer
-from lit_shift.wta.losses.active import ActiveLogits
+from lit_shift.wta.losses.active import Active, Choice
 from lit_shift.wta.selection.index import TrainingIndex, key_of
 from lit_shift.wta.selection.planner import Plan, Planner
 from lit_shift.wta.selection.pool import Pool
@@ -24,7 +23,12 @@ from lit_shift.wta.settings import Settings
 if TYPE_CHECKING:
     from lit_shift.wta.head import WTAHashHead
 
-StepHook = Callable[[Layer, Tensor, ActiveLogits], None]
+StepHook = Callable[[Layer, Tensor, Active], None]
+
+
+def _may_probe(x: Tensor) -> bool:
+    """A CUDA graph keeps to the scan, since no probe could change what it replays."""
+    return x.is_cpu or (x.is_cuda and not torch.cuda.is_current_stream_capturing())
 
 
 class Selector:
@@ -41,6 +45,7 @@ class Selector:
         self.settings, self.adapts = settings, adapts
         self.index: TrainingIndex | None = None
         self.planner: Planner | None = None
+        self.is_pooling = False  # whether the last step's samples shared their classes
 
     def attach(self, optimizer: torch.optim.Optimizer, grad_read_error: str) -> None:
         """While this `HashedOptimizer` lives, a hashed call keeps its gradient as factors."""
@@ -66,25 +71,30 @@ class Selector:
 
     def draw(
         self, layer: Layer, x: Tensor, count: int, forced: Tensor | None, **options: Any
-    ) -> tuple[Tensor, Tensor]:
-        """The scan's active classes and their log weights, as [rows, count] each."""
+    ) -> Choice:
+        """By the scan, [rows, count]."""
         if not len(x):
-            return x.new_empty(0, count, dtype=torch.int64), x.new_empty(0, count).float()
-        index = self.index_for(layer)
+            return Choice(x.new_empty(0, count, dtype=torch.int64), x.new_empty(0, count).float())
+        index, self.is_pooling = self.index_for(layer), False
         index.begin_step(x, *layer.detached())
-        return index.draw(x, count, forced, self.samples_seen, **options)
+        return Choice(*index.draw(x, count, forced, self.samples_seen, **options))
 
     @torch.inference_mode(False)
     @torch.no_grad()
     def choose(
-        self, layer: Layer, x: Tensor, forced: Tensor | None, is_own: bool, **affine: Any
-    ) -> tuple[Tensor, Tensor]:
-        """A GPU keeps to the scan: it would have to wait for a probe, and for a pool's size."""
+        self,
+        layer: Layer,
+        x: Tensor,
+        forced: Tensor | None,
+        is_own: bool,
+        apart: bool,
+        **affine: Any,
+    ) -> Choice:
         count = self.count(0 if forced is None else forced.size(1), len(layer.weight))
-        if is_own or not (self.adapts and len(x) and x.is_cpu) or native.uses_cuda_kernels(x):
+        if is_own or not (self.adapts and len(x) and _may_probe(x)):
             return self.draw(layer, x, count, forced, **affine)
 
-        def scan(more: int, rehash: bool) -> tuple[Tensor, Tensor]:
+        def scan(more: int, rehash: bool) -> Choice:
             if rehash and self.index:
                 self.index.steps_since_rehash = self.settings.rehash_every
             active = min(count + more, len(layer.weight))
@@ -94,34 +104,41 @@ class Selector:
         if not self.planner:
             pool = Pool.starting_from(layer, x, Affine(**affine))
             self.planner = Planner(self.settings, pool, Plan())
-        drawn = self.planner.draw(layer, x, labels, self.samples_seen, Affine(**affine), scan)
-        if self.index and len(drawn[0]) < len(x):
-            self.index.steps_since_rehash += 1
-        return drawn
+        self.is_pooling = True  # unless the planner scans
+        choice = self.planner.draw(layer, x, labels, apart, Affine(**affine), scan)
+        if self.index and self.is_pooling:
+            self.index.skip_step(self.samples_seen + len(x))
+        return choice
 
     def active_logits(
-        self, layer: Layer, x: Tensor, forced: Tensor | None, is_own: bool = False, **affine: Any
-    ) -> ActiveLogits:
+        self,
+        layer: Layer,
+        x: Tensor,
+        forced: Tensor | None,
+        is_own: bool = False,
+        apart: bool = True,
+        **affine: Any,
+    ) -> Active:
         """`affine` is the `scale` and the `shift` [classes] that the logits get before a softmax.
 
-        The classes and log weights of a pool have a single row. A loss that `is_own`, a user's,
-        keeps to the settings, since a probe cannot know what matters to it.
+        A loss that `is_own`, a user's, keeps to the settings, since a probe cannot know what
+        matters to it. With `apart`, labels may lie beside a pool and not in it.
 
         When activation checkpointing repeats a call, it gets the first call's classes. If those
         are lost, that is an error for a user's loss. Ours mean the same whichever are active.
         """
         recomputing = is_recomputing()
         replayed = self.replay.find(x, forced, is_own) if recomputing else None
-        classes, log_weights = replayed or self.choose(layer, x, forced, is_own, **affine)
+        choice = replayed or self.choose(layer, x, forced, is_own, apart, **affine)
         factored = self.optimizer() is not None
-        logits = layer.sparse(x, classes, factored, self.grad_read_error if factored else "")
+        logits = layer.chosen(x, choice, factored, self.grad_read_error if factored else "")
         if not replayed:
             self.samples_seen += len(x)
-            self.replay.record(x, forced, is_own, logits, classes, log_weights)
+            self.replay.record(x, forced, is_own, logits, choice)
         if len(x) and not recomputing:
             for hook in self.hooks.values():
-                hook(layer, x.detach(), ActiveLogits(logits.detach(), classes, log_weights))
-        return ActiveLogits(logits, classes, log_weights)
+                hook(layer, x.detach(), Active(logits.detach(), *choice))
+        return Active(logits, *choice)
 
     @contextmanager
     def updating_rows(self, weight: Tensor) -> Iterator[Tensor]:
