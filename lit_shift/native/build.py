@@ -86,9 +86,9 @@ class Library:
         sources = [file for file in self.files() if file.suffix in SOURCES]
         units = [file for file in sources if not self.unity or file.parent.name == "micro"]
         joined = [file for file in sources if file not in units]
-        for number, folder in enumerate(sorted({file.parent for file in joined})):
-            units.append(work / f"unit_{number}.cpp")
-            own = (file for file in joined if file.parent == folder)
+        for number, kind in enumerate(sorted({(file.parent, file.suffix) for file in joined})):
+            units.append(work / f"unit_{number}{kind[1]}")
+            own = (file for file in joined if (file.parent, file.suffix) == kind)
             units[-1].write_bytes(b"".join(b'#include "%s"\n' % bytes(file) for file in own))
         return units
 
@@ -155,5 +155,9 @@ def cpu_library(isa: int) -> Library:
 
 
 def cuda_library() -> Library:
-    """A function, because its flags depend on the GPUs that the process sees."""
-    return Library("cuda", bundled("ops"), cuda_flags=toolkit.flags())
+    """A function, because its flags depend on the GPUs that the process sees.
+
+    Its three folders, each compiled as one, take a third less work, but keep only few cores busy.
+    """
+    few_cores = (os.cpu_count() or 1) <= 2
+    return Library("cuda", bundled("ops"), cuda_flags=toolkit.flags(), unity=few_cores)

@@ -12,10 +12,11 @@ from tools import machine_code, sass
 
 # Between them, these two take every path of the sources.
 ARCHITECTURES = {"TORCH_CUDA_ARCH_LIST": "7.5;9.0"}
+# Each folder is compiled as one, as on few cores. The emulator's build takes each file by itself.
 BUILD = """
-import torch
+import dataclasses, torch
 from lit_shift.native import build, schemas
-print(build.cuda_library().load())
+print(dataclasses.replace(build.cuda_library(), unity=True).load())
 for schema in schemas.SCHEMAS + schemas.CUDA_SCHEMAS:
     name = "lit_shift_kernels::" + schema.split("(")[0]
     key = "CUDA" if "Tensor" in schema else "CompositeExplicitAutograd"

@@ -67,5 +67,6 @@ void bn_add(const BnInput<T>& layer, PartialSums moments, const Planes<T>& resid
 
 #define INSTANTIATE(T) template void bn_add(const BnInput<T>&, PartialSums, const Planes<T>&, bool, const Planes<T>&);
 LIT_SHIFT_EACH_TYPE(INSTANTIATE)
+#undef INSTANTIATE
 
 }  // namespace lit_shift::cuda

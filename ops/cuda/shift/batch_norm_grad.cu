@@ -149,5 +149,6 @@ Workspace<Affine> bn_relu_shift_grad(const BnInput<T>& layer, const ShiftTranspo
   template Workspace<Affine> bn_relu_shift_grad(const BnInput<T>&, const ShiftTranspose<T>&,              \
                                                 ConvBnGrads, const Planes<T>&);
 LIT_SHIFT_EACH_TYPE(INSTANTIATE)
+#undef INSTANTIATE
 
 }  // namespace lit_shift::cuda

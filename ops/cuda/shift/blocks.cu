@@ -107,5 +107,6 @@ void blocks_grad(const std::vector<BlockOf<T>>& chain, const T* grad,
   template void blocks_grad(const std::vector<BlockOf<T>>&, const T*, \
                             const std::vector<BlockGradsOf<T>>&);
 LIT_SHIFT_EACH_TYPE(INSTANTIATE)
+#undef INSTANTIATE
 
 }  // namespace lit_shift::cuda

@@ -15,7 +15,7 @@ namespace lit_shift::cuda {
 namespace {
 
 constexpr int kStages = 4, kDepth = 32, kColumnChunks = 16, kSourcePitch = kColumnChunks + 1;
-constexpr int kDown = kPanelRows / kTile / 2, kWarpsAcross = 4, kWarpChunks = kColumnChunks / kWarpsAcross;
+constexpr int kWarpChunks = kColumnChunks / kWarpsAcross;
 // A warp turns its fragments into chunks through a staging tile of its own.
 constexpr int kStagingPitch = kWarpChunks + 1, kStagingChunks = kWarps * kTile * kStagingPitch;
 
@@ -285,5 +285,6 @@ SumsWorkspace gemm(const PackedWeight<T>& weight, const Source& source, Index ba
   template SumsWorkspace gemm(const PackedWeight<T>&, const Planes<T>&, Index, const Epilogue<T>&, bool); \
   template SumsWorkspace gemm(const PackedWeight<T>&, const ShiftedPlanes<T>&, Index, const Epilogue<T>&, bool);
 LIT_SHIFT_EACH_TYPE(INSTANTIATE)
+#undef INSTANTIATE
 
 }  // namespace lit_shift::cuda

@@ -53,5 +53,6 @@ void shift_grad(Index batch, Index channels, Index pixels, const ShiftOffsets& s
   template void shift_transpose(Index, Index, const Grid&, const ShiftOffsets&, const T*, T*); \
   template void shift_grad(Index, Index, Index, const ShiftOffsets&, const T*, T*);
 LIT_SHIFT_EACH_TYPE(INSTANTIATE)
+#undef INSTANTIATE
 
 }  // namespace lit_shift::cuda

@@ -43,5 +43,6 @@ void shift_conv_input_grad(const ConvShape& s, const T* grad, const float* weigh
   template void shift_conv_weight_grad(const ConvShape&, const T*, const T*, float*);   \
   template void shift_conv_input_grad(const ConvShape&, const T*, const float*, T*);
 LIT_SHIFT_EACH_TYPE(INSTANTIATE)
+#undef INSTANTIATE
 
 }  // namespace lit_shift::cuda

@@ -99,5 +99,6 @@ Planes<T> shortcut_grad(Index batch, Index channels, const Grid& grid, const Pla
   template Planes<T> shortcut_grad(Index, Index, const Grid&, const Planes<T>&, const Planes<T>&, \
                                    const Planes<T>&, const Planes<T>&);
 LIT_SHIFT_EACH_TYPE(INSTANTIATE)
+#undef INSTANTIATE
 
 }  // namespace lit_shift::cuda

@@ -82,5 +82,6 @@ void stem_grad(const StemShape& s, const T* grad, const T* out, const T* x, cons
   template void stem_grad(const StemShape&, const T*, const T*, const T*, const ConvBnOf<T>&, \
                           ConvBnGrads);
 LIT_SHIFT_EACH_TYPE(INSTANTIATE)
+#undef INSTANTIATE
 
 }  // namespace lit_shift::cuda

@@ -13,6 +13,8 @@ namespace lit_shift::cuda {
 
 constexpr int kTile = 16;  // the side of a warp's smallest product
 constexpr int kPanelRows = 96;  // the most rows of a result that one block takes
+// A block's warps lie 2 down by 4 across, and each keeps up to so many tiles down.
+constexpr int kWarpsAcross = 4, kDown = kPanelRows / kTile / 2;
 
 // sm_75 copies at once, and has room for no more than two stages.
 constexpr int stages_on(int architecture, int wanted) { return architecture < 80 ? 2 : wanted; }

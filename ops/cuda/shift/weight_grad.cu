@@ -13,8 +13,8 @@
 namespace lit_shift::cuda {
 namespace {
 
-constexpr int kStages = 3, kColumnChunks = 8, kPitch = kColumnChunks + 1, kSteps = kColumnChunks / 2;
-constexpr int kDown = kPanelRows / kTile / 2, kAcross = 2, kWarpsAcross = 4;
+constexpr int kGradStages = 3, kTileChunks = 8, kPitch = kTileChunks + 1, kSteps = kTileChunks / 2;
+constexpr int kAcross = 2;
 
 template <class T>
 struct WeightGradArgs {
@@ -36,12 +36,12 @@ struct Operand {
 
   template <bool kFinish>
   LIT_SHIFT_DEVICE void load(Chunk* rows, const ChunkPosition& pos) const {
-    const int column = threadIdx.x % kColumnChunks, own = threadIdx.x / kColumnChunks;
+    const int column = threadIdx.x % kTileChunks, own = threadIdx.x / kTileChunks;
     // Rows past the count reach only sums that are never stored.
-    _Pragma("unroll 1") for (int row = own; row - own % 4 < count; row += kThreads / kColumnChunks) {
+    _Pragma("unroll 1") for (int row = own; row - own % 4 < count; row += kThreads / kTileChunks) {
       Chunk* slot = rows + row * kPitch + column;
       if (kFinish) source.finish(slot, pos, first_channel + row, row < count);
-      else source.start(slot, pos, first_channel + row, row < count, column == kColumnChunks - 1);
+      else source.start(slot, pos, first_channel + row, row < count, column == kTileChunks - 1);
     }
   }
 };
@@ -65,15 +65,15 @@ LIT_SHIFT_KERNEL weight_grad_kernel(const __grid_constant__ WeightGradArgs<T> ar
   const int across = (depths.count - warp_depth + kWarpsAcross * kTile - 1) / (kWarpsAcross * kTile);
   Accumulator<T, kDown, kAcross> accumulator;
 
-  const int stages = stages_on(ptx::architecture(), kStages), step = args.blocks_per_job * kColumnChunks;
-  const int end = args.columns.chunks, column = threadIdx.x % kColumnChunks, lead = (stages - 1) * step;
+  const int stages = stages_on(ptx::architecture(), kGradStages), step = args.blocks_per_job * kTileChunks;
+  const int end = args.columns.chunks, column = threadIdx.x % kTileChunks, lead = (stages - 1) * step;
   Chunk* ring = &shared<Chunk>();
   // The first turns only start copies.
   int stage = 1;
-  for (int chunk = rank * kColumnChunks - lead; chunk < end; chunk += step) {
+  for (int chunk = rank * kTileChunks - lead; chunk < end; chunk += step) {
     Chunk *now = ring + stage * args.stage_chunks(), *now_depths = now + args.rows.height * kPitch;
     if (chunk >= 0) {
-      wait_for_copies<kStages - 2>();
+      wait_for_copies<kGradStages - 2>();
       if (row_source.needs_finish()) rows.template load<true>(now, args.columns[chunk + column]);
       if (depth_source.needs_finish()) depths.template load<true>(now_depths, args.columns[chunk + column]);
       __syncthreads();
@@ -132,11 +132,11 @@ void WeightGrads::add(const WeightView& w, const Source& rows, const Planes<T>& 
   const ChannelChunks<T> columns(batch, depths.pixels, std::max(rows.gap(), depths.gap()));
   const Index jobs = Index(w.groups) * row_panels.count * depth_panels.count;
   const Index size = Index(w.groups) * w.rows * w.depth;
-  const int blocks_per_job = batch ? blocks_for_each_job(jobs, ceil_div(columns.chunks, kColumnChunks)) : 0;
+  const int blocks_per_job = batch ? blocks_for_each_job(jobs, ceil_div(columns.chunks, kTileChunks)) : 0;
   pending_.push_back({Workspace<float>(blocks_per_job * size), blocks_per_job, size, dw});
   const WeightGradArgs<T> args{row_panels, depth_panels, w.groups, blocks_per_job, w.transposed ? 1 : w.depth,
                                w.transposed ? w.rows : 1, columns, pending_.back().parts.at(), tf32_};
-  const int chunks = stages_on(device_limits().architecture, kStages) * args.stage_chunks();
+  const int chunks = stages_on(device_limits().architecture, kGradStages) * args.stage_chunks();
   launch<kEarly>(weight_grad_kernel<T, Source>, jobs * blocks_per_job, chunks * sizeof(Chunk), args, rows, depths);
   if (pending_.size() == kMaxJobs) finish();
 }
@@ -156,5 +156,6 @@ void WeightGrads::finish() {
   template void WeightGrads::add(const WeightView&, const Planes<T>&, const Planes<T>&, Index, float*); \
   template void WeightGrads::add(const WeightView&, const ShiftedPlanes<T>&, const Planes<T>&, Index, float*);
 LIT_SHIFT_EACH_TYPE(INSTANTIATE)
+#undef INSTANTIATE
 
 }  // namespace lit_shift::cuda

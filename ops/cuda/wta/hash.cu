@@ -131,5 +131,6 @@ void fill_tables(const CodeLayout& layout, const std::int16_t* codes, const Hash
   template void hash(const HashWindows&, const CodeLayout&, const T*, const float*, const bool*, bool, \
                      std::int16_t*, float*);
 LIT_SHIFT_EACH_TYPE(INSTANTIATE)
+#undef INSTANTIATE
 
 }  // namespace lit_shift::cuda

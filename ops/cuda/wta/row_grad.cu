@@ -244,5 +244,6 @@ void sparse_adamw(const ActivePairs& s, const float* grad, const float* x, AdamW
   template void sparse_sgd(const ActivePairs&, const float*, const float*, SgdOptions, T*, T*, bool*); \
   template void sparse_adamw(const ActivePairs&, const float*, const float*, AdamWOptions, T*, T*, T*, bool*);
 LIT_SHIFT_EACH_TYPE(INSTANTIATE)
+#undef INSTANTIATE
 
 }  // namespace lit_shift::cuda

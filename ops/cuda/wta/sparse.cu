@@ -88,5 +88,6 @@ void sparse_input_grad(const ActivePairs& s, const float* grad, const T* weight,
   template void sparse_linear(const ActivePairs&, const float*, const T*, const T*, float*); \
   template void sparse_input_grad(const ActivePairs&, const float*, const T*, float*);
 LIT_SHIFT_EACH_TYPE(INSTANTIATE)
+#undef INSTANTIATE
 
 }  // namespace lit_shift::cuda
