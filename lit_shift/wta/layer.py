@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from lit_shift.functional.cosine_linear import cosine_linear, safe_norms, sparse_cosine_linear
+from lit_shift.functional.highest import highest
 from lit_shift.functional.sparse_linear import sparse_linear
 from lit_shift.functional.take_rows import take_rows
 from lit_shift.wta.losses.active import Active, Choice
@@ -151,13 +152,13 @@ class Layer:
 
     def dense_topk(self, x: Tensor, k: int, only: "Restriction | None") -> tuple[Tensor, Tensor]:
         if only is None and x.size(0) * self.weight.size(0) <= CHUNK_LOGITS:
-            return self.dense(x).topk(k)
+            return highest(self.dense(x), k)
         best = None
         for first, chunk in self.chunks(
             x, min(CLASSES_PER_BEST * k, MOST_LOGITS // max(len(x), 1))
         ):
             logits = only.apply_to_chunk(chunk.dense(x), first) if only else chunk.dense(x)
-            values, indices = logits.topk(min(k, logits.size(1)))
+            values, indices = highest(logits, min(k, logits.size(1)))
             indices = indices + first
             if best is not None:
                 values, indices = torch.cat([best[0], values], 1), torch.cat([best[1], indices], 1)
