@@ -7,7 +7,8 @@ out among the rows `v`. With `t = along * turned_mean + q`, and a row's code sta
 
 The anchor is `turned_mean · v`. The gain makes the estimate unbiased over the random turn, under
 which `|q| * deviation` is its standard deviation, as in RaBitQ (Gao and Long, 2024). Every class
-whose bound reaches the k-th exact logit is computed. The kernel is in ops/cpu/wta/search.cpp.
+whose bound reaches the k-th exact logit is computed. The kernels are ops/cpu/wta/search.cpp and
+ops/cuda/wta/search.cu.
 """
 
 import math
@@ -22,8 +23,9 @@ from lit_shift.functional import wta_hash
 
 # Lloyd's best four values for a unit Gaussian, and the edge between the two positive ones.
 CODE_VALUES, EDGE = (-1.5104, -0.4528, 0.4528, 1.5104), 0.9816
-# A query's products are rounded to so many steps on each side of 0. That adds under 2% to the
-# deviation, and rounding it to bfloat16 may take under 1% off, so it is raised to cover both.
+# A CPU rounds a query's products to so many steps on each side of 0, and a GPU rounds the query to
+# int8. That adds under 2% to the deviation, and rounding it to bfloat16 may take under 1% off, so
+# it is raised to cover both.
 ZERO_LEVEL, SLACK = 31, 1.03
 
 
@@ -81,20 +83,30 @@ def encode(rows: Tensor, turned_mean: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return wta_hash.pack(codes), scales, rows @ turned_mean
 
 
-def bounds_reference(turned: Tensor, rows: RowCodes, classes: int, deviations: float) -> Tensor:
-    """[batch, classes], without the bias and `x · centre`."""
-    mean, values = rows.turned_mean, turned.new_tensor(CODE_VALUES)
-    along = (turned @ mean / (mean @ mean)).nan_to_num(0, 0, 0)[:, None]
-    pairs = (turned - along * mean).unflatten(1, (-1, 2))
+def _products(query: Tensor, codes: Tensor) -> Tensor:
+    """`q · c` for codes as [classes, bytes], rounded as the device's kernel does."""
+    values = query.new_tensor(CODE_VALUES)
+    sections = torch.stack([codes & 15, codes >> 4], 2).flatten(1).long()
+    if native.uses_cuda_kernels(query):
+        step = (query.abs().amax(1, keepdim=True) / 127).clamp(min=1e-37)
+        coded = values[torch.stack([sections & 3, sections >> 2], 2).flatten(1)]
+        return step * ((query / step).round() @ coded.T)
+    pairs = query.unflatten(1, (-1, 2))
     step = (pairs.abs().sum(2).amax(1, keepdim=True) * values[3] / ZERO_LEVEL).clamp(min=1e-37)
     products = pairs[..., :1, None] * values + pairs[..., 1:, None] * values[:, None]
     tables = (products.flatten(2) / step[..., None]).round()
-    packed = wta_hash.unpack(rows.codes, classes).long()
-    sections = torch.stack([packed & 15, packed >> 4], 2).flatten(1)
-    sums = tables.gather(2, sections.T.expand(len(turned), -1, -1)).sum(1)
+    return step * tables.gather(2, sections.T.expand(len(query), -1, -1)).sum(1)
+
+
+def bounds_reference(turned: Tensor, rows: RowCodes, classes: int, deviations: float) -> Tensor:
+    """[batch, classes], without the bias and `x · centre`."""
+    mean = rows.turned_mean
+    along = (turned @ mean / (mean @ mean)).nan_to_num(0, 0, 0)[:, None]
+    query = turned - along * mean
+    products = _products(query, wta_hash.unpack(rows.codes, classes))
     deviation, gain = rows.scales[:classes, None].view(torch.bfloat16).float().T
-    margins = deviations * pairs.norm(dim=(1, 2))[:, None] * deviation
-    return along * rows.anchors[:classes] + gain * step * sums + margins
+    margins = deviations * query.norm(dim=1, keepdim=True) * deviation
+    return along * rows.anchors[:classes] + gain * products + margins
 
 
 def bounded_topk(
@@ -108,11 +120,11 @@ def bounded_topk(
     permitted: Tensor | None = None,
     excluded: Tensor | None = None,
 ) -> Found:
-    """On the CPU's kernels, without gradients. A sample that needs over `limit` classes gives up.
+    """On the kernels alone, without gradients. A sample that needs over `limit` classes gives up.
 
-    `layer` is the weight in float32 or bfloat16, the bias, and whether rows count as unit vectors.
-    All else is float32. `permitted` is a mask, and `excluded` has lists that are padded with -1.
-    Each has a row for each sample, or one for all.
+    `layer` is the weight, the bias, and whether rows count as unit vectors. The weight may be
+    bfloat16, and on a GPU float16; all else is float32. `permitted` is a mask, and `excluded` has
+    lists that are padded with -1. Each has a row for each sample, or one for all.
     """
     batch = x.size(0)
     classes = torch.empty(batch, k, dtype=torch.int64, device=x.device)

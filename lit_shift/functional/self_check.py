@@ -95,25 +95,15 @@ def kernel_errors(device: torch.device) -> dict[tuple[str, str], float]:
             for kind, shape in SHAPES.items():
                 found = _shift_errors(random, dtype, shape)
                 errors |= {(op, f"{name}, {kind}"): error for op, error in found.items()}
-        for family in () if tf32 else (_selection_errors, _sparse_errors):
+        for family in () if tf32 else (_selection_errors, _sparse_errors, _search_errors):
             errors |= {(op, name): error for op, error in family(random, dtype).items()}
     if not native.uses_cuda_kernels(probe):
-        errors["bounded_topk", "float32"] = _bounded_topk_error(random)
         found = _shift_errors(random, torch.float32, WIDE, FOUR_WAYS[:2])
         errors |= {(op, "float32, wide"): error for op, error in found.items()}
         for kind, shape in (("ragged", SHAPES["ragged"]), ("wide", WIDE)):
             found = _block_errors(random, random(*shape), FOUR_WAYS[:2], bfloat16=True)
             errors |= {(op, f"bfloat16, {kind} factors"): error for op, error in found.items()}
     return errors
-
-
-def _bounded_topk_error(random: Random) -> float:
-    """Gaussian rows need no turn. Wrong bounds miss classes, or let too many through."""
-    x, weight, bias, mean = random(11, 88), random(2000, 88), random(2000), random(88)
-    rows = RowCodes(*encode(weight, mean), torch.zeros_like(mean), mean)
-    turn = Turn(torch.eye(88)[None], torch.ones(1, 1))
-    values = bounded_topk(x, turn, (weight, bias, False), rows, 3, 4.0, 500).values
-    return _distance(values, torch.addmm(bias, x, weight.T).topk(3).values).item()
 
 
 def faults(device: torch.device) -> list[str]:
@@ -262,3 +252,18 @@ def _sparse_errors(random: Random, dtype: torch.dtype) -> dict[str, float]:
         "sparse_sgd": _distance(states, expected).item(),
         "sparse_weight_norms": _distance(factors.norm(40), dense.float().norm()).item(),
     }
+
+
+def _search_errors(random: Random, dtype: torch.dtype) -> dict[str, float]:
+    """Gaussian rows need no turn. Wrong bounds miss classes, or let too many through."""
+    errors = {}
+    for kind, width, batch in (("ragged", 83, 2), ("aligned", 88, 9)):
+        x, weight, bias = random(batch, width), random(500, width).to(dtype), random(500)
+        mean, turn = random(88), Turn(torch.eye(88, device=x.device)[None], x.new_ones(1, 1))
+        rows = RowCodes(*encode(turn(weight.float()), mean), x.new_zeros(width), mean)
+        values, best = (_exact(x) @ _exact(weight).T + _exact(bias)).topk(4)
+        excluded = best[:, :1].contiguous().to(x.device)
+        found = bounded_topk(x, turn, (weight, bias, False), rows, 3, 4.0, 300, None, excluded)
+        error = _distance(found.values, values[:, 1:]) + (found.computed < 0).any().item()
+        errors[f"bounded_topk of {kind} rows"] = error.item()
+    return errors

@@ -54,6 +54,11 @@ SCHEMAS = (
     f"""sparse_adamw({_FACTORS}, float lr, float beta1, float beta2, float eps, float weight_decay,
         Tensor(a!) weight, Tensor(b!) exp_avg, Tensor(c!) exp_avg_sq, Tensor step,
         Tensor(d!) last_steps, Tensor(e!) dirty) -> ()""",
+    # ops/search_bindings.h
+    """bounded_topk(Tensor x, Tensor within, Tensor across, Tensor weight, Tensor? bias,
+        bool unit_rows, Tensor codes, Tensor scales, Tensor anchors, Tensor centre,
+        Tensor turned_mean, Tensor? permitted, Tensor? excluded, float deviations, int limit,
+        Tensor(a!) values, Tensor(b!) classes, Tensor(c!) computed) -> ()""",
 )
 CPU_SCHEMAS = (
     # ops/cpu/runtime.cpp. An `isa` is an index into INSTRUCTION_SETS.
@@ -61,11 +66,6 @@ CPU_SCHEMAS = (
     "current_isa() -> int",
     "select_isa(int isa) -> ()",
     "has_bfloat16() -> bool",
-    # ops/cpu/wta/search_bindings.h
-    """bounded_topk(Tensor x, Tensor within, Tensor across, Tensor weight, Tensor? bias,
-        bool unit_rows, Tensor codes, Tensor scales, Tensor anchors, Tensor centre,
-        Tensor turned_mean, Tensor? permitted, Tensor? excluded, float deviations, int limit,
-        Tensor(a!) values, Tensor(b!) classes, Tensor(c!) computed) -> ()""",
     # ops/cpu/network/bindings.h
     "encode_cpu_conv(int row=0, int depth=0, int channels=0, int offset=0) -> int[]",
     "encode_cpu_run(int[] conv, int dy, int dx, int[] incoming1, int[] incoming2) -> int[]",

@@ -24,13 +24,13 @@ void dispatch_dtype(const Tensor&, Body body) {
 
 #include "../shift_bindings.h"
 #include "../wta_bindings.h"
+#include "../search_bindings.h"
 #include "network/bindings.h"
-#include "wta/search_bindings.h"
 
 STABLE_TORCH_LIBRARY_IMPL(lit_shift_kernels, CPU, m) {
   lit_shift::bind_shift(m);
   lit_shift::bind_wta(m);
-  m.impl("bounded_topk", TORCH_BOX(&lit_shift::bounded_topk));
+  lit_shift::bind_search(m);
   m.impl("cpu_network", TORCH_BOX(&lit_shift::cpu::cpu_network));
 }
 

@@ -66,12 +66,14 @@ cuda::Allocation::~Allocation() { delete static_cast<Tensor*>(tensor_); }
 
 #include "../shift_bindings.h"
 #include "../wta_bindings.h"
+#include "../search_bindings.h"
 #include "network/bindings.h"
 #include "shift/plan.h"
 
 STABLE_TORCH_LIBRARY_IMPL(lit_shift_kernels, CUDA, m) {
   lit_shift::bind_shift(m);
   lit_shift::bind_wta(m);
+  lit_shift::bind_search(m);
   lit_shift::cuda::network::bind(m);
 }
 

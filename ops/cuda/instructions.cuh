@@ -53,7 +53,7 @@ LIT_SHIFT_DEVICE void load_matrices(unsigned (&m)[kCount], const void* row) {
 // Whether `mma<T>` exists here. sm_75 has float16 and int8 only.
 template <class T>
 LIT_SHIFT_DEVICE bool has_mma() {
-  return from_sm80() || std::is_same_v<T, __half> || std::is_same_v<T, std::uint8_t>;
+  return from_sm80() || std::is_same_v<T, __half> || sizeof(T) == 1;
 }
 
 // d[16 x 8] += A[16 x depth] B[depth x 8], at a depth of 32 bytes. Of a float, TF32's bits count.
@@ -66,6 +66,10 @@ LIT_SHIFT_DEVICE void mma(Sum (&d)[4], const unsigned (&a)[4], unsigned b0, unsi
   } else if constexpr (std::is_same_v<T, __half>) {
     if (from_sm80()) return ptx::mma_m16n8k16_f16(d, a, b0, b1);
     ptx::mma_m16n8k8_f16(d, a[0], a[1], b0), ptx::mma_m16n8k8_f16(d, a[2], a[3], b1);
+  } else if constexpr (std::is_same_v<T, std::int8_t>) {
+    if (from_sm80()) return ptx::mma_m16n8k32_s8(d, a, b0, b1);
+    ptx::mma_m8n8k16_s8(d[0], d[1], a[0], b0), ptx::mma_m8n8k16_s8(d[2], d[3], a[1], b0);
+    ptx::mma_m8n8k16_s8(d[0], d[1], a[2], b1), ptx::mma_m8n8k16_s8(d[2], d[3], a[3], b1);
   } else {
     static_assert(std::is_same_v<T, std::uint8_t>);
     if (from_sm80()) return ptx::mma_m16n8k32_u8(d, a, b0, b1);
@@ -73,6 +77,9 @@ LIT_SHIFT_DEVICE void mma(Sum (&d)[4], const unsigned (&a)[4], unsigned b0, unsi
     ptx::mma_m8n8k16_u8(d[0], d[1], a[2], b1), ptx::mma_m8n8k16_u8(d[2], d[3], a[3], b1);
   }
 }
+
+// Byte i is the one of `table` that nibble i names. The four lowest nibbles must be below 4.
+LIT_SHIFT_DEVICE unsigned look_up_bytes(unsigned table, unsigned nibbles) { return ptx::prmt(table, 0, nibbles); }
 
 // A float's bits, such that dropping those that TF32 lacks rounds it to the nearest. NaN stays NaN.
 LIT_SHIFT_DEVICE unsigned round_to_tf32(unsigned bits) {

@@ -70,6 +70,13 @@ LIT_SHIFT_DEVICE unsigned cvt_relu_bf16x2(float high, float low) {
   return word;
 }
 
+// `__byte_perm`, without its instruction that clears the top bit of each of the selector's nibbles.
+LIT_SHIFT_DEVICE unsigned prmt(unsigned low, unsigned high, unsigned selector) {
+  unsigned word;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(word) : "r"(low), "r"(high), "r"(selector));
+  return word;
+}
+
 LIT_SHIFT_DEVICE void prefetch_l2(const void* place) { asm volatile("prefetch.global.L2 [%0];" ::"l"(place)); }
 
 template <bool kTransposed, int kCount>
@@ -102,6 +109,7 @@ LIT_SHIFT_MMA(mma_m16n8k16_f16, float, "f", "m16n8k16.row.col.f32.f16.f16.f32")
 LIT_SHIFT_MMA(mma_m16n8k16_bf16, float, "f", "m16n8k16.row.col.f32.bf16.bf16.f32")
 LIT_SHIFT_MMA(mma_m16n8k8_tf32, float, "f", "m16n8k8.row.col.f32.tf32.tf32.f32")
 LIT_SHIFT_MMA(mma_m16n8k32_u8, int, "r", "m16n8k32.row.col.s32.u8.u8.s32")
+LIT_SHIFT_MMA(mma_m16n8k32_s8, int, "r", "m16n8k32.row.col.s32.s8.s8.s32")
 #undef LIT_SHIFT_MMA
 
 LIT_SHIFT_DEVICE void mma_m16n8k8_f16(float (&d)[4], unsigned a0, unsigned a1, unsigned b) {
@@ -112,6 +120,11 @@ LIT_SHIFT_DEVICE void mma_m16n8k8_f16(float (&d)[4], unsigned a0, unsigned a1, u
 
 LIT_SHIFT_DEVICE void mma_m8n8k16_u8(int& d0, int& d1, unsigned a, unsigned b) {
   asm volatile("mma.sync.aligned.m8n8k16.row.col.s32.u8.u8.s32 {%0, %1}, {%2}, {%3}, {%0, %1};"
+               : "+r"(d0), "+r"(d1) : "r"(a), "r"(b));
+}
+
+LIT_SHIFT_DEVICE void mma_m8n8k16_s8(int& d0, int& d1, unsigned a, unsigned b) {
+  asm volatile("mma.sync.aligned.m8n8k16.row.col.s32.s8.s8.s32 {%0, %1}, {%2}, {%3}, {%0, %1};"
                : "+r"(d0), "+r"(d1) : "r"(a), "r"(b));
 }
 

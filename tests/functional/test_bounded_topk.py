@@ -7,9 +7,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lit_shift.functional import bounded_topk as bounded
-from tests.support import assert_near, thread_counts, using_threads
+from tests.support import KERNELS, assert_near, thread_counts, using_threads
 
-pytestmark = pytest.mark.cpu_kernels
+HALVES = [torch.bfloat16, pytest.param(torch.float16, marks=pytest.mark.gpu_kernels)]
+# The emulator takes long over many samples.
+MOST_SAMPLES = 9 if KERNELS == "emulated" else 40
 
 
 def coded(weight):
@@ -22,7 +24,12 @@ def coded(weight):
 
 
 @pytest.mark.usefixtures("_each_instruction_set")
-@given(st.data(), st.sampled_from([4, 5, 31, 64, 130, 1100]), st.integers(1, 40), thread_counts)
+@given(
+    st.data(),
+    st.sampled_from([4, 5, 31, 64, 130, 1100]),
+    st.integers(1, MOST_SAMPLES),
+    thread_counts,
+)
 def test_it_finds_the_classes_whose_bounds_hold(data, width, batch, threads):
     """With narrow margins the bounds often fail, so that a wrong bound shows in the result."""
     torch.manual_seed(data.draw(st.integers(0, 99)))
@@ -53,23 +60,53 @@ def test_it_finds_the_classes_whose_bounds_hold(data, width, batch, threads):
     assert torch.equal(is_found.sum(1), (~out).sum(1).clamp(max=k))
     assert_near(found.values[is_found], logits.gather(1, found.classes.clamp(min=0))[is_found])
     assert (found.values >= logits.minimum(bounds - slack).topk(k).values - 1e-3).all()
-    # Each round takes the highest bounds, and at most four times as many as the one before.
-    reaching = ((bounds + slack >= found.values[:, -1:]) & ~out).sum(1)
-    assert (found.computed <= 5 * reaching + 2 * k + 6).all() and (found.computed >= 0).all()
+    surely, maybe = (((bounds + s >= found.values[:, -1:]) & ~out).sum(1) for s in (-slack, slack))
+    assert (surely <= found.computed).all() and (found.computed <= (~out).sum(1)).all()
+    if KERNELS == "cpu":  # each round takes the highest bounds, at most four times the last one's
+        assert (found.computed <= 5 * maybe + 2 * k + 6).all()
+
+
+def test_it_computes_little_more_than_the_bounds_force_it_to():
+    """The likely classes lie side by side, as in a vocabulary. A GPU takes the batch in pieces."""
+    weight, x, bias = torch.randn(2000, 72), torch.randn(35, 72), torch.zeros(2000)
+    bias[:100], (rows, turn) = 20, coded(weight)
+    logits = F.linear(x, weight, bias)
+    permitted, excluded = torch.rand(35, 2000) < 0.9, logits.topk(3).indices
+    found = bounded.bounded_topk(
+        x, turn, (weight, bias, False), rows, 5, 4, 999, permitted, excluded
+    )
+    out = ~permitted.scatter(1, excluded, False)
+    values, classes = logits.masked_fill(out, -torch.inf).topk(5)
+    bounds = bounded.bounds_reference(turn(x), rows, 2000, 4) + (x @ rows.centre)[:, None] + bias
+    forced = ((bounds >= values[:, -1:]) & ~out).sum()
+    assert torch.equal(found.classes, classes) and forced <= found.computed.sum() < 1.3 * forced
+
+
+@pytest.mark.parametrize("k", [7, 1030])
+def test_among_equal_logits_the_first_classes_win(k):
+    weight, x = torch.randint(-1, 2, (1200, 16)).float(), torch.randint(-2, 3, (2, 16)).float()
+    rows, turn = coded(weight)
+    found = bounded.bounded_topk(x, turn, (weight, None, False), rows, k, 6.0, 1200)
+    values, classes = (x @ weight.T).sort(descending=True, stable=True)
+    assert (values[:, k - 1] == values[:, k]).any()
+    assert torch.equal(found.values, values[:, :k]) and torch.equal(found.classes, classes[:, :k])
 
 
 @pytest.mark.usefixtures("_each_instruction_set")
-@pytest.mark.parametrize("width", [64, 83])
-@pytest.mark.parametrize("unit", [False, True])
-def test_bfloat16_rows_rank_as_their_rounded_logits_do(width, unit):
-    weight, x = torch.randn(3000, width).bfloat16(), torch.randn(200, width)
+@pytest.mark.parametrize(("width", "unit"), [(64, False), (83, False), (64, True), (83, True)])
+@pytest.mark.parametrize("dtype", HALVES)
+def test_16_bit_rows_rank_as_their_rounded_logits_do(dtype, width, unit):
+    """The logits share a large part, so that rounding makes many of them equal."""
+    weight, x = torch.randn(1000, width).to(dtype), torch.randn(MOST_SAMPLES, width)
     used = F.normalize(weight.float()) if unit else weight.float()
     rows, turn = coded(used)
-    found = bounded.bounded_topk(x, turn, (weight, None, unit), rows, 5, 5.0, 3000)
-    values, classes = (x.double() @ used.double().T).bfloat16().sort(descending=True, stable=True)
-    assert (values[:, :5].diff() == 0).any()
-    assert (found.classes == classes[:, :5]).float().mean() > 0.995
-    assert_near(found.values, values[:, :5], 2**-7)
+    bias = torch.full((1000,), 0.0 if unit else 16 / torch.finfo(dtype).eps)
+    found = bounded.bounded_topk(x, turn, (weight, bias, unit), rows, 5, 5.0, 1000)
+    logits = (x.double() @ used.double().T + bias).to(dtype)
+    values, classes = logits.sort(descending=True, stable=True)
+    assert unit or (values[:, 4] == values[:, 5]).any()
+    assert (found.classes == classes[:, :5]).float().mean() > 0.97
+    assert_near(found.values, values[:, :5], torch.finfo(dtype).eps)
 
 
 def test_the_errors_have_the_deviation_that_the_bounds_assume():
@@ -81,11 +118,11 @@ def test_the_errors_have_the_deviation_that_the_bounds_assume():
     assert 0.95 < errors.std() < 1 and errors[exact > 2 * exact.std()].mean().abs() < 0.07
 
 
-@pytest.mark.parametrize("odd", ["query", "bias", "limit"])
+@pytest.mark.parametrize("odd", ["query", "infinite query", "bias", "limit"])
 def test_it_gives_up_on_nan_and_beyond_its_limit(odd):
     weight, x, bias = torch.randn(3000, 64), torch.randn(2, 64), torch.zeros(3000)
     if odd != "limit":
-        (x[0] if odd == "query" else bias)[7] = torch.nan
+        (bias if odd == "bias" else x[0])[7] = torch.inf if "infinite" in odd else torch.nan
     limit, (rows, turn) = 20 if odd == "limit" else 1500, coded(weight)
     found = bounded.bounded_topk(x, turn, (weight, bias, False), rows, 5, 4.0, limit)
-    assert (found.computed < 0).tolist() == [True, odd != "query"]
+    assert (found.computed < 0).tolist() == [True, "query" not in odd]

@@ -12,28 +12,9 @@ from torch import nn
 
 from lit_shift import CosineHashHead, HashedSGD, WTAHashHead
 from tests.support import OpLog, assert_near
-from tests.wta.searching import CLASSES, Clock, indexed, recall, searches, trained
+from tests.wta.searching import CLASSES, HARD, Clock, Queue, indexed, recall, searches, trained
 
 pytestmark = pytest.mark.cpu_kernels
-
-# Each edits the weight, the bias and the features.
-HARD = {
-    "huge features": lambda w, b, x: x[:, :3].add_(40).mul_(torch.randn(len(x), 3).exp()),
-    "huge columns": lambda w, b, x: w[:, -2:].mul_(100),
-    "mean features": lambda w, b, x: x.add_(20 * torch.randn(x.size(1))),
-    "mean row": lambda w, b, x: w.add_(20 * w.std() * torch.randn(x.size(1))),
-    "positive features": lambda w, b, x: x.relu_(),
-    "strong biases": lambda w, b, x: b.normal_(0, 30 * (x @ w.T).std()),
-    "masked classes": lambda w, b, x: b[::2].fill_(-torch.inf),
-    "uneven norms": lambda w, b, x: w.mul_(torch.randn(len(w), 1).mul(2).exp()),
-    "near duplicates": lambda w, b, x: w.copy_(w[:40].repeat(len(w), 1)[: len(w)] + w / 300),
-    "low rank": lambda w, b, x: w.copy_(w[:, :3] @ torch.randn(3, x.size(1))),
-    "zero rows": lambda w, b, x: w[: len(w) * 3 // 4].zero_(),
-    "zero columns": lambda w, b, x: w[:, ::2].zero_(),
-    "zero features": lambda w, b, x: x[::3].zero_(),
-    "sparse rows": lambda w, b, x: w.mul_(torch.rand_like(w) < 0.03),
-    "tiny": lambda w, b, x: (w.mul_(1e-12), b.mul_(1e-12)),
-}
 
 
 @settings(max_examples=40)
@@ -229,3 +210,25 @@ def test_threads_call_it_while_it_builds(monkeypatch):
             found = torch.cat([*pool.map(lambda row: head.topk(row, 1)[1], x)])
             assert torch.equal(found, head(x).argmax(1))
     assert clock.counts["search"] >= 50 and clock.counts["piece"] == 4
+
+
+@pytest.mark.parametrize(("search", "wins"), [(0.002, True), (0.02, False)])
+def test_a_gpus_calls_are_timed_by_their_own_work(search, wins, monkeypatch):
+    """By the host's clock a dense call is free, and a search pays for all that is queued."""
+    head, x = trained(1)
+    queue = Queue(monkeypatch, dense=0.01, search=search)
+    for calls in range(1, 501):
+        queue.launch(0.05)  # the rest of the model
+        head.topk(x, 1)
+        queue.host = max(queue.host, queue.device - 0.1)  # a full queue holds the host back
+        assert queue.device < (0.05 + 1.1 * 0.01) * calls
+        assert head.searcher.watch or not queue.counts["waits"]
+    assert queue.counts["search"] > 250 if wins else 0 < queue.counts["search"] < 25
+    assert queue.counts["waits"] - queue.counts["search"] < 20
+
+
+def test_a_gpu_searches_only_small_batches_of_large_layers():
+    declines = WTAHashHead(8, 8).searcher.declines
+    large, small = (torch.empty(classes, 768, device="meta") for classes in (50_257, 30_000))
+    assert [declines(large, rows) for rows in (1, 32, 33)] == [False, False, True]
+    assert declines(small, 1) and declines(small, 32)

@@ -83,7 +83,7 @@ def calibrate(
 
     It tunes on half of the rows, to two standard errors above `recall`, and measures the other
     half. Only if that falls short does it raise the effort further. Training is not affected.
-    Where the head does not search, as on a GPU, the recall is 1 and nothing changes.
+    Where the head does not search, as when it is small, the recall is 1 and nothing changes.
 
     Args:
         features: [..., in_features], like those that the head will get. The index is centred on
@@ -122,7 +122,7 @@ def calibrate(
     shuffle = torch.from_numpy(seeded.splitmix64(searcher.settings.seed, len(x)).argsort())
     x = x[shuffle.to(x.device)].to(layer.weight.dtype)
     searcher.rebuild(layer, x[half:])
-    with plain_math():
+    with plain_math(x.device):
         best, index = layer.topk(None, x, k)[1], searcher.index
         held_out, tuning = (
             _Trial(index, layer, x[rows], best[rows], batch_size)

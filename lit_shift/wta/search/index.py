@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from lit_shift import native
 from lit_shift.functional.bounded_topk import Found, RowCodes, Turn, bounded_topk, encode
 from lit_shift.functional.cosine_linear import safe_norms
 from lit_shift.functional.wta_hash import BLOCK
@@ -14,13 +15,14 @@ from lit_shift.wta import seeded
 from lit_shift.wta.layer import Layer
 from lit_shift.wta.search import turn
 from lit_shift.wta.search.restriction import Restriction
+from lit_shift.wta.search.watch import Watch
 
 # A class at the very edge of the top k is missed once in 30,000 times. Three would do on average,
 # but like queries have like errors, so one unlucky class would then spoil a whole text.
 DEVIATIONS = 4.0
 # Statistics come from so many rows for each coordinate of a block, and rows are coded in pieces of
-# about so many weights.
-SAMPLE_ROWS, PIECE = 8, 1 << 18
+# about so many weights: what a CPU's cache holds, or what keeps a GPU busy.
+SAMPLE_ROWS, PIECE, GPU_PIECE = 8, 1 << 18, 1 << 22
 
 
 class SearchIndex(NamedTuple):
@@ -40,22 +42,33 @@ class SearchIndex(NamedTuple):
         limit: int,
         only: Restriction | None = None,
     ) -> Found:
-        x, bias = x.float().contiguous(), layer.bias
-        parts = layer.weight.flatten(1), bias if bias is None else bias.float()
+        # Even a call that changes nothing would show in a single row's time.
+        weight, bias = layer.weight, layer.bias
+        x = x if x.dtype is torch.float32 and x.is_contiguous() else x.float().contiguous()
+        parts = (
+            weight if weight.ndim == 2 else weight.flatten(1),
+            bias if bias is None else bias.float(),
+        )
         permitted, excluded = only.for_search() if only else (None, None)
         options = k, DEVIATIONS * effort, limit, permitted, excluded
         unit_rows = layer.product.unit_rows
         return bounded_topk(x, self.turn, (*parts, unit_rows), self.rows, *options)
 
     def topk(
-        self, layer: Layer, x: Tensor, k: int, effort: float, only: Restriction | None
-    ) -> tuple[Tensor, Tensor]:
-        """The dense layer takes the samples whose bounds rule out too few classes."""
+        self, layer: Layer, x: Tensor, k: int, effort: float, only: Restriction | None, watch: Watch
+    ) -> tuple[Tensor, Tensor] | None:
+        """The dense layer takes the samples whose bounds rule out too few classes.
+
+        It gives None if the watch shows that the weight has changed.
+        """
         limit = most_computed(layer.weight.size(0), x.size(0))
         values, classes, computed = self.bounded(layer, x, k, effort, limit, only)
+        if (counts := watch.fetch(computed)) is None:
+            return None
         # Under k computed, the other biases are -inf, or the restriction leaves no more.
-        if left := [row for row, n in enumerate(computed.tolist()) if n < (0 if only else k)]:
-            rows = classes.new_tensor(left)
+        least = 0 if only else k
+        if left := sum(count < least for count in counts):
+            rows = computed.topk(left, largest=False).indices  # a list would have to be sent back
             with torch.no_grad():
                 best, classes[rows] = layer.dense_topk(x[rows], k, only and only.of_rows(rows))
                 values[rows] = best.float()
@@ -91,15 +104,21 @@ def build(layer: Layer, queries: Tensor, seed: int) -> Generator[None, None, Sea
         return None
     centre = sample[norms <= 4 * norms.median()].mean(0)
     yield
-    queries = queries.float().nan_to_num(0, 0, 0)
+    # The host fits the turn, whose matrices are small.
+    queries = queries.cpu().float().nan_to_num(0, 0, 0)
     queries = queries / safe_norms(queries)[:, None]
     mean = F.normalize(queries.mean(0, keepdim=True))
     rests = queries - queries @ mean.T * mean if len(queries) > 1 else queries * 0
-    of_rows, of_queries = turn.fit(sample - centre, rests, classes, seed)
-    turned_mean, pieces = of_queries(mean)[0], []
-    for rows in weight.split(max(PIECE // width // BLOCK, 1) * BLOCK):
+    of_rows, of_queries = turn.fit((sample - centre).cpu(), rests, classes, seed)
+    turned_mean, pieces = of_queries(mean)[0].to(weight.device), []
+    # A GPU may be set to round a float32 product's factors, and the bounds allow for no such error.
+    on_gpu = native.uses_cuda_kernels(weight)
+    dtype, piece = (torch.float64, GPU_PIECE) if on_gpu else (torch.float32, PIECE)
+    of_rows = Turn(*(matrix.to(weight.device, dtype) for matrix in of_rows))
+    of_queries = Turn(*(matrix.to(weight.device) for matrix in of_queries))
+    for rows in weight.split(max(piece // width // BLOCK, 1) * BLOCK):
         yield
-        pieces.append(encode(of_rows(as_used(rows) - centre), turned_mean))
+        pieces.append(encode(of_rows((as_used(rows) - centre).to(dtype)).float(), turned_mean))
     codes, scales, anchors = map(torch.cat, zip(*pieces, strict=True))
     if not (scales.view(torch.bfloat16).isfinite().all() and anchors.isfinite().all()):
         return None

@@ -3,10 +3,10 @@
 from typing import TYPE_CHECKING
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from lit_shift.wta.layer import DOT
+from lit_shift.functional.highest import highest
+from lit_shift.wta.layer import CHUNK_LOGITS, DOT
 from lit_shift.wta.search.restriction import Restriction
 from lit_shift.wta.settings import check_int
 
@@ -14,15 +14,10 @@ if TYPE_CHECKING:
     from lit_shift.wta.head import WTAHashHead
 
 
-def _few_logits(head: "WTAHashHead", features: Tensor) -> Tensor | None:
-    """Of a call so small that our checks and choices would show in its time."""
-    is_plain = head.product is DOT and not (head.partition or head.searcher.uses_votes())
-    if is_plain and features.numel() * head.out_features < head.searcher.least_work:
-        try:
-            return F.linear(features, head.weight.flatten(1), head.bias)
-        except RuntimeError:  # the checks will name the cause
-            pass
-    return None
+def _is_one_dense_chunk(head: "WTAHashHead", weight: Tensor, rows: int, exact: bool) -> bool:
+    is_plain = head.product is DOT and not head.partition
+    fits = is_plain and rows * head.out_features <= CHUNK_LOGITS
+    return fits and (exact or head.searcher.declines(weight, rows))
 
 
 @torch.compiler.disable
@@ -41,7 +36,10 @@ def topk(
 
     A change to the weight drops the index, and so does any use of its `.data`; to see those uses,
     the first index wraps `nn.Parameter.data`. A weight that was made under `inference_mode` is not
-    searched. On a GPU, a mask makes the host wait for the device, and a list does not.
+    searched.
+
+    On a GPU it may search in calls of up to 32 rows, and such a call waits for the device once.
+    A mask makes it wait too. Under `exact=True` or a CUDA graph's capture it does not search.
 
     Args:
         features: [..., in_features].
@@ -61,10 +59,15 @@ def topk(
             features have the wrong dtype.
     """
     unrestricted = allow is None and exclude is None
-    is_usual = unrestricted and type(k) is int and 0 < k <= head.out_features
-    if is_usual and (logits := _few_logits(head, features)) is not None:
-        return logits.topk(k)
-    x, k, layer = head.as_rows(features), check_int("k", k, 1, head.num_classes), head.layer
+    if type(k) is not int or not 0 < k <= head.out_features:
+        k = check_int("k", k, 1, head.num_classes)
+    layer, rows = head.layer, features.numel() // head.in_features
+    if unrestricted and _is_one_dense_chunk(head, layer.weight, rows, exact):
+        try:  # our checks would show in the time of so small a call
+            return highest(layer.dense(features), k)
+        except RuntimeError:  # they will name the cause
+            pass
+    x = head.as_rows(features)
     if unrestricted:
         values, classes = layer.topk(None if exact else head.searcher, x, k)
     else:

@@ -13,9 +13,13 @@ import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 
+from lit_shift import native
 from lit_shift._torch_private import version_of
 
 SLICE_ROWS = 64
+# A GPU's slice has a row for so many weights, and so takes about an eighth of the codes' traffic.
+# A replayed CUDA graph goes round torch, and its step must show although it changes few rows.
+GPU_WEIGHTS_PER_ROW, LEAST_SLICES = 2048, 8
 # By the weight's id, since a weak reference to a tensor would stop `swap_tensors`.
 _watches: "weakref.WeakValueDictionary[int, Watch]" = weakref.WeakValueDictionary()
 
@@ -33,7 +37,10 @@ class Watch:
 
     def __init__(self, weight: Tensor) -> None:
         rows, count = weight.detach().flatten(1), -(-len(weight) // SLICE_ROWS)
-        slices = (rows[first::count, first % rows.size(1)] for first in range(count))
+        if native.uses_cuda_kernels(weight):
+            count = min(count, -(-GPU_WEIGHTS_PER_ROW // rows.size(1)))
+        turn = range(max(count, LEAST_SLICES))
+        slices = (rows[number % count :: count, number % rows.size(1)] for number in turn)
         self.slices, self.calls = [(each, each.clone()) for each in slices], 0
         self.stamp = stamp_of(weight)
 
@@ -53,6 +60,17 @@ class Watch:
             if not torch.equal(*slices[self.calls % len(slices)]):
                 self.slices = []
         return bool(self.slices)
+
+    def fetch(self, numbers: Tensor) -> list[int] | None:
+        """These numbers, if it is intact. A GPU is waited for once, for both."""
+        if not (slices := self.slices) or not native.uses_cuda_kernels(numbers):
+            return numbers.tolist() if self.is_intact() else None
+        self.calls += 1
+        changes = torch.ne(*slices[self.calls % len(slices)]).sum(0, keepdim=True)
+        *fetched, changed = torch.cat([numbers, changes]).tolist()
+        if changed:
+            self.slices = []
+        return fetched if self.slices else None
 
 
 def _end(weight: Tensor) -> None:

@@ -1,7 +1,7 @@
 // The hashed head's micro-kernels, a part of the `MicroKernels` table.
 #pragma once
 
-#include "../wta/search_shapes.h"
+#include "../../search_shapes.h"
 
 namespace lit_shift::cpu {
 

@@ -1,7 +1,7 @@
 // The hashed head's CPU kernels, on raw pointers. wta_shapes.h has the layouts.
 #pragma once
 
-#include "search_shapes.h"
+#include "../../search_shapes.h"
 
 namespace lit_shift::cpu {
 

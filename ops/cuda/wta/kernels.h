@@ -3,6 +3,7 @@
 // them, so the kernels pass over classes and coordinates that are out of range.
 #pragma once
 
+#include "../../search_shapes.h"
 #include "../../wta_shapes.h"
 #include "../runtime.h"
 
@@ -35,5 +36,8 @@ void sparse_sgd(const ActivePairs&, const float* grad, const float* x, SgdOption
 template <class T>
 void sparse_adamw(const ActivePairs&, const float* grad, const float* x, AdamWOptions, T* weight, T* exp_avg,
                   T* exp_avg_sq, bool* dirty);
+
+// search.cu
+void bounded_topk(const Search&);
 
 }  // namespace lit_shift::cuda

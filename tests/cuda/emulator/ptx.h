@@ -54,6 +54,11 @@ unsigned cvt_relu(float high, float low) {
 }
 inline constexpr auto cvt_relu_f16x2 = cvt_relu<__float2half>, cvt_relu_bf16x2 = cvt_relu<__float2bfloat16>;
 
+inline unsigned prmt(unsigned low, unsigned high, unsigned selector) {
+  if (selector & 0x8888) emulator::fail("prmt would spread a byte's sign");
+  return __byte_perm(low, high, selector);
+}
+
 inline void prefetch_l2(const void* place) { *static_cast<const volatile char*>(place); }
 
 void distribute_matrices(unsigned* m, int count, bool transposed, const emulator::Bytes<16>& row);
@@ -68,7 +73,9 @@ void mma_m16n8k16_f16(float (&d)[4], const unsigned (&a)[4], unsigned b0, unsign
 void mma_m16n8k16_bf16(float (&d)[4], const unsigned (&a)[4], unsigned b0, unsigned b1);
 void mma_m16n8k8_tf32(float (&d)[4], const unsigned (&a)[4], unsigned b0, unsigned b1);
 void mma_m16n8k32_u8(int (&d)[4], const unsigned (&a)[4], unsigned b0, unsigned b1);
+void mma_m16n8k32_s8(int (&d)[4], const unsigned (&a)[4], unsigned b0, unsigned b1);
 void mma_m16n8k8_f16(float (&d)[4], unsigned a0, unsigned a1, unsigned b);
 void mma_m8n8k16_u8(int& d0, int& d1, unsigned a, unsigned b);
+void mma_m8n8k16_s8(int& d0, int& d1, unsigned a, unsigned b);
 
 }  // namespace lit_shift::cuda::ptx

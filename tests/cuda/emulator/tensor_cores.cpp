@@ -18,9 +18,10 @@ float dot_bf16(unsigned a, unsigned b) {
 
 float dot_tf32(unsigned a, unsigned b) { return __uint_as_float(a & ~0x1fff) * __uint_as_float(b & ~0x1fff); }
 
-int dot_u8(unsigned a, unsigned b) {
+template <class Byte>
+int dot_bytes(unsigned a, unsigned b) {
   int sum = 0;
-  for (int i = 0; i < 32; i += 8) sum += (a >> i & 255) * (b >> i & 255);
+  for (int i = 0; i < 32; i += 8) sum += Byte(a >> i) * Byte(b >> i);
   return sum;
 }
 
@@ -41,6 +42,13 @@ template <auto dot, class Sum>
 void multiply_from_sm80(Sum* d, const unsigned* a, unsigned b0, unsigned b1) {
   emulator::needs_sm80();
   multiply<dot>(d, 4, 2, {{a[0], a[1], a[2], a[3], b0, b1}});
+}
+
+template <class Byte>
+void multiply_8_rows(int& d0, int& d1, unsigned a, unsigned b) {
+  int d[] = {d0, d1};
+  multiply<dot_bytes<Byte>>(d, 2, 1, {{a, 0, 0, 0, b}});
+  d0 = d[0], d1 = d[1];
 }
 
 }  // namespace
@@ -69,17 +77,18 @@ void mma_m16n8k8_tf32(float (&d)[4], const unsigned (&a)[4], unsigned b0, unsign
 }
 
 void mma_m16n8k32_u8(int (&d)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
-  multiply_from_sm80<dot_u8>(d, a, b0, b1);
+  multiply_from_sm80<dot_bytes<std::uint8_t>>(d, a, b0, b1);
+}
+
+void mma_m16n8k32_s8(int (&d)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
+  multiply_from_sm80<dot_bytes<std::int8_t>>(d, a, b0, b1);
 }
 
 void mma_m16n8k8_f16(float (&d)[4], unsigned a0, unsigned a1, unsigned b) {
   multiply<dot_f16>(d, 4, 1, {{a0, a1, 0, 0, b}});
 }
 
-void mma_m8n8k16_u8(int& d0, int& d1, unsigned a, unsigned b) {
-  int d[] = {d0, d1};
-  multiply<dot_u8>(d, 2, 1, {{a, 0, 0, 0, b}});
-  d0 = d[0], d1 = d[1];
-}
+void mma_m8n8k16_u8(int& d0, int& d1, unsigned a, unsigned b) { multiply_8_rows<std::uint8_t>(d0, d1, a, b); }
+void mma_m8n8k16_s8(int& d0, int& d1, unsigned a, unsigned b) { multiply_8_rows<std::int8_t>(d0, d1, a, b); }
 
 }  // namespace lit_shift::cuda::ptx

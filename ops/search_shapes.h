@@ -1,13 +1,13 @@
-// The operands of search.cpp. lit_shift/functional/bounded_topk.py says what they mean.
+// The operands of the head's search, on either device. lit_shift/functional/bounded_topk.py says what they mean.
 #pragma once
 
-#include "../../wta_shapes.h"
+#include "wta_shapes.h"
 
-namespace lit_shift::cpu {
+namespace lit_shift {
 
 // What a coordinate's two bits stand for; CODE_VALUES has the same.
 constexpr float kCodeValues[] = {-1.5104f, -0.4528f, 0.4528f, 1.5104f};
-// A look-up table's level for a product of 0. Four levels add within a byte.
+// A level for a product of 0, in the CPU's look-up tables. Four levels add within a byte.
 constexpr int kZeroLevel = 31;
 
 // The last two arrays are padded to whole blocks.
@@ -25,9 +25,9 @@ struct Turn {
 };
 
 struct ExactRows {
-  const void* weight;  // [classes, width] of float32 or bfloat16
+  const void* weight;  // [classes, width] of float32 or bfloat16, or on a GPU float16
   Index width;
-  bool is_bfloat16, unit;
+  bool is_bfloat16, is_float16, unit;
 };
 
 // A row for each sample, one that all share, or none.
@@ -37,7 +37,7 @@ struct PerSample {
   Index columns = 0;
   bool is_shared = true;
 
-  const T* row(Index sample) const { return is_shared ? data : data + sample * columns; }
+  constexpr const T* row(Index sample) const { return is_shared ? data : data + sample * columns; }
 };
 
 struct Search {
@@ -53,4 +53,4 @@ struct Search {
   Index *classes, *computed;
 };
 
-}  // namespace lit_shift::cpu
+}  // namespace lit_shift

@@ -1,11 +1,11 @@
-// The head's one op that only the CPU has. It follows wta_bindings.h, whose helpers it uses.
+// The op of the head's search. It follows wta_bindings.h, whose helpers it uses.
 #pragma once
 
 namespace lit_shift {
 namespace {
 
 template <class T>
-cpu::PerSample<T> one_or_each(const OptionalTensor& tensor, const char* name, Index batch) {
+PerSample<T> one_or_each(const OptionalTensor& tensor, const char* name, Index batch) {
   if (!tensor) return {};
   const Matrix<T> given(*tensor, name);
   STD_TORCH_CHECK(given.rows == 1 || given.rows == batch, name, " must have 1 or ", batch, " rows");
@@ -16,6 +16,7 @@ void bounded_topk(Tensor x, Tensor within, Tensor across, Tensor weight, Optiona
                   Tensor codes, Tensor scales, Tensor anchors, Tensor centre, Tensor turned_mean,
                   OptionalTensor permitted, OptionalTensor excluded, double deviations, Index limit, Tensor values,
                   Tensor classes, Tensor computed) {
+  const OpScope scope(x);
   const Matrix<float> queries(x, "x"), best(values, "values");
   check_rank(weight, "weight", 2);
   const Index batch = queries.rows, width = queries.columns, rows = weight.size(0), coded = turned_mean.numel();
@@ -27,10 +28,11 @@ void bounded_topk(Tensor x, Tensor within, Tensor across, Tensor weight, Optiona
   const CodeLayout layout{rows, coded / 4, 2, 16};
   const Index padded = layout.blocks() * CodeLayout::kBlock;
   const bool is_bfloat16 = weight.scalar_type() == ScalarType::BFloat16;
-  const void* exact = is_bfloat16 ? static_cast<void*>(checked<c10::BFloat16>(weight, "weight", {rows, width}))
-                                  : checked<float>(weight, "weight", {rows, width});
+  const bool is_float16 = weight.scalar_type() == ScalarType::Half && !kOnHost;
+  const auto weight_as = [&]<class T>(T) -> const void* { return checked<T>(weight, "weight", {rows, width}); };
+  const void* exact = is_bfloat16 ? weight_as(c10::BFloat16{}) : is_float16 ? weight_as(c10::Half{}) : weight_as(0.f);
   if (permitted) checked<bool>(*permitted, "permitted", {Matrix<bool>(*permitted, "permitted").rows, rows});
-  const cpu::Search search{
+  const Search search{
       .batch = batch, .k = best.columns, .limit = std::clamp<Index>(limit, 0, rows),
       .deviations = float(deviations),
       .x = queries.data,
@@ -41,14 +43,16 @@ void bounded_topk(Tensor x, Tensor within, Tensor across, Tensor weight, Optiona
                blocks, size},
       .rows = {layout, codes_of<std::uint8_t>(codes, layout), checked<std::int32_t>(scales, "scales", {padded}),
                checked<float>(anchors, "anchors", {padded})},
-      .exact = {exact, width, is_bfloat16, unit_rows},
+      .exact = {exact, width, is_bfloat16, is_float16, unit_rows},
       .permitted = one_or_each<bool>(permitted, "permitted", batch),
       .excluded = one_or_each<Index>(excluded, "excluded", batch),
       .values = checked<float>(values, "values", {batch, best.columns}),
       .classes = checked<Index>(classes, "classes", {batch, best.columns}),
       .computed = checked<Index>(computed, "computed", {batch})};
-  if (batch) cpu::bounded_topk(search);
+  if (batch) device::bounded_topk(search);
 }
+
+void bind_search(torch::stable::detail::StableLibrary& m) { m.impl("bounded_topk", TORCH_BOX(&bounded_topk)); }
 
 }  // namespace
 }  // namespace lit_shift
