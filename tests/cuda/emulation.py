@@ -78,9 +78,10 @@ def environment(library):
         "LIT_SHIFT_TEST_DEVICE": "emulated",
         "LIT_SHIFT_TEST_LIBRARY": library,
         "LD_PRELOAD": f"{runtime('libasan.so')} {runtime('libstdc++.so')}",
-        # New memory is filled with NaN. Recording each allocation's stack would be slow.
+        # New memory is filled with NaN. Recording each allocation's stack would be slow, and so
+        # would the page faults of a long quarantine.
         "ASAN_OPTIONS": "detect_leaks=0:malloc_context_size=0:malloc_fill_byte=255"
-        ":max_malloc_fill_size=4000000:alloc_dealloc_mismatch=0",
+        ":max_malloc_fill_size=4000000:alloc_dealloc_mismatch=0:quarantine_size_mb=32",
         "OMP_NUM_THREADS": 1,
     }
 

@@ -1,10 +1,11 @@
 """Tests that test_emulation.py runs inside the emulator's process."""
 
 import ctypes
+import json
+import multiprocessing
 import os
-import re
-import warnings
-from unittest import mock
+import shutil
+from pathlib import Path
 
 import pytest
 import timm
@@ -12,10 +13,10 @@ import torch
 import torch.nn.functional as F
 
 import lit_shift
-from lit_shift.functional import self_check
+from lit_shift.functional import blocks, self_check
 from lit_shift.native import backend, build, first_use, loaders, schemas
-from tests.cuda.emulation import SELDOM_COLLECTS
-from tests.functional import test_gpu_shapes
+from tests.cuda import emulation
+from tests.functional import test_gpu_shapes, test_shift
 from tests.functional.test_blocks import chain, pair
 from tests.samples import TINY
 from tests.support import OpLog, assert_matches_reference, using_backend
@@ -49,6 +50,33 @@ def test_each_planted_missing_barrier_is_caught():
         drop(b"", 0)
 
 
+def test_a_planted_wrong_offset_is_caught(tmp_path, monkeypatch, capfd):
+    """The last channel's spill should wrap to the sample's start. Here it runs on past its end."""
+    ops = shutil.copytree(build.CPU.root, tmp_path / "ops")
+    header = ops / "cuda/shift/shifted.cuh"
+    right, source = "min(offset, offset - length)", header.read_text()
+    assert right in source
+    header.write_text(source.replace(right, "offset"))
+    library = Path(os.environ["LIT_SHIFT_TEST_LIBRARY"])
+    for built in library.parent.iterdir():
+        if built.name not in ("shift.o", library.name):
+            (tmp_path / built.name).symlink_to(built)
+    monkeypatch.delenv("LD_PRELOAD")
+    emulation.compile_all([ops / "cuda/shift/shift.cu"], tmp_path)
+    planted = emulation.link(tmp_path)
+
+    def run_the_ops_test():
+        torch.ops.load_library(planted)  # whose kernels take the place of the right ones
+        test_shift.test_kernel_matches_reference()
+
+    # The sanitizer ends the process. A fork need not import torch again.
+    child = multiprocessing.get_context("fork").Process(target=run_the_ops_test)
+    child.start()
+    child.join()
+    report = capfd.readouterr().err
+    assert "AddressSanitizer: heap-buffer-overflow" in report and "shift_kernel" in report
+
+
 def test_the_paths_of_sm_75_agree_with_the_reference():
     """It has no cp.async, no tensor cores for bfloat16 or TF32, and 64 KB of shared memory."""
     become = ctypes.CDLL(os.environ["LIT_SHIFT_TEST_LIBRARY"]).emulator_set_architecture
@@ -74,58 +102,59 @@ def test_the_grids_of_an_h100_agree_with_the_reference():
         resize(before)
 
 
-@pytest.fixture
-def first_use_with(monkeypatch, tmp_path):
-    """Runs an op twice on a new build, with this code in the child. Gives warnings and ops."""
-    library = tmp_path / "fresh.so"
+def test_the_first_use_check_passes_and_reaches_every_op(monkeypatch, tmp_path):
+    library, reached = tmp_path / "fresh.so", tmp_path / "reached"
     library.symlink_to(os.environ["LIT_SHIFT_TEST_LIBRARY"])
-
-    def use(planted):
-        loader, x = loaders.CudaLoader(), torch.randn(1, 4, 2, 2)
-        loader.load, loader.device = lambda: library, lambda _: (x.device, "the emulator")
-        monkeypatch.setitem(backend.LOADERS, "cpu", loader)
-        monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
-        with (
-            mock.patch.object(first_use, "IMPORT", SELDOM_COLLECTS + first_use.IMPORT + planted),
-            using_backend("auto"),
-            warnings.catch_warnings(record=True) as caught,
-            OpLog() as log,
-            torch.no_grad(),
-        ):
-            warnings.simplefilter("always")
-            for _ in range(2):
-                assert torch.equal(lit_shift.channel_shift(x, 2), x.roll(-1, 1))
-        return [str(w.message) for w in caught if w.category is RuntimeWarning], log.ours
-
-    return use
-
-
-def test_the_first_use_check_passes_and_reaches_every_op(first_use_with, tmp_path):
-    reached = tmp_path / "reached"
     recording = f"""
 from lit_shift.native.first_use import CHECKS
 from tests.support import recording_kernels
 CHECKS[0] = recording_kernels({str(reached)!r})(CHECKS[0])
 """
-    assert first_use_with(recording) == ([], ["shift", "shift"])
+    loader, x = loaders.CudaLoader(), torch.randn(1, 4, 2, 2)
+    loader.load, loader.device = lambda: library, lambda _: (x.device, "the emulator")
+    monkeypatch.setitem(backend.LOADERS, "cpu", loader)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
+    monkeypatch.setattr(
+        first_use, "IMPORT", emulation.SELDOM_COLLECTS + first_use.IMPORT + recording
+    )
+    with OpLog() as log, torch.no_grad():
+        for _ in range(2):
+            assert torch.equal(lit_shift.channel_shift(x, 2), x.roll(-1, 1))
+    assert log.ours == ["shift", "shift"]
     declared = {schema.split("(")[0] for schema in schemas.SCHEMAS + schemas.CUDA_SCHEMAS}
     assert set(reached.read_text().split()) == declared
 
 
-def test_a_wrong_gradient_fails_the_first_use_check(first_use_with):
-    """The planted fault is in TF32 alone, and loses the blocks' input gradient."""
-    (warning,), ops = first_use_with("""
-from lit_shift import native
-from lit_shift.functional import blocks, self_check
-right = blocks.blocks_grad_op
-def wrong(*arguments):
-    dx, *others = right(*arguments)
-    return dx * (not native.allows_tf32()), *others
-blocks.blocks_grad_op, native.first_use.CHECKS = wrong, [self_check.faults]
-self_check.PRECISIONS = {"tf32": self_check.PRECISIONS["tf32"]}
-""")
-    assert re.search(r"on the emulator they disagree .* in blocks \(tf32, ragged", warning)
-    assert "blocks (tf32, aligned" in warning and "stem" not in warning and not ops
+def test_planted_faults_reach_the_first_use_checks_verdict(monkeypatch, capsys):
+    """One is in TF32 alone, and loses the blocks' input gradient. One spoils the search's codes.
+
+    tests/native/test_first_use.py has what follows from a verdict.
+    """
+    right_grad, right_codes = blocks.blocks_grad_op, self_check.encode
+
+    def wrong_grad(*arguments):
+        dx, *others = right_grad(*arguments)
+        return dx * (not backend.allows_tf32()), *others
+
+    def wrong_codes(*arguments):
+        codes, *others = right_codes(*arguments)
+        return codes.roll(1, 1), *others
+
+    monkeypatch.setattr(blocks, "blocks_grad_op", wrong_grad)
+    monkeypatch.setattr(self_check, "encode", wrong_codes)
+    monkeypatch.setattr(first_use, "CHECKS", [self_check.faults])
+    kept = {name: self_check.PRECISIONS[name] for name in ("tf32", "float16")}
+    monkeypatch.setattr(self_check, "PRECISIONS", kept)
+    exec(first_use.COMPARE, {"library": os.environ["LIT_SHIFT_TEST_LIBRARY"], "device": "cpu"})
+    faults = json.loads(capsys.readouterr().out.strip().removeprefix(first_use.VERDICT))
+    assert {fault.rpartition(",")[0] for fault in faults} == {
+        *(
+            f"blocks{s} (tf32, {kind}"
+            for s in ("", " with running statistics")
+            for kind in self_check.SHAPES
+        ),
+        *(f"bounded_topk of {kind} rows (float16" for kind in self_check.SHAPES),
+    }
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
