@@ -1,9 +1,12 @@
 """Everything that needs a GPU, without a network, in stages of at most ten minutes each.
 
-python -m tools.gpu_check --out results.json
+python -m tools.gpu_check --out results.json [--cifar100 CIFAR100_ROOT]
 
 The file is written after each job. `--stage` runs only some stages, and keeps the others' results
 in the file. `--device cpu` rehearses on the CPU kernels, with the `benchmarks` extra.
+
+With `--cifar100` there is a last stage, `paper`, which only `--seconds` limits. It trains six
+networks for 300 epochs, into the folder paper/ beside the file, and goes on from what is there.
 """
 
 import contextlib
@@ -43,8 +46,13 @@ sys.exit(", ".join(faults(torch.device(sys.argv[1]))) or None)
 """
 # Stage: its module in this package, and arguments
 BENCHMARKS = {part: ["gpu.steps", "--parts", part] for part in gpu_steps.TARGETS}
-BENCHMARKS |= {"latency": ["gpu.latency"], "primitives": ["inference.primitives"]}
-STAGES = ["build", *SUITES, "sanitizer", *BENCHMARKS]
+BENCHMARKS |= {
+    "fit_rate": ["gpu.fit", "rate"],
+    "latency": ["gpu.latency"],
+    "search": ["gpu.search"],
+}
+BENCHMARKS |= {"primitives": ["inference.primitives"], "paper": ["gpu.fit", "paper"]}
+STAGES = ["build", *SUITES, "sanitizer", "fit", *BENCHMARKS]
 
 
 class Job(NamedTuple):
@@ -96,9 +104,13 @@ class Report:
 
 
 class Stage:
-    def __init__(self, name: str, device: str, deadline: float, report: Report) -> None:
-        self.name, self.device, self.report = name, device, report
-        self.deadline = min(deadline, time.monotonic() + STAGE_SECONDS)
+    def __init__(
+        self, name: str, device: str, deadline: float, report: Report, cifar100: Path | None
+    ) -> None:
+        self.name, self.device, self.report, self.cifar100 = name, device, report, cifar100
+        self.deadline = (
+            deadline if name == "paper" else min(deadline, time.monotonic() + STAGE_SECONDS)
+        )
         self.env = {"LIT_SHIFT_TEST_DEVICE": device, "LIT_SHIFT_BACKEND": "native"}
         self.env |= {"PYTHONUNBUFFERED": "1"}
         self.stopped = threading.Event()
@@ -113,6 +125,8 @@ class Stage:
             self._together([Job(suite, [*pytest, suite]) for suite in SUITES[self.name]])
         elif self.name == "sanitizer":
             self._sanitize()
+        elif self.name == "fit":
+            self._fit()
         else:
             self._benchmark()
 
@@ -130,11 +144,27 @@ class Stage:
             why = "it is neither on PATH nor in CUDA_HOME"
             self.report.record(self.name, "compute-sanitizer", "not run", why)
 
+    def _fit(self) -> None:
+        """In each precision, and under DDP with one process, which on a GPU uses NCCL."""
+        precisions = ["32-true", "bf16-mixed", "16-mixed"][: 3 if self.device == "cuda" else 1]
+        trainer = [f"accelerator={self.device}", "devices=1", "max_epochs=2", "limit_val_batches=2"]
+        trainer += [f"limit_train_batches={60 if self.device == 'cuda' else 2}"]
+        with tempfile.TemporaryDirectory() as folder:
+            jobs = []
+            for own in (*(f"precision={each}" for each in precisions), "strategy=ddp"):
+                options = [*trainer, own, f"default_root_dir={folder}/{len(jobs)}"]
+                command = [PYTHON, "-m", "lit_shift", "fit", "--config=demo/glyphs"]
+                jobs.append(Job(f"fit, {own}", [*command, *(f"--trainer.{o}" for o in options)]))
+            self._together(jobs)
+
     def _benchmark(self) -> None:
         """A network's peers first compile side by side, into torch's cache."""
         module, *options = BENCHMARKS[self.name]
         command = [PYTHON, "-m", f"benchmarks.{module}", *options, "--device", self.device]
-        if module == "gpu.steps" and self.name != "head":
+        if module == "gpu.fit" and self.cifar100:
+            runs = self.report.path.resolve().with_name("paper")
+            command += [f"--data={self.cifar100.resolve()}", f"--runs={runs}"]
+        if module == "gpu.steps" and self.name not in gpu_steps.FULL.heads:
             forms = gpu_steps.COMPILED_FORMS if self.device == "cuda" else gpu_steps.FORMS
             warm = [*command, "--compile-only", "--sides"]
             jobs = [Job(f"{self.name}, {form}", [*warm, form]) for form in forms]
@@ -187,13 +217,17 @@ def main() -> None:
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
     parser.add_argument("--stage", nargs="+", choices=STAGES, help="by default, all")
     parser.add_argument("--seconds", type=float, default=math.inf, help="the limit for all stages")
+    parser.add_argument("--cifar100", type=Path, help="as for CIFAR100DataModule")
     args = parser.parse_args()
+    if "paper" in (args.stage or ()) and not args.cifar100:
+        parser.error("the stage paper needs --cifar100")
     if args.device == "cuda" and not torch.cuda.is_available():
         parser.error("torch sees no GPU; --device cpu rehearses without one")
     deadline = time.monotonic() + args.seconds
     report = Report(args.out or Path("gpu_check.json"), args.device, resume=bool(args.stage))
-    for name in (name for name in STAGES if name in (args.stage or STAGES)):
-        Stage(name, args.device, deadline, report).run()
+    chosen = args.stage or [name for name in STAGES if name != "paper" or args.cifar100]
+    for name in (name for name in STAGES if name in chosen):
+        Stage(name, args.device, deadline, report, args.cifar100).run()
         if name == "build" and not report.sound:
             break
     print(f"The results are in {report.path}")

@@ -65,18 +65,31 @@ def selection(_: torch.dtype) -> Step:
     return step
 
 
+def search(half: torch.dtype) -> Step:
+    """`topk` of a language model's head, for one token."""
+    from lit_shift.functional.bounded_topk import RowCodes, Turn, bounded_topk, encode
+
+    classes, x, mean = 128_256, torch.zeros(1, 2048), torch.zeros(2048)
+    block = encode(torch.zeros(64, 2048), mean)
+    coded = (part.new_empty(classes // 64 * len(part), *part.shape[1:]) for part in block)
+    turn, rows = Turn(torch.zeros(16, 128, 128), torch.eye(16)), RowCodes(*coded, mean, mean)
+    layer = torch.empty(classes, 2048, dtype=half), None, False
+    return lambda: bounded_topk(x, turn, layer, rows, 1, 4.0, classes // 3)
+
+
 def inference(_: torch.dtype) -> Step:
     """A first call, which launches what later ones replay as a graph."""
     model = timm.create_model("enhanced_addressnet_a")
     return lambda: lit_shift.optimize_for_inference(model)(torch.zeros(1, 3, 224, 224))
 
 
-# Those of gpu_steps and gpu_latency, and both forms of the scan. The head's step includes a rehash.
+# Those of benchmarks/gpu/, and both forms of the scan. The head's step includes a rehash.
 WORK: dict[str, Callable[[torch.dtype], Step]] = {
     "enhanced_addressnet_a": partial(training, "enhanced_addressnet_a", 256),
     "addressnet_20": partial(training, "addressnet_20", 128),
     "head": head,
     "selection": selection,
+    "search": search,
     "inference": inference,
 }
 

@@ -27,16 +27,23 @@ from lit_shift import HashedSGD, WTAHashHead
 
 class Sizes(NamedTuple):
     batches: dict[str, int]
-    classes: tuple[int, ...]
+    heads: dict[str, tuple[int, tuple[int, ...]]]  # the width, and numbers of classes
 
 
+CLASSES = (10_000, 30_000, 100_000, 300_000, 1_000_000)
 FULL = Sizes(
-    {"addressnet_20": 128, "enhanced_addressnet_a": 256, "head": 512},
-    (10_000, 30_000, 100_000, 300_000, 1_000_000),
+    {"addressnet_20": 128, "enhanced_addressnet_a": 256, "head": 512, "language_head": 8192},
+    {"head": (512, CLASSES), "language_head": (2048, (128_256,))},
 )
-SMALL = Sizes({**FULL.batches, "enhanced_addressnet_a": 32}, FULL.classes[:-1])
-TOY = Sizes({"addressnet_20": 2, "enhanced_addressnet_a": 2, "head": 16}, FULL.classes[:1])
-TARGETS = {"addressnet_20": 2.0, "enhanced_addressnet_a": 2.0, "head": 10.0}
+SMALL = Sizes(
+    {**FULL.batches, "enhanced_addressnet_a": 32, "language_head": 1024},
+    {"head": (512, CLASSES[:-1]), "language_head": (768, (50_257,))},
+)
+TOY = Sizes(
+    {"addressnet_20": 2, "enhanced_addressnet_a": 2, "head": 16, "language_head": 32},
+    {"head": (512, CLASSES[:1]), "language_head": (256, (5000,))},
+)
+TARGETS = {"addressnet_20": 2.0, "enhanced_addressnet_a": 2.0, "head": 10.0, "language_head": 4.0}
 
 FORMS = ["reference", "sliced", "sliced, matmul", "channels-last"]
 COMPILED_FORMS = [f"compiled {form}" for form in FORMS]
@@ -100,12 +107,14 @@ def network_turns(
     return {side: (step, 1) for side, step in steps.items()}, facts
 
 
-def head_turns(classes: int, batch: int, device: str, sides: Collection[str]) -> dict[str, Turn]:
+def head_turns(
+    width: int, classes: int, batch: int, device: str, sides: Collection[str]
+) -> dict[str, Turn]:
     """Whole steps, with the optimizer's. A turn of ours is long enough to hold a rehash."""
     os.environ["LIT_SHIFT_BACKEND"] = "native"
-    layer = nn.Linear(512, classes, device=device)
+    layer = nn.Linear(width, classes, device=device)
     data = [
-        (torch.randn(batch, 512, device=device).div(8).requires_grad_(), labels)
+        (torch.randn(batch, width, device=device).div(8).requires_grad_(), labels)
         for labels in torch.randint(classes, (16, batch), device=device)
     ]
     # A CUDA graph cannot hold autocast's cache.
@@ -133,18 +142,21 @@ def head_turns(classes: int, batch: int, device: str, sides: Collection[str]) ->
 def measure(part: str, device: str, sides: Collection[str], rounds: int) -> dict[str, Any]:
     sizes = sizes_for(device)
     batch = sizes.batches[part]
-    if part != "head":
+    if part not in sizes.heads:
         turns, facts = network_turns(part, batch, device, sides)
         result = devices.contest(turns, device, rounds, DROP_BEYOND)
     else:
+        width, classes = sizes.heads[part]
         heads = {
-            n: devices.contest(head_turns(n, batch, device, sides), device, rounds, DROP_BEYOND)
-            for n in sizes.classes
+            n: devices.contest(
+                head_turns(width, n, batch, device, sides), device, rounds, DROP_BEYOND
+            )
+            for n in classes
         }
         ratios = {n: own["speed_up"] for n, own in heads.items() if "speed_up" in own}
         wins = next((n for n, ratio in ratios.items() if ratio[1] > 1), None)
-        result = heads[sizes.classes[-1]]
-        facts = {"classes": sizes.classes[-1], "wins_from": wins, "by_classes": ratios}
+        result = heads[classes[-1]]
+        facts = {"width": width, "classes": classes[-1], "wins_from": wins, "by_classes": ratios}
     target = {"target": TARGETS[part]} if sizes is FULL else {}
     return {"batch": batch, "type": str(devices.half_type(device)), **result, **target, **facts}
 
@@ -153,8 +165,9 @@ def fill_compile_cache(part: str, device: str, sides: Collection[str]) -> None:
     """One step of each side. Processes can do this side by side, before one process races them."""
     sizes = sizes_for(device)
     batch = sizes.batches[part]
-    if part == "head":
-        groups = (head_turns(classes, batch, device, sides) for classes in sizes.classes)
+    if part in sizes.heads:
+        width, classes = sizes.heads[part]
+        groups = (head_turns(width, n, batch, device, sides) for n in classes)
     else:
         groups = iter([network_turns(part, batch, device, sides)[0]])
     for turns in groups:
@@ -174,7 +187,7 @@ def main() -> None:
     sides = args.sides or [s for s in SIDES if args.device == "cuda" or s not in COMPILED_FORMS]
     results = {}
     for part in args.parts:
-        own = HEAD_SIDES if part == "head" else NETWORK_SIDES
+        own = HEAD_SIDES if part in FULL.heads else NETWORK_SIDES
         if not set(sides) & set(own):
             parser.error(f"{part} has none of these sides; it has {'; '.join(own)}")
     for part in args.parts:
