@@ -6,6 +6,7 @@ docstrings invite: the public hooks belong to an instance, so a pickled one woul
 """
 
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -100,6 +101,11 @@ def uncompiled_module(module: Any) -> Any:
     return getattr(module, "_orig_mod", module)
 
 
+def is_compiled(module: nn.Module) -> bool:
+    """By `torch.compile(module)` or by `module.compile()`."""
+    return uncompiled_module(module) is not module or module._compiled_call_impl is not None
+
+
 def has_hooks(module: nn.Module) -> bool:
     return bool(
         module._forward_hooks
@@ -107,6 +113,10 @@ def has_hooks(module: nn.Module) -> bool:
         or module._backward_hooks
         or module._backward_pre_hooks
     )
+
+
+def has_gradient_hooks(tensor: Tensor) -> bool:
+    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
 
 
 def has_global_hooks() -> bool:
@@ -159,3 +169,9 @@ def ddp_replicating(parameter: Tensor) -> DistributedDataParallel | None:
 def overflow_flags(scaler: Any, optimizer: torch.optim.Optimizer) -> Iterable[Tensor]:
     """A `GradScaler`'s, one for each device, after `unscale_`. It skips the step if any is set."""
     return scaler._found_inf_per_device(optimizer).values()
+
+
+def stop_allocating_to(pool: Any, device: torch.device) -> None:
+    """After a CUDA graph's capture has failed. It is an error if torch has done so itself."""
+    with suppress(RuntimeError):
+        torch._C._cuda_endAllocateToPool(device.index, pool)

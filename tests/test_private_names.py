@@ -177,6 +177,28 @@ def test_hooks(kind, monkeypatch):
         assert private.has_global_hooks() and not private.has_hooks(layer)
 
 
+@pytest.mark.parametrize("register", ["register_hook", "register_post_accumulate_grad_hook"])
+def test_gradient_hooks(register):
+    weight = nn.Parameter(torch.zeros(1))
+    with getattr(weight, register)(print):
+        assert private.has_gradient_hooks(weight)
+    assert not private.has_gradient_hooks(weight)
+
+
+def test_both_ways_to_compile_a_module():
+    layer = nn.Identity()
+    assert private.is_compiled(torch.compile(layer, backend="eager"))
+    assert not private.is_compiled(layer)
+    layer.compile(backend="eager")
+    assert private.is_compiled(layer)
+
+
+def test_the_allocator_can_be_told_that_a_capture_has_ended():
+    """Only a GPU can call it, so this reads torch's own declaration."""
+    declared = Path(torch.__file__).with_name("_C").joinpath("__init__.pyi").read_text("utf-8")
+    assert "def _cuda_endAllocateToPool(device: _int, mempool_id: " in declared
+
+
 def test_copies_of_modules():
     layer = nn.Linear(1, 1)
     private.unshare_parameters(other := copy.copy(layer))

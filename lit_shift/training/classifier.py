@@ -19,11 +19,12 @@ from lit_shift.training.callbacks.defaults import callbacks_for
 from lit_shift.training.lineage import Lineage
 from lit_shift.training.mixing import Mixing
 from lit_shift.training.objectives import objective_of
+from lit_shift.training.replay.callback import StepReplay, has_replayed
 from lit_shift.training.schedules import Schedule, ScheduledRate
 from lit_shift.training.scores import Scores
-from lit_shift.training.trainers import trainer_of
+from lit_shift.training.trainers import callback_of, trainer_of
 from lit_shift.training.workarounds import private
-from lit_shift.training.workarounds.logging import LOSS
+from lit_shift.training.workarounds.logging import log_for_step
 from lit_shift.wta.optim.base import sparse_heads
 from lit_shift.wta.parallel.ddp import withhold_from_ddp
 from lit_shift.wta.settings import check_bool
@@ -125,13 +126,22 @@ class Classifier(LightningModule):
             scores.reset()
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
-        lr = self.trainer.optimizers[0].param_groups[0]["lr"]
-        self.log("lr", torch.as_tensor(lr, dtype=torch.float32))  # a number goes to the device
         batch = self._lineage.binding.received(self.model, batch, self.trainer)
-        loss = self.compute_loss(self._mixing(batch, self.model))
+        batch = self._mixing(batch, self.model)
+        replay = callback_of(self.trainer, StepReplay)
+        if done := replay and replay.step(self, batch):
+            loss = done.loss  # the weights have moved already, and it leads to none of them
+            self.scores.train_.log_hits(self, done.hits)
+        else:
+            loss = self.compute_loss(batch)
         self.scores.train_.log_loss(self, loss, extract_batch_size(batch))
-        self.log(LOSS, loss)
+        log_for_step(self, loss, is_replayed=bool(done))
         return loss
+
+    def _is_customised(self) -> bool:
+        """Whether it is of a subclass, or a method of this instance has been replaced."""
+        replaced = (callable(getattr(Classifier, name, None)) for name in vars(self))
+        return type(self) is not Classifier or any(replaced)
 
     def compute_loss(self, batch: Any) -> Tensor:
         """The training loss, which a subclass may override. Validation keeps the plain one.
@@ -179,7 +189,8 @@ class Classifier(LightningModule):
         gradient_clip_val: float | None = None,
         gradient_clip_algorithm: str | None = None,
     ) -> None:
-        optimizers.clip(self, optimizer, gradient_clip_val, gradient_clip_algorithm)
+        if not has_replayed(self.trainer):
+            optimizers.clip(self, optimizer, gradient_clip_val, gradient_clip_algorithm)
 
     def configure_callbacks(self) -> list[Callback]:
         return callbacks_for(self)

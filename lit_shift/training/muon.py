@@ -87,6 +87,7 @@ class GroupedMuon(torch.optim.Optimizer):
 
     def _adamw(self, params: list[Tensor], grads: list[Tensor], group: dict[str, Any]) -> None:
         rate = torch.as_tensor(group["lr"], dtype=torch.float32)
+        is_captured = isinstance(group["lr"], Tensor)
         adamw(
             params,
             grads,
@@ -94,12 +95,12 @@ class GroupedMuon(torch.optim.Optimizer):
             self._states(params, "exp_avg_sq"),
             [],
             self._states(params, "step", like=rate),
-            foreach=True,
-            capturable=rate.is_cuda,
+            foreach=not is_captured,
+            fused=is_captured,
             amsgrad=False,
             beta1=0.9,
             beta2=0.95,
-            lr=rate if rate.is_cuda else float(group["lr"]),
+            lr=group["lr"],
             weight_decay=group["weight_decay"],
             eps=1e-7,
             maximize=False,

@@ -13,6 +13,7 @@ from torch.utils.hooks import RemovableHandle
 
 from lit_shift._torch_private import foreach_copy_, foreach_lerp_
 from lit_shift.storage.checkpoint import KEY, Checkpoint, uncompiled
+from lit_shift.training.replay.callback import has_replayed
 
 STATE = "moving_average"  # the key in the checkpoint's own part
 Weights = dict[str, Tensor]
@@ -54,6 +55,7 @@ class MovingAverage(Callback):
         self.decay = decay
         self.average: Weights = {}
         self.trained: Weights = {}  # the optimizer's weights, while the model holds the average
+        self.pairs: tuple[list[Tensor], list[Tensor]] = [], []  # as `_aligned` gave them
         self.hook: RemovableHandle | None = None
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
@@ -64,7 +66,7 @@ class MovingAverage(Callback):
     def _forget(self) -> None:
         if self.hook:
             self.hook.remove()
-        self.average, self.trained, self.hook = {}, {}, None
+        self.average, self.trained, self.pairs, self.hook = {}, {}, ([], []), None
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.average = {
@@ -73,7 +75,7 @@ class MovingAverage(Callback):
         }
         # Not in a callback's hook, before which another callback might save.
         self.hook = trainer.optimizers[0].register_step_post_hook(
-            lambda *_: self._update(pl_module, trainer.global_step)
+            lambda *_: self._update(trainer, pl_module)
         )
 
     def _aligned(self, module: LightningModule) -> tuple[list[Tensor], list[Tensor]]:
@@ -89,9 +91,15 @@ class MovingAverage(Callback):
             self.average[key] *= mask
         return [self.average[key] for key in live], list(live.values())
 
-    def _update(self, module: LightningModule, step: int) -> None:
-        averages, values = self._aligned(module)
-        values = [value.to(own.dtype) for own, value in zip(averages, values, strict=True)]
+    def _update(self, trainer: Trainer, module: LightningModule) -> None:
+        """While steps are replayed, the model's tensors are those of the last eager one."""
+        if not has_replayed(trainer):
+            self.pairs = self._aligned(module)
+        (averages, values), step = self.pairs, trainer.global_step
+        values = [
+            v if v.dtype == a.dtype else v.to(a.dtype)
+            for a, v in zip(averages, values, strict=True)
+        ]
         foreach_lerp_(averages, values, 1 - min(self.decay, (step + 1) / (step + 10)))
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:

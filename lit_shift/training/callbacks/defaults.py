@@ -17,6 +17,7 @@ from lit_shift.training.callbacks.own_forward import ForwardCheck
 from lit_shift.training.callbacks.resuming import EpochSeeds, ExactResume
 from lit_shift.training.callbacks.sample_grid import SampleGrid
 from lit_shift.training.callbacks.throughput import Throughput
+from lit_shift.training.replay import callback as replay
 from lit_shift.training.trainers import callback_of, has_scaler
 from lit_shift.training.workarounds.best_checkpoints import BestOfWholeRun
 from lit_shift.training.workarounds.loaders import RepeatedBatches, RestoredLoader
@@ -59,6 +60,7 @@ def callbacks_for(module: Any) -> list[Callback]:
         HeadMonitor.of(head) if head is not None else None,
         EpochSeeds(),
         FoundRate(),
+        replay.StepReplay() if replay.is_wanted(trainer) else None,
     ]
     # The average is this module's own, and replaces that of another.
     missing = [

@@ -3,6 +3,7 @@
 import time
 from typing import Any
 
+import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 
@@ -24,6 +25,16 @@ class Throughput(Callback):
 
     on_train_start = on_train_epoch_start  # a run may resume inside an epoch
 
+    def _add_queued_steps(self, trainer: Trainer) -> None:
+        """The host runs ahead of a GPU."""
+        if self.images and (device := trainer.strategy.root_device).type == "cuda":
+            self._restart_clock()
+            torch.cuda.synchronize(device)
+            self.seconds += time.perf_counter() - self.clock
+
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._add_queued_steps(trainer)
+
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._restart_clock()
 
@@ -40,6 +51,7 @@ class Throughput(Callback):
         self._restart_clock()
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._add_queued_steps(trainer)
         if self.images:
             pl_module.log("train/images_per_second", self.images / self.seconds, sync_dist=True)
             pl_module.log("train/data_wait", self.waited / self.seconds, sync_dist=True)
