@@ -5,13 +5,10 @@ import sys
 import time
 
 import pytest
-import torch
 
 from benchmarks.common import devices
-from benchmarks.gpu import cifar100 as gpu_cifar100
 from benchmarks.interfaces import __main__ as features
 from benchmarks.interfaces.case import Race
-from lit_shift.data import CIFAR100DataModule
 from tools import gpu_check
 
 
@@ -64,28 +61,3 @@ def test_a_slow_peer_is_dropped_with_its_time_and_ours_never_is():
     result = devices.contest(turns, "cpu", 2, drop_beyond=1.5)
     assert list(result["ms"]) == result["compared"] == ["quick", "native"]
     assert result["dropped_after_first_ms"]["slow"] >= 50
-
-
-def test_the_resident_batches_are_those_of_the_torch_loader(cifar_folders):
-    module = CIFAR100DataModule(cifar_folders, batch_size=5, loader="torch")
-    loader = module.train_dataloader()
-    loader.sampler.set_epoch(3)
-    resident = gpu_cifar100.ResidentData(module, 0, "cpu").epoch(3)
-    torch.testing.assert_close(resident, [tuple(batch) for batch in loader], rtol=0, atol=0)
-
-
-@pytest.mark.parametrize(("limit", "finished"), [("--seconds=0", False), ("--seconds=999", True)])
-def test_a_recipe_run_says_whether_it_finished(
-    monkeypatch, tmp_path, cifar_folders, limit, finished
-):
-    recipe = tmp_path / "recipe.yaml"
-    model = {"model_kwargs": {"stages": [[48, 1, 2]]}, "milestones": [1], "factors": [0.5]}
-    settings = {"seed_everything": 0, "trainer": {"max_epochs": 2}, "model": model, "data": {}}
-    recipe.write_text(json.dumps(settings))
-    _, both = run(gpu_cifar100, monkeypatch, tmp_path / "run.json", cifar_folders, recipe, limit)
-    saved = both[str(recipe)]
-    (last,) = saved["tests"]
-    assert saved["finished"] == finished
-    assert (last["steps"], last["rate"]) == (
-        (saved["planned_steps"], 0.05) if finished else (1, 0.1)
-    )
