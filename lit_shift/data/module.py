@@ -331,6 +331,8 @@ class RecipeDataModule(LightningDataModule):
         sampler.set_epoch(trainer.current_epoch if trainer else 0)
         sampler.repeats = bool(getattr(trainer, "overfit_batches", 0))
         workers = self._workers(trainer.num_devices if trainer else 1)
+        if not folder and self.num_workers is None and size <= self.batch_size:
+            workers = 0  # one of them would read the only batch, after all had been forked
         loader = make(source, self.transform(), sampler, self.batch_size // world_size, workers)
         loader.ids, loader.overlap = ids, stated  # for `HeldOutCheck`
         loader.may_reside = self.may_reside

@@ -14,6 +14,8 @@ from lit_shift.wta import CosineHashHead, WTAHashHead, targets
 from lit_shift.wta.head import heads_in
 from lit_shift.wta.losses.labels import PADDING, class_indices
 
+MANY = 1000  # classes
+
 
 def _widened(logits: Tensor) -> Tensor:
     """To at least float32, whatever the precision."""
@@ -44,8 +46,15 @@ class OneClass:
 
     def hits(self, logits: Tensor, labels: Tensor) -> dict[str, Tensor]:
         """torchmetrics' top-k accuracy builds one-hot tensors, which is slow among many classes."""
-        labels, best = classes_of(labels), logits.topk(min(5, logits.size(1))).indices
-        hits = logits.argmax(1) == labels, (best == labels[:, None]).any(1)
+        labels, (values, best) = classes_of(labels), logits.topk(min(5, logits.size(1)))
+        # Among equals the answer is the first. On a CPU, `argmax` costs as much as `topk` again.
+        is_clear = (
+            logits.is_cpu
+            and logits.size(1) >= MANY
+            and bool((values[:, :1] > values[:, 1:2]).all())
+        )
+        first = best[:, 0] if is_clear else logits.argmax(1)
+        hits = first == labels, (best == labels[:, None]).any(1)
         return dict(zip(accuracy.OF_CLASSES, hits, strict=True))
 
 

@@ -16,7 +16,7 @@ from lit_shift import HashedSGD
 from lit_shift._errors import InputError
 from lit_shift.data import CIFAR100DataModule
 from lit_shift.storage.checkpoint import FORMAT
-from lit_shift.training import Classifier
+from lit_shift.training import Classifier, objectives
 from lit_shift.training.callbacks.sample_grid import SampleGrid
 from tests.samples import CLASSES, TINY
 from tests.training.support import last, tiny
@@ -259,3 +259,10 @@ def test_a_validation_that_failed_counts_for_nothing_in_the_next(trainer):
     with pytest.raises(ZeroDivisionError):
         trainer(callbacks=failing, **BARE).validate(module, data)
     assert trainer(**BARE).validate(module, data, verbose=False) == expected
+
+
+@pytest.mark.parametrize("levels", [3, 10**7])
+def test_among_many_classes_a_tie_goes_to_the_first(levels):
+    logits = torch.randint(levels, (9, objectives.MANY)).float()
+    assert objectives.OneClass().hits(logits, logits.argmax(1))["top1"].all()
+    assert not objectives.OneClass().hits(logits, logits.argmax(1) + 1)["top1"].any()

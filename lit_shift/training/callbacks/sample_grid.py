@@ -19,7 +19,9 @@ COUNT, SIDE, LINE = 16, 112, 13
 
 def _tile(image: Tensor, predicted: str, true: str) -> Tensor:
     tile = Image.new("RGB", (SIDE, SIDE + 2 * LINE), "white")
-    tile.paste(to_pil_image(image).resize((SIDE, SIDE)))
+    # Enlarged pixels stay squares, which also halves the time that their PNG takes.
+    method = Image.Resampling.NEAREST if max(image.shape) < SIDE else Image.Resampling.BICUBIC
+    tile.paste(to_pil_image(image).resize((SIDE, SIDE), method))
     draw = ImageDraw.Draw(tile)
     lines = [(predicted, "green")] if predicted == true else [(predicted, "red"), (true, "black")]
     for number, (text, colour) in enumerate(lines):

@@ -149,7 +149,7 @@ class StepReplay(Callback):
         self.is_trusted = self.has_replayed = False
         self.streak = 0
 
-    def on_train_end(self, trainer: Trainer, *_: Any) -> None:
+    def on_train_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
         self._drop()
         self.is_on = False
 
