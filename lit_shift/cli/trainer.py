@@ -55,32 +55,31 @@ def _check_has_weights(config: Namespace) -> None:
 
 class ClassifierCLI(LightningCLI):
     def __init__(self, args: list[str], supervisor: Supervisor) -> None:
-        self.supervisor = supervisor
+        self.supervisor, self.command = supervisor, args[0]
         self.architecture: architecture.Architecture | None = None
         self.resumed: tuple[int, str | None] | None = None  # the step, and the data's fingerprint
-        self.parsers: dict[str, LightningArgumentParser] = {}
         self.ckpt_path: str | None = None
-        usages = {command: {"usage": USAGE.format(command)} for command in self.subcommands()}
         super().__init__(
             Classifier,
             LightningDataModule,
             subclass_mode_data=True,
             args=args,
             trainer_defaults={"enable_model_summary": False},
-            parser_kwargs={"prog": "lit-shift", **usages},
+            parser_kwargs={
+                "prog": "lit-shift",
+                self.command: {"usage": USAGE.format(self.command)},
+            },
             auto_configure_optimizers=False,
             load_from_checkpoint_support=False,
         )
 
-    @staticmethod
-    def subcommands() -> dict[str, set[str]]:
+    def subcommands(self) -> dict[str, set[str]]:  # type: ignore[override]
+        """Only the one that was given, since each takes long to build."""
         # Checkpoints always load with weights_only=True, so that is no option.
-        known = LightningCLI.subcommands()
-        return {name: known[name] | {"weights_only"} for name in ("fit", "validate", "test")}
+        return {self.command: LightningCLI.subcommands()[self.command] | {"weights_only"}}
 
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
-        """Lightning brings each subcommand's, in their order."""
-        self.parsers[list(self.subcommands())[len(self.parsers)]] = parser
+        self.subparser = parser
 
     def parse_arguments(self, parser: LightningArgumentParser, args: ArgsType) -> None:
         """A checkpoint's settings are defaults: a recipe or a flag overrides them."""
@@ -106,7 +105,7 @@ class ClassifierCLI(LightningCLI):
                     "pass it as --model.initial_checkpoint"
                 )
             self.architecture = checkpoints.architecture_of(checkpoint)
-            self.parsers[command].set_defaults(checkpoint_options.model_defaults(checkpoint))
+            self.subparser.set_defaults(checkpoint_options.model_defaults(checkpoint))
             data = None
             # Which of its data options apply depends on the module and the root.
             for own in ([o for o in options if not o.startswith("--print_config")], options):
@@ -124,12 +123,12 @@ class ClassifierCLI(LightningCLI):
         self, parser: LightningArgumentParser, args: list[str], options: list[str], paths: list[str]
     ) -> str | None:
         command = args[0]
-        name = self.parsers[command].get_default("model.name")
-        self.parsers[command].set_defaults({"model.name": matching_run.UNNAMED})
+        name = self.subparser.get_default("model.name")
+        self.subparser.set_defaults({"model.name": matching_run.UNNAMED})
         config = parser.parse_args([a for a in args if not a.startswith("--print_config")])[command]
-        self.parsers[command].set_defaults({"model.name": name})
+        self.subparser.set_defaults({"model.name": name})
         if command == "fit":
-            saved = yaml.safe_load(self.parsers[command].dump(config, skip_none=False))
+            saved = yaml.safe_load(self.subparser.dump(config, skip_none=False))
             return matching_run.to_resume(paths, config.model, _data_module(config), saved["data"])
         return matching_run.to_evaluate(paths, config.model, _option(options, "--data.root"))
 
