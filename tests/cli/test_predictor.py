@@ -49,7 +49,7 @@ def test_every_form_of_an_image_gives_one_answer(fit, cifar_folders, monkeypatch
     assert best == (CLASSES[expected[0].argmax()], expected[0].max().item())
     assert second.probability < best.probability and predictor([]) == []
     half = Predictor(LAST, torch.bfloat16).probabilities(paths)
-    torch.testing.assert_close(half, expected, atol=0.05, rtol=0)
+    torch.testing.assert_close(half, expected, atol=0.01, rtol=0)
     for wrong, cause in (
         (pixels[0] / 255, "must be uint8"),
         (tensors / 255, "could be plain pixels"),

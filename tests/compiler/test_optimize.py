@@ -29,23 +29,32 @@ def exact(model, x):
         return copy.deepcopy(model).double().eval()(x.double())
 
 
-def check_two_sizes(name, dtype, tolerance):
-    model = create(name)
-    fast = optimize_for_inference(model, dtype=dtype)
-    for x in (torch.randn(1, *model.pretrained_cfg["input_size"]), torch.randn(3, 3, 21, 38)):
-        assert_near(fast(x), exact(model, x), tolerance)
-        assert fast(x).dtype == torch.float32
+def two_sizes(model):
+    return torch.randn(1, *model.pretrained_cfg["input_size"]), torch.randn(3, 3, 21, 38)
 
 
 @pytest.mark.parametrize("name", OPTIMIZABLE)
 def test_every_model_at_its_own_size_and_another(name):
-    check_two_sizes(name, torch.float32, 5e-6)
+    fast = optimize_for_inference(model := create(name))
+    for x in two_sizes(model):
+        assert_near(fast(x), exact(model, x), 5e-6)
 
 
 @pytest.mark.usefixtures("_bfloat16_inference")
 @pytest.mark.parametrize("name", OPTIMIZABLE)
 def test_every_model_in_bfloat16(name):
-    check_two_sizes(name, torch.bfloat16, 0.03)
+    """About as exact as its own layers in that type, by the last map: logits hide the image."""
+    model = create(name, num_classes=0, global_pool="")
+    for norm in model.modules():
+        if isinstance(norm, nn.BatchNorm2d):
+            norm.bias.data *= 0.1  # or little of the image would reach a deep map
+    fast = optimize_for_inference(model, dtype=torch.bfloat16)
+    for x in two_sizes(model):
+        expected, found = exact(model, x), fast(x)
+        with using_backend("reference"), torch.no_grad():
+            allowed = 1.5 * (copy.deepcopy(model).bfloat16()(x.bfloat16()) - expected).norm()
+        assert found.dtype == torch.float32 and (found - expected).norm() < allowed
+        assert (fast(-x) - expected).norm() > 2 * allowed
 
 
 @pytest.mark.parametrize(

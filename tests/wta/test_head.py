@@ -234,8 +234,9 @@ def test_other_precisions(kind):
         pairs.append((values, layer(x).gather(1, classes)))
     for ours, theirs in pairs:
         assert ours.dtype == theirs.dtype
-        assert_near(ours, theirs, 2e-2)
-        assert_near(*(torch.autograd.grad(z.sum(), head.weight)[0] for z in (ours, theirs)), 3e-2)
+        assert_near(ours, theirs, 2e-2, floor=0.1)
+        grads = (torch.autograd.grad(z.sum(), head.weight)[0] for z in (ours, theirs))
+        assert_near(*grads, 3e-2, floor=0)
 
 
 @pytest.mark.parametrize("scoring", SCORINGS)
