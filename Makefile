@@ -3,6 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 SYSTEM_PACKAGES := PYTHON="$(PYTHON)" sh scripts/system-packages.sh
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest
+ON_TWO_CORES := --numprocesses 2 --dist loadfile --no-loadscope-reorder
 OLDEST_TIMM := $(VENV)/oldest-timm
 
 # Without a CUDA toolkit, the tests get one in the environment. This file holds its folder.
@@ -11,7 +12,7 @@ TOOLKIT := $(VENV)/.cuda-home
 WITH_TOOLKIT := CUDA_HOME="$$(cat $(TOOLKIT))"
 endif
 
-.PHONY: benchmarks demo docs test test-packages
+.PHONY: benchmarks demo docs quick test test-packages
 .DELETE_ON_ERROR:
 # Neither apt nor pip can run twice at once.
 .NOTPARALLEL:
@@ -25,8 +26,18 @@ test: $(VENV)/.installed-dev $(OLDEST_TIMM) $(TOOLKIT)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	{ $(BIN)/mypy && PYTHONPATH="$(abspath $(OLDEST_TIMM))" $(PYTEST) -q -m timm tests/models tests/released tests/storage; } & \
-	$(WITH_TOOLKIT) $(PYTEST) --numprocesses 2 --dist loadfile --no-loadscope-reorder; \
+	$(WITH_TOOLKIT) $(PYTEST) $(ON_TWO_CORES); \
 	tested=$$?; wait $$! && exit $$tested
+
+# It leaves out what compiles, FFCV, most whole training runs, and five in six random examples.
+QUICK := $(addprefix tests/,wta functional compiler models data storage released preprocessing \
+	cli/test_trainer.py training/test_classifier.py test_private_names.py test_package.py)
+QUICK += $(addprefix --ignore=tests/,data/test_augmentation.py data/test_loaders.py \
+	data/test_memory.py data/test_prepared.py wta/test_hugging_face.py)
+quick: $(VENV)/.installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(PYTEST) $(ON_TWO_CORES) -q -rfE -m "not slow" --hypothesis-profile quick $(QUICK)
 
 docs: $(VENV)/.installed-dev
 	$(BIN)/python scripts/api_reference.py

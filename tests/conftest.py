@@ -1,3 +1,4 @@
+import atexit
 import gc
 
 import pytest
@@ -5,19 +6,21 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from lit_shift.native import backend, build
-from tests.support import DEVICE, HALF, KERNELS
+from tests.support import DEVICE, EXAMPLES, HALF, KERNELS
 
 settings.register_profile(
     "seeded",
     derandomize=True,
     database=None,
     deadline=None,
-    max_examples=60,
+    max_examples=EXAMPLES,
     suppress_health_check=list(HealthCheck),
 )
+settings.register_profile("quick", settings.get_profile("seeded"), max_examples=10)
 settings.load_profile("seeded")
 # Each full collection walks the millions of objects that torch, timm and transformers import.
 gc.set_threshold(100_000)
+atexit.register(gc.freeze)
 
 # The first backward pass starts a thread for each device, after which no forked child can run one.
 # An export makes up eight CUDA devices where there are none, so that pass must come earlier.

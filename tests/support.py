@@ -9,6 +9,7 @@ from unittest import mock
 
 import pytest
 import torch
+from hypothesis import settings
 from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -29,12 +30,21 @@ needs_sm_80 = pytest.mark.skipif(
     torch.bfloat16 != HALF, reason="bfloat16 and TF32 tensor cores need compute capability 8.0"
 )
 
+# Begins a child's program. By default, it spends a sixth of its time in the garbage collector.
+SELDOM_COLLECTS = "import atexit, gc; gc.set_threshold(500_000); atexit.register(gc.freeze)\n"
+EXAMPLES = 60  # of a property-based test in `make test`
+
 # Sides around the vector widths, and a few whose planes exceed one summation span.
 sides = st.sampled_from([1, 1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 33, 40])
 move_lists = st.lists(
     st.tuples(st.integers(-1, 1), st.integers(-1, 1)), min_size=1, max_size=4
 ).map(lambda pairs: [step for pair in pairs for step in pair])
 thread_counts = st.sampled_from([1, 2, 3] if KERNELS == "cpu" else [1])
+
+
+def examples(count):
+    """Hypothesis's settings for so many in `make test`, and a share of them in `make quick`."""
+    return settings(max_examples=max(1, count * settings().max_examples // EXAMPLES))
 
 
 def windows(*arguments):
@@ -151,6 +161,8 @@ def scramble_norms(model):
 
 
 def python(*args, env=None, cwd=None, timeout=300):
+    if args[0] == "-c":
+        args = ("-c", SELDOM_COLLECTS + args[1], *args[2:])
     return subprocess.run(
         [sys.executable, *map(str, args)],
         env={**os.environ, **{key: str(value) for key, value in (env or {}).items()}},

@@ -73,6 +73,7 @@ def test_each_way_of_importing_is_found(source, layer):
     assert layers_named(source) == {layer}
 
 
+@pytest.mark.slow
 def test_serving_loads_no_lightning():
     commands = ", ".join(f"lit_shift.cli.{name}" for name in ("predict", "evaluate", "export"))
     result = python("-c", f"import sys, {commands}; print('lightning' in sys.modules)")
@@ -97,6 +98,7 @@ def wheel(tmp_path_factory):
     return next(work.glob("*.whl"))
 
 
+@pytest.mark.slow
 def test_the_wheel_is_pure_and_holds_only_the_package_and_its_launcher(wheel):
     assert wheel.name.endswith("py3-none-any.whl")
     names = zipfile.ZipFile(wheel).namelist()
@@ -106,12 +108,16 @@ def test_the_wheel_is_pure_and_holds_only_the_package_and_its_launcher(wheel):
         assert f"lit_shift/models/weights/{tag}.safetensors" in names
 
 
+@pytest.mark.slow
 def test_the_installed_wheel_compiles_trains_and_exports(wheel, tmp_path, cifar_folders):
     site = tmp_path / "site"
     python("-m", "pip", "install", "--no-deps", "--no-index", "--target", site, wheel)
-    env = {"PYTHONPATH": site, "LIT_SHIFT_CACHE": tmp_path / "cache"}
-    where = "from lit_shift.native.build import CPU; print(CPU.root)"
-    assert python("-c", where, env=env, cwd=tmp_path).stdout.strip() == str(site / "lit_shift/ops")
+    # The other tests run these sources optimised, which takes twice as long to compile.
+    (compiler := tmp_path / "g++").write_text('#!/bin/sh\nexec g++ "$@" -O0\n')
+    compiler.chmod(0o755)
+    env = {"PYTHONPATH": site, "LIT_SHIFT_CACHE": tmp_path / "cache", "CXX": compiler}
+    where = "import importlib.util; print(importlib.util.find_spec('lit_shift').origin)"
+    assert python("-c", where, env=env, cwd=tmp_path).stdout.startswith(str(site))
     options = ["--data.root", cifar_folders, f"--model.model_kwargs={json.dumps(TINY)}"]
     options += ["--trainer.max_epochs=1", "--trainer.accelerator=cpu", "--data.loader=torch"]
     command = [site / "bin/lit-shift", "fit", "--config", "cifar100/addressnet_20", *options]

@@ -30,8 +30,8 @@ def _avoid_tbb_on_one_core() -> None:
     """TBB has no worker there for numba's first task. A fork loses it, and the exit then hangs."""
     import numba
 
-    if cores() == 1 and numba.config.THREADING_LAYER == "default":  # type: ignore[attr-defined]
-        numba.config.THREADING_LAYER = "workqueue"  # type: ignore[attr-defined]
+    if cores() == 1 and numba.config.THREADING_LAYER == "default":
+        numba.config.THREADING_LAYER = "workqueue"
 
 
 @cache

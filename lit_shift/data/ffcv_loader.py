@@ -75,7 +75,7 @@ class FfcvLoader(Delivering):
     ) -> None:
         self.lease = lease  # keeps a cached file from being removed
         self.transform, self.sampler, self.batch_size = transform, sampler, batch_size
-        self.workers = min(max(workers, 1), numba.config.NUMBA_NUM_THREADS)  # type: ignore[attr-defined]
+        self.workers = min(max(workers, 1), numba.config.NUMBA_NUM_THREADS)
         self.path, self.pins = path, torch.cuda.is_available()
         metadata = self.loader.reader.metadata
         labels = torch.from_numpy(metadata["f1"].copy())

@@ -56,7 +56,7 @@ def test_two_processes(fit, cifar_folders, strategy, loader, head):
     if strategy == "ddp_fork":
         main([*fit, *options])
     else:
-        result = python("-m", "lit_shift", *fit, *options)
+        result = python("-m", "lit_shift_launcher", *fit, *options)
         assert result.returncode == 0, result.stderr
         assert "with FFCV" in result.stderr
     assert [p.name for p in Path("runs").iterdir()] == ["version_0"]

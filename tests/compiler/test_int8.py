@@ -3,7 +3,7 @@
 import pytest
 import timm
 import torch
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -20,6 +20,7 @@ from tests.compiler.test_optimize import BASELINES, OURS, create
 from tests.samples import TINY
 from tests.support import (
     assert_near,
+    examples,
     scramble_norms,
     sides,
     thread_counts,
@@ -51,7 +52,7 @@ def error(actual, expected):
     return ((actual - expected).norm() / expected.norm()).item()
 
 
-@settings(max_examples=80)
+@examples(80)
 @given(networks(), st.integers(1, 3), sides, sides, thread_counts)
 def test_the_kernels_give_the_references_bytes(model, batch, height, width, threads):
     model, x = scramble_norms(model).eval(), torch.randn(batch, model.in_chans, height, width)
@@ -69,6 +70,7 @@ def test_rows_wider_than_a_tile_and_deep_sums(height, width):
         assert_exact(create("enhanced_addressnet_20", **options), x, x)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", sorted({*OURS} - {*BASELINES}))
 def test_every_model_stays_near_float32(name):
     model, x = create(name), torch.randn(2, 3, 32, 24)

@@ -3,14 +3,14 @@
 import pytest
 import timm
 import torch
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from lit_shift import native, optimize_for_inference
 from lit_shift.compiler.program import COPY
 from tests.compiler.strategies import networks
 from tests.samples import TINY
-from tests.support import assert_near, scramble_norms, sides, thread_counts, using_threads
+from tests.support import assert_near, examples, scramble_norms, sides, thread_counts, using_threads
 
 pytestmark = pytest.mark.cpu_kernels
 
@@ -29,14 +29,14 @@ cases = st.tuples(networks(), st.integers(1, 4), sides, sides, thread_counts)
 
 
 @pytest.mark.usefixtures("_each_instruction_set")
-@settings(max_examples=120)
+@examples(120)
 @given(cases)
 def test_float32_matches_the_layers(case):
     check(torch.float32, 5e-6, *case)
 
 
 @pytest.mark.usefixtures("_bfloat16_inference")
-@settings(max_examples=120)
+@examples(120)
 @given(cases)
 def test_bfloat16_matches_the_layers(case):
     check(torch.bfloat16, 0.025, *case)

@@ -20,8 +20,6 @@ from tests.support import ROOT, python
 
 EMULATOR = Path(__file__).parent / "emulator"
 TORCH = Path(torch.__file__).parent
-# Begins a child's program. By default, it spends a sixth of its time in the garbage collector.
-SELDOM_COLLECTS = "import atexit, gc; gc.set_threshold(500_000); atexit.register(gc.freeze)\n"
 CXX = os.environ.get("CXX", "g++")
 # The fibres' stacks are unknown to the sanitizer. GPUs fault on misaligned access, too.
 SANITIZED = ["-fsanitize=address,alignment", "-fno-sanitize-recover", "--param=asan-stack=0"]
@@ -87,7 +85,7 @@ def environment(library):
 
 
 def run_tests(library, *selection):
-    program = SELDOM_COLLECTS + "import pytest; raise SystemExit(pytest.main())"
+    program = "import pytest; raise SystemExit(pytest.main())"
     options = ["-q", "--tb=short", "--capture=sys", "-p", "no:cacheprovider"]
     return python(
         "-c", program, *options, *selection, env=environment(library), cwd=ROOT, timeout=900

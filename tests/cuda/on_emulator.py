@@ -19,7 +19,7 @@ from tests.cuda import emulation
 from tests.functional import test_gpu_shapes, test_shift
 from tests.functional.test_blocks import chain, pair
 from tests.samples import TINY
-from tests.support import OpLog, assert_matches_reference, using_backend
+from tests.support import SELDOM_COLLECTS, OpLog, assert_matches_reference, using_backend
 
 BARRIERS = [
     (file, number)
@@ -107,6 +107,7 @@ def test_the_first_use_check_passes_and_reaches_every_op(monkeypatch, tmp_path):
     library.symlink_to(os.environ["LIT_SHIFT_TEST_LIBRARY"])
     recording = f"""
 from lit_shift.native.first_use import CHECKS
+from tests.support import SELDOM_COLLECTS
 from tests.support import recording_kernels
 CHECKS[0] = recording_kernels({str(reached)!r})(CHECKS[0])
 """
@@ -114,9 +115,7 @@ CHECKS[0] = recording_kernels({str(reached)!r})(CHECKS[0])
     loader.load, loader.device = lambda: library, lambda _: (x.device, "the emulator")
     monkeypatch.setitem(backend.LOADERS, "cpu", loader)
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
-    monkeypatch.setattr(
-        first_use, "IMPORT", emulation.SELDOM_COLLECTS + first_use.IMPORT + recording
-    )
+    monkeypatch.setattr(first_use, "IMPORT", SELDOM_COLLECTS + first_use.IMPORT + recording)
     with OpLog() as log, torch.no_grad():
         for _ in range(2):
             assert torch.equal(lit_shift.channel_shift(x, 2), x.roll(-1, 1))

@@ -2,7 +2,7 @@ from unittest import mock
 
 import pytest
 import torch
-from hypothesis import assume, given, settings
+from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from lit_shift.functional.blocks import (
@@ -17,6 +17,7 @@ from lit_shift.functional.stem import stem_grad_op, stem_op, stem_reference
 from tests.support import (
     assert_matches_reference,
     assert_near,
+    examples,
     move_lists,
     sides,
     thread_counts,
@@ -160,7 +161,7 @@ wide = st.sampled_from([14, 16, 31, 32, 45, 48, 64])
 
 @pytest.mark.cpu_kernels
 @pytest.mark.usefixtures("_each_instruction_set")
-@settings(max_examples=15)
+@examples(15)
 @given(st.data(), st.integers(1, 3), sides, sides, thread_counts)
 def test_wide_blocks_match_reference(data, groups, height, width, threads):
     """Each group shifts as one, so the CPU runs all but a narrow first block channels-last."""
@@ -188,6 +189,7 @@ def test_wide_blocks_match_reference(data, groups, height, width, threads):
         )
 
 
+@pytest.mark.slow
 @pytest.mark.cpu_kernels
 @pytest.mark.usefixtures("_each_instruction_set")
 @pytest.mark.parametrize(("inputs", "depth", "side"), [(48, 96, 84), (240, 464, 5), (31, 45, 12)])

@@ -4,12 +4,12 @@ from pathlib import Path
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from lit_shift import native
 from tests.functional.test_blocks import chain, pair
-from tests.support import assert_near, sides, thread_counts, using_threads
+from tests.support import assert_near, examples, sides, thread_counts, using_threads
 
 pytestmark = pytest.mark.cpu_kernels
 
@@ -32,7 +32,7 @@ def in_small_integers(operands):
     return exact.with_inputs(None, *parameters)
 
 
-@settings(max_examples=60)
+@examples(60)
 @given(st.data(), st.integers(1, 3), sides, sides, thread_counts, st.booleans())
 def test_factors_that_need_no_rounding_give_the_reference(data, groups, h, w, threads, wide):
     torch.manual_seed(data.draw(st.integers(0, 99)))

@@ -249,6 +249,7 @@ def test_graphs_hold_no_custom_op_and_give_the_same_result(convert):
     assert_near(converted(fresh), model(fresh))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", OTHER_KINDS)
 def test_the_other_kinds_script_and_trace(name):
     model, x = scramble_norms(timm.create_model(name)).eval(), torch.randn(2, 3, 9, 8)
@@ -288,6 +289,7 @@ def test_fx_extracts_a_layer_inside_a_block():
     assert extractor(torch.randn(2, 3, 5, 5))["middle"].shape == (2, 24, 5, 5)
 
 
+@pytest.mark.slow
 @pytest.mark.cpu_kernels
 def test_onnx_export_matches_on_fresh_inputs(tmp_path):
     model = scramble_norms(timm.create_model("addressnet_20", **TINY)).eval()

@@ -196,6 +196,7 @@ def test_gradients_of_the_image_and_function_transforms():
     assert_near(tangent.sum(), expected.sum())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("backend", "dynamic"), [("inductor", False), ("aot_eager", True)])
 def test_compiles_whole_and_keeps_the_kernels(backend, dynamic):
     model, x = tiny(), torch.randn(4, 3, 6, 6)
@@ -213,6 +214,7 @@ def test_compiles_whole_and_keeps_the_kernels(backend, dynamic):
         assert_near(compiled(x[:3, :, 1:]), model(x[:3, :, 1:]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["addressnet_20", "enhanced_addressnet_20"])
 def test_training_agrees_with_the_reference_step_by_step(name):
     """Both take each step from the same state; left apart, any two roundings drift chaotically."""

@@ -53,6 +53,7 @@ def test_checkpoints_and_folders_predict_as_before(answers, name, tolerance):
         assert_predicts(path, answers[name], tolerance)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("root", ["photos", "prepared_images", "extracted", "prepared_features"])
 def test_data_and_checkpoints_validate_as_before(answers, root):
     name = "images" if root in ("photos", "prepared_images") else "features"
@@ -76,6 +77,7 @@ def test_data_and_checkpoints_validate_as_before(answers, root):
         torch.testing.assert_close(torch.from_numpy(in_onnx), logits, atol=1e-4, rtol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "root"), [("images", "photos"), ("features", "extracted")])
 def test_the_command_line_validates_and_resumes_them(answers, name, root, capsys):
     main(

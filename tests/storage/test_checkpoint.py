@@ -65,6 +65,7 @@ def test_the_starting_weights_may_go(source):
     assert_reloads(logits)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_pretrained", [False, True])
 def test_a_network_that_timm_builds_otherwise_when_pretrained(is_pretrained):
     state = timm.create_model("fbnetc_100", num_classes=3, bn_eps=1e-3).state_dict()

@@ -6,11 +6,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 import lit_shift
-from tests.support import assert_near
+from tests.support import assert_near, examples
 from tests.wta.searching import CLASSES, WIDTH, indexed, trained
 
 pytestmark = pytest.mark.cpu_kernels
@@ -67,7 +67,7 @@ def head_and_features():
     return indexed(head, x), x
 
 
-@settings(max_examples=150)
+@examples(150)
 @given(names=st.lists(st.sampled_from(sorted(EDITS)), max_size=4), in_inference=st.booleans())
 def test_any_edits_give_the_dense_layers_results(head_and_features, names, in_inference):
     (head, x), results = head_and_features, []

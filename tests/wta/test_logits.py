@@ -158,6 +158,7 @@ def test_chains_of_operations_give_the_dense_values_and_gradients(first):
     assert not head.samples_seen
 
 
+@pytest.mark.slow
 def test_chains_that_keep_the_classes_reach_the_loss_unbuilt():
     def finish(results):
         total = 0

@@ -174,6 +174,7 @@ def test_it_learns_with_any_optimizer(maker, scoring):
     assert (head.eval()(x[2500:]).argmax(1) == y[2500:]).float().mean() > 0.97
 
 
+@pytest.mark.slow
 @pytest.mark.cpu_kernels
 def test_two_processes_match_one(tmp_path):
     result = python(ROOT / "tests/wta/two_processes.py", tmp_path)

@@ -144,6 +144,7 @@ def test_active_logits_take_any_number_of_labels_and_are_exact_in_eval_mode(lead
     assert (classes == torch.arange(CLASSES)).all()
 
 
+@pytest.mark.slow
 @pytest.mark.cpu_kernels
 def test_uncertain_labels_train_as_a_dense_layer_does_but_not_without_sampling():
     truth, steps = nn.Linear(32, 600).requires_grad_(False), 150

@@ -6,18 +6,19 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
 from lit_shift import CosineHashHead, HashedSGD, WTAHashHead
-from tests.support import OpLog, assert_near
+from tests.support import OpLog, assert_near, examples
 from tests.wta.searching import CLASSES, HARD, Clock, Queue, indexed, recall, searches, trained
 
 pytestmark = pytest.mark.cpu_kernels
 
 
-@settings(max_examples=40)
+@pytest.mark.slow
+@examples(40)
 @given(
     st.lists(st.sampled_from(sorted(HARD)), max_size=3, unique=True),
     st.sampled_from([(64, 16_384), (130, 8100), (300, 4200)]),

@@ -217,6 +217,7 @@ def check_everything():
         check()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("count", [2, 3])
 def test_it_equals_the_whole_head(count, tmp_path):
     run(count, tmp_path, check_everything)
