@@ -112,17 +112,7 @@ def networks(device: str, rounds: int) -> dict[str, Any]:
 
 
 def table6(device: str, rounds: int) -> dict[str, Any]:
-    """ShiftResNet is not built on address shift, so it runs in the fastest other runtime."""
-    sides = {}
-    for name in TABLE_6:
-        if "address" in name:
-            sides[f"native {name}"] = optimized(name, device)
-            continue
-        model, x = (each.to(device) for each in runtimes.realistic(name))
-        own = {"PyTorch": runtimes.eager(model, x)}
-        own |= runtimes.runtimes(model, x) if device == "cpu" else {}
-        runtimes.errors(own, own["PyTorch"]())
-        sides |= {f"{name}: {runtime}": run for runtime, run in own.items()}
+    sides = {f"native {name}": optimized(name, device) for name in TABLE_6}
     if device == "cpu":
         ms = {name: harness.quartiles(own) for name, own in runtimes.bursts(sides, rounds).items()}
     else:

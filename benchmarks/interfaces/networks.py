@@ -37,7 +37,7 @@ def graph(inputs: Inputs, name: str, model: nn.Module) -> Path:
 
 def infer(name: str, inputs: Inputs) -> Race:
     model, (work, x) = runtimes.realistic(name)[0], images(inputs.count(1), FAMILIES[name])
-    fast = model if name == "shiftresnet_20" else optimize_for_inference(model)
+    fast = optimize_for_inference(model)
     alternatives = {
         "PyTorch": runtimes.eager(with_sliced_shifts(model), x),
         "ONNX Runtime": runtimes.in_onnx_runtime(graph(inputs, name, model), x),

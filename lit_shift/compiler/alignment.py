@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 
 from lit_shift._errors import InputError
-from lit_shift.compiler.folding import Block, Conv, FoldedNetwork, ShiftedRead, shifted
+from lit_shift.compiler.folding import Block, Conv, FoldedNetwork, ShiftedRead, identity, shifted
 
 WORD = 4  # channels
 
@@ -37,13 +37,13 @@ def align(network: FoldedNetwork) -> FoldedNetwork:
     for block in network.blocks:
         # Address shift moves values between channels, and a joined map's parts differ in scale.
         if block.conv1 is None and (joined or not x.is_full):
-            block = block._replace(conv1=_identity(len(x.used)))
+            block = block._replace(conv1=identity(len(x.used)))
         block, x = _align_block(block, x)
         blocks.append(block)
         joined = block.shortcut == "concat"
     if x.used[-1] >= len(x.used):
         out = _Places.first(len(x.used))
-        select = _place(_identity(len(x.used)), x, out)
+        select = _place(identity(len(x.used)), x, out)
         blocks.append(Block(None, None, shifted(x.size, [0, 0]), select, None, out.size))
     return FoldedNetwork(stem, blocks)
 
@@ -69,7 +69,8 @@ def _align_block(block: Block, x: _Places) -> tuple[Block, _Places]:
         kept = (x.used + [x.size + place for place in branch.used])[-block.width :]
         cut = kept[0] // WORD * WORD
         out = _Places([place - cut for place in kept], x.size + branch.size - cut)
-    return Block(conv1, copy, shift, _place(conv2, mid, branch), block.shortcut, out.size), out
+    aligned = Block(conv1, copy, shift, _place(conv2, mid, branch), block.shortcut, out.size)
+    return aligned._replace(projection=block.projection and _place(block.projection, x, out)), out
 
 
 def _align_copy(copy: list[ShiftedRead], groups: int) -> tuple[list[ShiftedRead], _Places]:
@@ -82,11 +83,6 @@ def _align_copy(copy: list[ShiftedRead], groups: int) -> tuple[list[ShiftedRead]
         used += [start + place for place in own.used]
         reads += [ShiftedRead(start + place, dy, dx) for place in range(own.size)]
     return reads, _Places(used, len(reads))
-
-
-def _identity(channels: int) -> Conv:
-    weight = torch.eye(channels, device="cpu")
-    return Conv(weight, weight.new_zeros(channels), groups=1, stride=1, relu=False)
 
 
 def _dense(conv: Conv) -> Conv:

@@ -142,6 +142,10 @@ class CpuPlanner:
             shortcut = {**from_x, "pooled_rows": x.channels // self.per_word}
             shortcut["zero_points"] = self.store_zero_points(block.zero_points)
         self.conv(source, conv1, block.shift, conv2, out, **shortcut)
+        if block.projection:
+            branch, out = out, out._replace(region=max({*range(REGIONS)} - {x.region, out.region}))
+            reads = shifted(x.channels, [0, 0])
+            self.conv(x, None, reads, block.projection, out, shortcut=branch.region)
         return ChannelRange(out.region, out.first + out.channels - block.width, block.width)
 
     def copy(

@@ -39,7 +39,7 @@ class CudaProgram(NamedTuple):
 
 def fits_dtype(dtype: torch.dtype, network: FoldedNetwork) -> bool:
     """Whether no folded weight overflows this type."""
-    convs = [conv for block in network.blocks for conv in (block.conv1, block.conv2) if conv]
+    convs = [conv for b in network.blocks for conv in (b.conv1, b.conv2, b.projection) if conv]
     return all(conv.weight.to(dtype).isfinite().all() for conv in convs)
 
 
@@ -103,7 +103,12 @@ class CudaPlanner:
         start, level = concat_columns or idle, given.level + block.conv2.stride - 1
         out = self.new_map(1 - given.region, start + len(block.conv2.weight), level, block.width)
         shortcut = {"shortcut": x, "shortcut_column": given.first - idle} if block.shortcut else {}
-        self.conv(source, block.shift, block.conv2, out, start, concat_columns, **shortcut)
+        if block.projection:
+            branch = self.new_map(MID_REGION, block.width, level)
+            self.conv(source, block.shift, block.conv2, branch)
+            self.conv(x, shifted(given.channels, [0, 0]), block.projection, out, shortcut=branch)
+        else:
+            self.conv(source, block.shift, block.conv2, out, start, concat_columns, **shortcut)
         return out
 
     def conv(

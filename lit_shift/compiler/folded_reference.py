@@ -17,6 +17,8 @@ class FoldedReference:
             mid = _copied(mid, block.copy) if block.copy else mid
             residual = x if block.shortcut == "add" else None
             out = self.conv(block.conv2, _shifted(mid, block.shift), residual)
+            if block.projection:
+                out = self.conv(block.projection, x, out)
             if block.shortcut == "concat":
                 out = torch.cat([x if block.conv2.stride == 1 else self.pool(block, x), out], 1)
             x = out[:, -block.width :]

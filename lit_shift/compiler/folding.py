@@ -13,6 +13,7 @@ from lit_shift.models.addressnet import SlidingBlock
 from lit_shift.models.blocks import AddressBlock, Chain, NoActivation, Stem
 from lit_shift.models.fusion import is_unmodified
 from lit_shift.models.layers import FeatureMapShift, Shift, ShiftConv2d
+from lit_shift.models.shiftresnet import ShiftBlock
 from lit_shift.models.staged import StagedNet
 
 
@@ -44,7 +45,10 @@ class ShiftedRead(NamedTuple):
 
 
 class Block(NamedTuple):
-    """conv2(shift(copy(conv1(x)))) with the shortcut, cut to its last channels."""
+    """conv2(shift(copy(conv1(x)))) with the shortcut, cut to its last channels.
+
+    `projection(x)` is added last, after the ReLU of `conv2`, in place of a `shortcut`.
+    """
 
     conv1: Conv | None
     copy: list[ShiftedRead] | None  # with zero padding
@@ -53,6 +57,7 @@ class Block(NamedTuple):
     shortcut: Literal["add", "concat"] | None
     width: int  # the channels that are kept
     zero_points: Tensor | None = None  # of a quantised `x`, with which its pooling pads
+    projection: Conv | None = None
 
 
 class FoldedNetwork(NamedTuple):
@@ -73,13 +78,24 @@ def shifted(channels: int, moves: list[int], roll: int = 0) -> list[ShiftedRead]
     ]
 
 
+def identity(channels: int) -> Conv:
+    weight = torch.eye(channels, dtype=torch.float32, device="cpu")
+    return Conv(weight, weight.new_zeros(channels), groups=1, stride=1, relu=False)
+
+
+def _padded(shift: FeatureMapShift) -> list[ShiftedRead]:
+    pairs = zip(shift.moves[::2], shift.moves[1::2], shift.widths, strict=True)
+    moves = [step for dy, dx, width in pairs for step in (dy, dx) * width]
+    return shifted(sum(shift.widths), moves)
+
+
 def fold(model: nn.Module) -> FoldedNetwork:
     """The stem and the blocks, as they compute in eval mode."""
     kind = type(model)
     is_backbone = kind in (FeatureListNet, FeatureDictNet)
     if kind is not StagedNet and not (is_backbone and isinstance(getattr(model, "stem", 0), Stem)):
         raise InputError(
-            "optimize_for_inference takes a model built on address shift, as timm.create_model "
+            "optimize_for_inference takes a model built on shifts, as timm.create_model "
             f"returns it, or a Classifier's `.model`; got {kind.__name__}"
         )
     if any(parameter.is_meta for parameter in model.parameters()):
@@ -136,12 +152,14 @@ class _Folder:
         return Conv(weight.float(), bias.float(), conv.groups, conv.stride[0])
 
     def blocks(self, module: Any) -> Iterator[Block]:
-        self.expect(module, AddressBlock, SlidingBlock, Chain, nn.Sequential)
+        self.expect(module, AddressBlock, SlidingBlock, ShiftBlock, Chain, nn.Sequential)
         if isinstance(module, AddressBlock):
             yield self.address_block(module)
         elif isinstance(module, SlidingBlock):
             inner = self.address_block(self.expect(module.block, AddressBlock))
             yield inner._replace(width=module.width)
+        elif isinstance(module, ShiftBlock):
+            yield self.shift_block(module)
         elif len(module) == 3 and isinstance(module[0], ShiftConv2d):
             self.expect(module[2], nn.ReLU)
             conv = self.conv(module[0], module[1], 1, ShiftConv2d)
@@ -151,6 +169,21 @@ class _Folder:
         else:
             for member in module:
                 yield from self.blocks(member)
+
+    def shift_block(self, block: Any) -> Block:
+        conv1 = self.conv(block.conv1, block.bn1, 1, nn.Conv2d)
+        conv2 = self.conv(block.conv2, block.bn2, 1, nn.Conv2d)
+        for act in (block.act1, block.act2):
+            self.expect(act, nn.ReLU)
+        self.expect(block.drop_path, DropPath, nn.Identity)
+        layers, projection = self.expect(block.shortcut, nn.Sequential), identity(conv1.in_channels)
+        if len(layers) == 2:
+            projection = self.conv(layers[0], layers[1], 1, nn.Conv2d)._replace(relu=False)
+        if len(layers) not in (0, 2) or (conv1.stride, conv2.stride) != (1, projection.stride):
+            self.refuse(block, "its shortcut or a stride has been changed")
+        copy, self.is_signed = _padded(self.expect(block.shift, FeatureMapShift)), True
+        shift = shifted(len(copy), [0, 0])
+        return Block(conv1, copy, shift, conv2, None, len(conv2.weight), projection=projection)
 
     def address_block(self, block: Any) -> Block:
         conv1 = self.conv(block.conv1, block.bn1, 1, nn.Conv2d)
@@ -168,8 +201,7 @@ class _Folder:
 
         mid, copy = len(conv1.weight), None
         if isinstance(between, FeatureMapShift):
-            pairs = zip(between.moves[::2], between.moves[1::2], between.widths, strict=True)
-            copy = shifted(mid, [step for dy, dx, width in pairs for step in (dy, dx) * width])
+            copy = _padded(between)
         elif isinstance(between, nn.ChannelShuffle):
             each = between.groups
             copy = [ShiftedRead(c % each * (mid // each) + c // each, 0, 0) for c in range(mid)]

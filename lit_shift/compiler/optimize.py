@@ -42,7 +42,7 @@ def optimize_for_inference(
       beyond the others, as unnormalised ones do, are left out of the ranges.
 
     Args:
-        model: One built on address shift, on the device on which it will run. It may be a backbone
+        model: One built on shifts, on the device on which it will run. It may be a backbone
             of `features_only=True`.
         dtype: `torch.bfloat16`, on a GPU `torch.float16`, or on a CPU `torch.int8`, computes in
             that type where the hardware and the model allow it. The result's `dtype` says which
@@ -55,7 +55,7 @@ def optimize_for_inference(
         A module from `[batch, channels, height, width]` images to what `model` returns.
 
     Raises:
-        ValueError: If `dtype` is another type, the model is not built on address shift, or one of
+        ValueError: If `dtype` is another type, the model is not built on shifts, or one of
             its layers is hooked, pruned or replaced. The message names the layer. Also if
             `calibration` is missing, empty, constant or not finite, or comes with another type;
             and if the int8 model is far from float32 on those images.

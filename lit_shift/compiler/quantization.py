@@ -64,6 +64,9 @@ def quantize(network: FoldedNetwork, batches: Iterable[Any]) -> QuantizedNetwork
         mid = mid.select([read.channel for read in block.shift])
         residual = x if block.shortcut == "add" else None
         conv2, out = _quantize_conv(block.conv2, mid, *next(ranges), residual)
+        if block.projection:
+            projection, out = _quantize_conv(block.projection, x, *next(ranges), out)
+            block = block._replace(projection=projection)
         blocks.append(block._replace(conv1=conv1, conv2=conv2, zero_points=x.zero_point))
         x = Levels(*map(torch.cat, zip(x, out, strict=True))).select(slice(-block.width, None))
     result = Levels(*(each[:channels].float() for each in x))

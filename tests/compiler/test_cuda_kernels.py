@@ -22,6 +22,7 @@ from lit_shift.models.addressnet import SlidingBlock
 from lit_shift.models.blocks import AddressBlock, Chain
 from lit_shift.models.layers import FeatureMapShift, ShiftConv2d
 from lit_shift.models.mobilenet import address_block
+from lit_shift.models.shiftresnet import ShiftBlock
 from lit_shift.native import build
 from tests.compiler.strategies import networks
 from tests.support import DEVICE, KERNELS, OpLog, assert_near, needs_sm_80, scramble_norms
@@ -81,7 +82,7 @@ def test_deep_and_wide_layers_on_few_and_many_pixels(mode, size):
 @pytest.mark.parametrize("mode", ["float32", "float16"])
 @pytest.mark.parametrize("size", [(1, 1), (1, 4), (5, 4)])
 def test_each_kind_of_block_after_one_that_lets_channels_go(mode, size):
-    """Their maps start at odd columns, and the last two read them with moves."""
+    """Their maps start at odd columns, and some of the next blocks read them with moves."""
     options = {"groups": 1, "directions": ("up-left", "down-right")}
     sliding = partial(SlidingBlock, 12, 12, 2, 1, **options)
     copying = AddressBlock(12, 12, 2, 1, **options)
@@ -91,6 +92,7 @@ def test_each_kind_of_block_after_one_that_lets_channels_go(mode, size):
     model.stages = Chain(
         *(sliding(), AddressBlock(12, 12, 2, 1, **options), sliding(), copying),
         *(address_block(12, 12, 0, 1, 0), sliding(), address_block(12, 12, 0, 2, 0), sliding()),
+        *(ShiftBlock(12, 12, 1, 1, 0), sliding(), ShiftBlock(12, 10, 1, 2, 0)),
     )
     check(scramble_norms(model), torch.randn(2, 3, *size), mode)
 

@@ -16,7 +16,7 @@ from lit_shift.compiler.quantization import Int8Reference, quantize
 from lit_shift.models.mobilenet import address_block
 from lit_shift.native import backend
 from tests.compiler.strategies import networks
-from tests.compiler.test_optimize import BASELINES, OURS, create
+from tests.compiler.test_optimize import OPTIMIZABLE, create
 from tests.samples import TINY
 from tests.support import (
     assert_near,
@@ -71,7 +71,7 @@ def test_rows_wider_than_a_tile_and_deep_sums(height, width):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", sorted({*OURS} - {*BASELINES}))
+@pytest.mark.parametrize("name", OPTIMIZABLE)
 def test_every_model_stays_near_float32(name):
     model, x = create(name), torch.randn(2, 3, 32, 24)
     fast = in_int8(model, x)

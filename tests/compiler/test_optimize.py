@@ -16,8 +16,8 @@ from tests.samples import TINY
 from tests.support import DEVICE, OpLog, assert_near, scramble_norms, using_backend, using_threads
 
 OURS = timm.list_models(module=["addressnet", "mobilenet", "shiftresnet"])
-BASELINES = ["mobilenet_cifar_32", "shiftresnet_20", "shiftresnet_56", "shiftresnet_110"]
-OPTIMIZABLE = sorted({*OURS} - {*BASELINES})
+# The deeper ShiftResNets only repeat the blocks of shiftresnet_20.
+OPTIMIZABLE = sorted({*OURS} - {"mobilenet_cifar_32", "shiftresnet_56", "shiftresnet_110"})
 
 
 def create(name="addressnet_20", **settings):
@@ -83,6 +83,7 @@ def test_other_heads_and_a_model_in_training_mode(settings):
         ("enhanced_addressnet_20_concat", {"out_indices": (2, 0)}),
         ("address_mobilenet_025", {"out_indices": (1, 3), "feature_cls": "dict"}),
         ("addressresnet_32_nine", {}),
+        ("shiftresnet_20", {}),
     ],
 )
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 5e-6), (torch.bfloat16, 0.03)])
@@ -240,9 +241,9 @@ def test_a_changed_model_is_refused_by_the_layers_name(change, message):
         optimize_for_inference(model)
 
 
-@pytest.mark.parametrize("name", ["test_resnet", *BASELINES[:2]])
+@pytest.mark.parametrize("name", ["test_resnet", "mobilenet_cifar_32"])
 def test_other_networks_are_refused(name):
-    with pytest.raises(ValueError, match=r"built on address shift|where AddressBlock"):
+    with pytest.raises(ValueError, match=r"built on shifts|where AddressBlock"):
         optimize_for_inference(timm.create_model(name))
 
 

@@ -47,13 +47,14 @@ Layout::Layout(const Program& program, Index height, Index width) : image{height
     sizes[region] = std::max(sizes[region], (row + rows) * pitch_of(pixels) + kLineWords);
   };
 
-  Grid grid = image;
+  Grids grids(image);
   for (const Step& step : program.steps) {
     require(step.stride == 1 || (step.stride == 2 && step.kind != kCopy), "a wrong stride");
     require(step.kind == kConv || step.kind == kCopy || &step == &program.steps[0], "a wrong step");
     require(step.groups > 0 && within(step.first_group, step.groups, program.groups.size()),
             "groups out of range");
-    grid.stride = step.stride;
+    require(within(step.source, 1, kRegions) && within(step.target, 1, kRegions), "regions out of range");
+    const Grid grid = grids.advance(step);
     const Index pixels = grid.pixels(), out_pixels = grid.out_pixels();
     const bool adds = step.shortcut >= 0 && !step.pooled_rows;
     if (step.pooled_rows) {
@@ -100,12 +101,11 @@ Layout::Layout(const Program& program, Index height, Index width) : image{height
       require(!int8 && tap.pixels == out_pixels && within(0, tap.map.channels, kMaxRows), "a tap that does not fit");
       touch(tap.map.region, tap.map.row, ceil_div(tap.map.channels, per_word), out_pixels);
     }
-    grid = {grid.out_height(), grid.out_width(), 1};
+    result = {grid.out_height(), grid.out_width(), 1};
   }
-  result = grid;
   const Index channels = program.result.channels;
   require(within(0, channels, kMaxRows), "rows out of range");
-  touch(program.result.region, program.result.row, ceil_div(channels, per_word), grid.pixels());
+  touch(program.result.region, program.result.row, ceil_div(channels, per_word), result.pixels());
   require(!int8 || within(kResultScales, channels, program.packed_weights.size()), "too few scales");
   check_zero_points(program, program.result.zero_points, ceil_div(channels, per_word));
 

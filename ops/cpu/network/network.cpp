@@ -26,12 +26,10 @@ struct NetworkCall {
   void run(Index n, Index slot, Index worker, Team team) const {
     const WorkerMemory memory{images + n * program.image_channels * layout.image.pixels(),
                               samples + slot * layout.sample, scratch + worker * layout.worker};
-    Grid grid = layout.image;
+    Grids grids(layout.image);
     for (const Step& step : program.steps) {
-      grid.stride = step.stride;
-      const StepTasks step_tasks(program, layout, step, grid, memory, team.workers());
+      const StepTasks step_tasks(program, layout, step, grids.advance(step), memory, team.workers());
       team.phase(step_tasks.tasks(), [&](Index task) { step_tasks.run(task); });
-      grid = {grid.out_height(), grid.out_width(), 1};
       for (const Tap& tap : program.taps) {
         if (tap.step == &step - program.steps.data())
           read_out(memory.sample, tap.map, tap.pixels, false, tap.out + n * tap.map.channels * tap.pixels, team);
