@@ -11,6 +11,17 @@
 constexpr int kTileVectors = kRegisters / 8;
 constexpr Index kGemmRun = 256;
 
+// Rows of `words` words, in this thread's scratch. Their pitch spreads them over the sets of the cache.
+LIT_SHIFT_INLINE MutableRows word_rows(Index slot, Index rows, Index words) {
+  return {thread_scratch(slot, rows * pitch_of(words)), pitch_of(words)};
+}
+
+LIT_SHIFT_INLINE const float* const* row_table(ConstRows x, Index rows) {
+  auto** table = reinterpret_cast<const float**>(thread_scratch(2, rows * sizeof(float*) / sizeof(float)));
+  for (Index i = 0; i < rows; ++i) table[i] = x[i];
+  return table;
+}
+
 // Pixel p is at `from` in the rows of src.
 template <class Word, int kRows, int kVectors, class Lanes>
 void gemm_tile(const GemmArgs& args, Index m, Index p, Index from) {
@@ -80,7 +91,7 @@ template <class Word, class Prepare>
 LIT_SHIFT_INLINE void gemm(const GemmArgs& args, Prepare prepare) {
   constexpr Index kTile = kTileVectors * kLanes;
   // A shallow product is bound by its stores, which are faster in longer runs.
-  const Index run = args.depth <= 24 ? kGemmRun / kTile : 1;
+  const Index run = (args.depth <= 24 ? kGemmRun : 64) / kTile;
   Index p = 0;
   while (const Index tiles = std::min(run, (args.pixels - p) / kTile)) {
     gemm_pixels<Word, kTileVectors, Unmasked>(args, p, prepare(p, tiles * kTile), tiles);
@@ -91,6 +102,25 @@ LIT_SHIFT_INLINE void gemm(const GemmArgs& args, Prepare prepare) {
   for (Index i = 0; i < rest; i += kLanes) gemm_pixels<Word, 1, Masked>(args, p + i, from + i);
 }
 
-inline void float32_gemm(const GemmArgs& args) {
-  gemm<Float32Words>(args, [](Index first, Index) LIT_SHIFT_LAMBDA { return first; });
+// Rows a multiple of 4 kB apart, as a 32x32 map's are, share a set of L1, which holds only eight. AVX2's
+// narrow tiles would then load all from L2, for each tile of rows.
+LIT_SHIFT_INLINE bool rows_collide(const GemmArgs& args) {
+  if (kLanes != 8 || args.depth <= 8 || args.rows <= 6) return false;
+  return (reinterpret_cast<std::uintptr_t>(args.src[1]) - reinterpret_cast<std::uintptr_t>(args.src[0])) % 4096 == 0;
+}
+
+inline void float32_gemm(const GemmArgs& given) {
+  GemmArgs args = given;
+  const bool copies = rows_collide(given);
+  const MutableRows copy = copies ? word_rows(1, args.depth, kGemmRun) : MutableRows{};
+  if (copies) args.src = row_table(copy, args.depth);
+  gemm<Float32Words>(args, [&](Index first, Index count) LIT_SHIFT_LAMBDA {
+    if (!copies) return first;
+    for (Index k = 0; k < args.depth; ++k) {
+      const float* from = given.src[k] + first;
+      float* to = copy[k];
+      for_vectors(0, count, [&](Index i, auto lanes) LIT_SHIFT_LAMBDA { Unmasked().store(to + i, lanes.load(from + i)); });
+    }
+    return Index{0};
+  });
 }

@@ -53,11 +53,14 @@ LIT_SHIFT_INLINE void packed_tile(const PackedGemmArgs& args, const float*& weig
     }
   }
   float* dst = args.dst + start;
-  const Vec floor = floor_of(args.relu);
+  if (args.relu) {  // a branch, since a maximum takes the place of a multiply-add
+    LIT_SHIFT_UNROLL for (int r = 0; r < kRows; ++r) {
+      LIT_SHIFT_UNROLL for (int v = 0; v < kVectors; ++v) acc[r][v] = relu(acc[r][v]);
+    }
+  }
   LIT_SHIFT_UNROLL for (int r = 0; r < kRows; r += kStep, dst += pitch) {
     LIT_SHIFT_UNROLL for (int v = 0; v < kVectors; ++v) {
-      const Vec words = Out::join(at_least(floor, acc[r][v]), at_least(floor, acc[r + kStep - 1][v]));
-      Unmasked().store(dst + v * kLanes, words);
+      Unmasked().store(dst + v * kLanes, Out::join(acc[r][v], acc[r + kStep - 1][v]));
     }
   }
 }

@@ -3,11 +3,6 @@
 // A multiply-add takes two neighbouring terms of a sum from one word. So each call first rounds its factors
 // into such words, in cache, and then runs the float32 tiles at half the depth.
 
-// Rows of `words` words, in this thread's scratch. Their pitch spreads them over the sets of the cache.
-LIT_SHIFT_INLINE MutableRows word_rows(Index slot, Index rows, Index words) {
-  return {thread_scratch(slot, rows * pitch_of(words)), pitch_of(words)};
-}
-
 // A word for every two columns.
 LIT_SHIFT_INLINE void pair_columns(const float* x, Index columns, float* out) {
   const auto round = [&](Index j, auto low, auto high) LIT_SHIFT_LAMBDA {
@@ -29,12 +24,6 @@ LIT_SHIFT_INLINE void pair_rows(Rows x, Index rows, Index columns, MutableRows o
       Unmasked().store(to + j, Bfloat16Words::join(lanes.load(even + j), both ? lanes.load(odd + j) : Vec{}));
     });
   }
-}
-
-LIT_SHIFT_INLINE const float* const* row_table(ConstRows x, Index rows) {
-  auto** table = reinterpret_cast<const float**>(thread_scratch(2, rows * sizeof(float*) / sizeof(float)));
-  for (Index i = 0; i < rows; ++i) table[i] = x[i];
-  return table;
 }
 
 // A table's rows, from a pixel on.

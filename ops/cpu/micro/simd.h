@@ -24,7 +24,13 @@ LIT_SHIFT_INLINE Vec splat(float x) { return x - Vec{}; }
 // Both let NaN through, as torch's ReLU and its gradient do.
 LIT_SHIFT_INLINE Vec relu_backward(Vec v, Vec relu_out) { return relu_out <= Vec{} ? Vec{} : v; }
 LIT_SHIFT_INLINE Vec at_least(Vec floor, Vec v) { return floor > v ? floor : v; }
+#if LIT_SHIFT_LANES == 8  // where GCC would compare and mask
+LIT_SHIFT_INLINE Vec relu(Vec v) { return _mm256_max_ps(Vec{}, v); }
+#elif LIT_SHIFT_LANES == 16
+LIT_SHIFT_INLINE Vec relu(Vec v) { return _mm512_max_ps(Vec{}, v); }
+#else
 LIT_SHIFT_INLINE Vec relu(Vec v) { return at_least(Vec{}, v); }
+#endif
 // With this floor, a ReLU that may be left out costs no branch.
 LIT_SHIFT_INLINE Vec floor_of(bool relu) { return Vec{} + (relu ? 0 : -__builtin_inff()); }
 

@@ -12,7 +12,11 @@ void gather(Rows rows, const GatherSegment* segments, Index count, Index stride,
           Unmasked().store(to, load(from));
       };
       const Index left = segment->count - i;
-      if (stride == 1) {
+      if (left <= 0) {
+        each_row([&](const float*) LIT_SHIFT_LAMBDA { return Vec{}; });
+      } else if (stride == 1 && left >= kLanes) {
+        each_row([&](const float* p) LIT_SHIFT_LAMBDA { return Unmasked().load(p); });
+      } else if (stride == 1) {
         each_row([lanes = Masked(left)](const float* p) LIT_SHIFT_LAMBDA { return lanes.load(p); });
       } else {
         const VectorPair<Masked> pair(2 * left - 1);
