@@ -202,6 +202,26 @@ def test_long_sums_deep_products_and_stochastic_depth_channels_last(inputs, dept
     assert_matches_reference(*pair(operands), [x, *operands.parameters()], 1e-4)
 
 
+@pytest.mark.cpu_kernels
+@pytest.mark.parametrize(("batch", "threads"), [(1, 2), (1, 4), (2, 5)])
+def test_threads_that_outnumber_the_samples_share_their_groups(batch, threads):
+    shapes = [(16, 16, 2), (16, 0, 1), (16, 16, 1), (16, 0, 1)]
+    operands = chain(48, 3, [1, -1, 0, 1, -1, 0], shapes, slices=1)
+    x = torch.randn(batch, 48, 19, 22)
+    assert runs_channels_last(operands._replace(x=x))
+    operands = with_gapped_relus(operands, x)
+    with using_threads(threads):
+        assert_matches_reference(*pair(operands), [x, *operands.parameters()], 1e-4)
+
+
+@pytest.mark.usefixtures("_each_instruction_set")
+def test_planes_of_whole_pages():
+    """With AVX2, the GEMM copies such rows apart."""
+    x = torch.randn(2, 10, 32, 32)
+    operands = with_gapped_relus(chain(10, 1, [0, 1, -1, 0], [(14, 0, 1), (14, 9, 2)]), x)
+    assert_matches_reference(*pair(operands), [x, *operands.parameters()], 1e-4)
+
+
 @pytest.mark.usefixtures("_each_instruction_set")
 @given(st.data(), st.integers(1, 4), st.integers(1, 14), sides, sides, st.integers(1, 3))
 def test_stem_matches_reference(data, channels, outputs, height, width, stride):

@@ -1,6 +1,8 @@
 // batch_norm.h has the formulas. These work on the weights alone, a group to a task.
 #include "batch_norm.h"
 
+#include <numeric>
+
 namespace lit_shift::cpu {
 namespace {
 
@@ -17,9 +19,12 @@ void matmul(const float* left, Index row_stride, Index depth_stride, const float
 
 template <class A, class B>
 double dot(const A* a, const B* b, Index n) {
-  double total = 0;
-  for (Index i = 0; i < n; ++i) total += double(a[i]) * b[i];
-  return total;
+  double totals[8] = {};  // which hide the adder's latency
+  Index i = 0;
+  for (; i + 8 <= n; i += 8)
+    for (int j = 0; j < 8; ++j) totals[j] += double(a[i + j]) * b[i + j];
+  for (; i < n; ++i) totals[0] += double(a[i]) * b[i];
+  return std::accumulate(totals, totals + 8, 0.0);
 }
 
 template <class Body>

@@ -6,6 +6,8 @@
 //
 // dx may be dy's memory. So a line of the map is "started", which makes its dz and begins its dx, before
 // anything is added to it: a little ahead of the chunk, and at first at the span's end, to which shifts wrap.
+//
+// With fewer samples than threads, a thread owns some groups of a sample, and adds to a dx of its own.
 #include "nhwc_branch_grad.h"
 
 #include "shifted_mid.h"
@@ -37,11 +39,30 @@ struct SharedState {
   std::vector<float> dy_scale, z_scale, mean, offset;
 };
 
+// Begins a line of a sample's dx with the shortcut's gradient.
+void start_dx(const BlockShape& shape, const BlockGrads& grads, Index n, Index h) {
+  const Grid grid = shape.grid;
+  const ConstRows dy{grads.dy, shape.shortcut + shape.branch};
+  const MutableRows dx{grads.dx, shape.in};
+  if (grid.stride > 1) {
+    kernels().pool_grad(dy.at(n * grid.out_pixels()), grid, h, shape.in, dx.at(n * grid.pixels()));
+  } else if (dx.data != dy.data) {
+    for (Index w = 0, row = n * grid.pixels() + h * grid.width; w < grid.width; ++w, ++row)
+      std::copy_n(dy[row], shape.in, dx[row]);
+  }
+}
+
+// The groups that a worker takes, and where their share of the batch's dx goes.
+struct Part {
+  Index first_group, end_group;
+  float* dx;
+};
+
 class Worker {
  public:
-  Worker(const SharedState& shared, double* dw1, double* db1, double* dw2)
-      : shared_(shared), dw1_(shape_.mid * shared.plan.inputs, dw1, PartialSums::kGemmRows), db1_(shape_.mid, db1),
-        dw2_(shape_.branch * depth_, dw2, PartialSums::kGemmRows) {}
+  Worker(const SharedState& shared, Part part, double* dw1, double* db1, double* dw2)
+      : shared_(shared), part_(part), dw1_(shape_.mid * shared.plan.inputs, dw1, PartialSums::kGemmRows),
+        db1_(shape_.mid, db1), dw2_(shape_.branch * depth_, dw2, PartialSums::kGemmRows) {}
 
   void run(Index begin, Index end) {
     for_chunks(begin, end, span_, [&](Index n, Index samples) { run_span(n, samples, end); });
@@ -60,7 +81,7 @@ class Worker {
       const Index next = first + rows, due = next < count ? (shared_.plan.pixels[next] + reach) / grid_.width : lines;
       for (; line <= due && line < tail; ++line) start_line(line);
       look_ahead(next < count ? line : lines, rows, end_sample);
-      for (Index group = 0; group < shape_.groups; ++group) run_group(group, first, rows);
+      for (Index group = part_.first_group; group < part_.end_group; ++group) run_group(group, first, rows);
       dw1_.count(rows), db1_.count(rows), dw2_.count(rows);
     });
   }
@@ -70,16 +91,12 @@ class Worker {
     const Index n = first_sample_ + line / grid_.height, h = line % grid_.height, width = shared_.width;
     if (h % grid_.stride == 0) {
       const Index row = n * pixels_ + h / grid_.stride * grid_.out_width();
-      for (Index group = 0, c = 0; group < shape_.groups; ++group, c += width)
+      for (Index group = part_.first_group, c = group * width; group < part_.end_group; ++group, c += width)
         kernels_.bn_grad(dy_.at(row, shape_.shortcut + c), branch_of(block_).at(row, c), grid_.out_width(), width,
                          shared_.norm(c), branch_scale_of(block_, n), dz(group, row - first_sample_ * pixels_));
     }
-    if (grid_.stride > 1) {
-      kernels_.pool_grad(dy_.at(n * pixels_), grid_, h, shape_.in, dx_.at(n * grid_.pixels()));
-    } else if (dx_.data != dy_.data) {
-      for (Index w = 0, row = n * pixels_ + h * grid_.width; w < grid_.width; ++w, ++row)
-        std::copy_n(dy_[row], shape_.in, dx_[row]);
-    }
+    if (dx_.data == shared_.grads.dx) start_dx(shape_, shared_.grads, n, h);
+    else std::fill_n(dx_[(n * grid_.height + h) * grid_.width], grid_.width * shape_.in, 0.0f);
   }
 
   // Fetches a chunk's worth of each map, from this line on, during the present chunk's GEMMs.
@@ -112,6 +129,7 @@ class Worker {
   MutableRows dz(Index group, Index row) const { return dz_.at(group * span_ * pixels_ + row); }
 
   const SharedState& shared_;
+  const Part part_;
   const Block& block_ = shared_.block;
   const BlockShape& shape_ = block_.shape;
   const NhwcKernels& kernels_ = kernels(shape_);
@@ -119,7 +137,7 @@ class Worker {
   const Index depth_ = shared_.plan.depth, pixels_ = grid_.out_pixels();
   const Index span_ = std::max<Index>(kChunkRows / pixels_, 1);  // samples
   const ConstRows dy_{shared_.grads.dy, shape_.shortcut + shape_.branch};
-  const MutableRows dx_{shared_.grads.dx, shape_.in};
+  const MutableRows dx_{part_.dx, shape_.in};
   PartialSums dw1_, db1_, dw2_;
   Prefetch prefetch_;
   ShiftedMid mid_{shared_.plan, input_of(block_), prefetch_};
@@ -132,10 +150,23 @@ class Worker {
 void branch_grad(const Block& block, const BlockGrads& grads, const std::vector<BnGradCoefficients>& norm) {
   const BlockShape& shape = block.shape;
   const SharedState shared(block, grads, norm);
-  ThreadSums dw1(shape.batch, shape.mid * block.layer1.depth), db1(shape.batch, shape.mid);
-  ThreadSums dw2(shape.batch, shape.branch * block.layer2.depth);
-  parallel(shape.batch, [&](Index worker, Index begin, Index end) {
-    Worker(shared, dw1.of(worker), db1.of(worker), dw2.of(worker)).run(begin, end);
+  // A further worker has its own sums of the weights' gradients, which a few pixels do not repay.
+  const Index most = shape.grid.out_pixels() < kChunkRows ? 1 : shape.groups;
+  const Index parts = std::clamp<Index>(thread_count() / shape.batch, 1, most), tasks = shape.batch * parts;
+  const Index size = shape.in_at(shape.batch, 0), line = shape.grid.width * shape.in;
+  const Workspace<float> shares(parts > 1 ? parts * size : 0);
+  ThreadSums dw1(tasks, shape.mid * block.layer1.depth), db1(tasks, shape.mid);
+  ThreadSums dw2(tasks, shape.branch * block.layer2.depth);
+  parallel(tasks, [&](Index worker, Index begin, Index end) {  // with parts, one task each
+    const Index at = begin % parts;
+    const Part part{shape.groups * at / parts, shape.groups * (at + 1) / parts,
+                    parts > 1 ? shares.at(at * size) : grads.dx};
+    Worker(shared, part, dw1.of(worker), db1.of(worker), dw2.of(worker)).run(begin / parts, ceil_div(end, parts));
+  });
+  parallel_each(parts > 1 ? shape.batch * shape.grid.height : 0, [&](Index number) {
+    start_dx(shape, grads, number / shape.grid.height, number % shape.grid.height);
+    for (Index part = 0; part < parts; ++part)
+      for (Index i = number * line; i < (number + 1) * line; ++i) grads.dx[i] += *shares.at(part * size + i);
   });
   const std::vector<double> sums = dw2.take();
   std::copy(sums.begin(), sums.end(), grads.layer2.weight);
