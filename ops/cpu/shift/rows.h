@@ -53,13 +53,13 @@ inline void write_transposed(const std::vector<double>& matrices, Index rows, In
       for (Index i = 0; i < rows; ++i) *out++ = matrices[first + i * columns + j];
 }
 
-// A shifted plane of one sample: `head` floats from `start`, and the rest from the sample's start.
+// A shifted plane of one sample, or a run of them: `head` floats from `start`, and the rest from the sample's start.
 struct ShiftedPlane {
   Index start, head, pixels;
 
-  ShiftedPlane(Index channel, Index offset, Index channels, Index plane) : pixels(plane) {
-    const Index length = channels * pixels;
-    start = channel * pixels + offset;
+  ShiftedPlane(Index channel, Index offset, Index channels, Index plane, Index run = 1) : pixels(run * plane) {
+    const Index length = channels * plane;
+    start = channel * plane + offset;
     if (start < 0 || start >= length) start = floor_mod(start, length);
     head = std::min(pixels, length - start);
   }
