@@ -89,7 +89,12 @@ def by_name(parameters: Sequence[Any]) -> dict[str, Any]:
 
 
 def fused_blocks(operands: Operands) -> Results:
-    return Results(*blocks_op(*operands))
+    if torch.compiler.is_compiling() or not torch.is_grad_enabled():
+        return Results(*blocks_op(*operands))
+    found: list[Results] = []
+    out = _Blocks.apply(operands, found, operands.x, *operands.parameters())
+    results = found.pop()
+    return results._replace(out=[*results.out[:-1], out])
 
 
 def for_pooling(x: Tensor) -> Tensor:
@@ -221,13 +226,11 @@ def _(grad: Tensor, stats1: Any, saved: Any, stats2: Any, z: Any, out: Any, *res
     return dx, *by_name(grads).values()
 
 
-def _save(ctx: Any, inputs: tuple, output: tuple) -> None:
-    a, results = Operands(*inputs), Results(*output)
+def _save(ctx: Any, a: Operands, results: Results) -> None:
     ctx.settings = {name: getattr(a, name) for name in _SETTINGS}
     ctx.use_batch_stats1, ctx.use_batch_stats2 = not a.running_stats1, not a.running_stats2
     per_block = [*(getattr(a, name) for name in PARAMETERS), *results]
     ctx.save_for_backward(a.x, a.branch_scale, *chain(*per_block))
-    ctx.mark_non_differentiable(*(t for t in chain(*results) if t is not results.out[-1]))
     ctx.set_materialize_grads(False)
 
 
@@ -247,19 +250,42 @@ def _restore(ctx: Any) -> tuple[Operands, Results]:
     ), results
 
 
-def _backward(ctx: Any, *result_grads: list) -> tuple:
-    (a, results), grad = _restore(ctx), Results(*result_grads).out[-1]
+def _input_grads(a: Operands, results: Results, grad: Tensor | None) -> Sequence[Tensor | None]:
+    """Of `x`, and then of `parameters()`."""
     if grad is None:
-        dx, grads = None, [[None] * len(a.strides)] * len(PARAMETERS)
-    elif torch.is_grad_enabled():
-        dx, *flat = reference_backward(
+        return [None] * (1 + len(a.parameters()))
+    if torch.is_grad_enabled():
+        return reference_backward(
             lambda *inputs: blocks_reference(a.with_inputs(*inputs)), [a.x, *a.parameters()], grad
         )
-        grads = list(by_name(flat).values())
-    else:
-        dx, *grads = blocks_grad_op(grad, *results, *a)
+    dx, *grads = blocks_grad_op(grad, *results, *a)
+    return [dx, *chain(*zip(*grads, strict=True))]
+
+
+def _setup_context(ctx: Any, inputs: tuple, output: tuple) -> None:
+    _save(ctx, Operands(*inputs), results := Results(*output))
+    ctx.mark_non_differentiable(*(t for t in chain(*results) if t is not results.out[-1]))
+
+
+def _backward(ctx: Any, *result_grads: list) -> tuple:
+    a, results = _restore(ctx)
+    dx, *grads = _input_grads(a, results, Results(*result_grads).out[-1])
     of_stats = [None] * len(a.running_stats1), [None] * len(a.running_stats2)
-    return dx, *grads, *of_stats, None, *[None] * len(_SETTINGS)
+    return dx, *by_name(grads).values(), *of_stats, None, *[None] * len(_SETTINGS)
 
 
-blocks_op.register_autograd(_backward, setup_context=_save)
+blocks_op.register_autograd(_backward, setup_context=_setup_context)
+
+
+class _Blocks(torch.autograd.Function):
+    """The op's formula on flat arguments. Taking its lists apart costs torch a millisecond."""
+
+    @staticmethod
+    def forward(ctx: Any, a: Operands, found: list[Results], *inputs: Tensor) -> Tensor:
+        found.append(results := Results(*blocks_op(*a)))
+        _save(ctx, a, results)
+        return results.out[-1]
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple:
+        return None, None, *_input_grads(*_restore(ctx), *grads)

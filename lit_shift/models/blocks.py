@@ -178,16 +178,15 @@ class AddressBlock(nn.Module):
 
     def can_fuse(self, shape: Sequence[int], x: Tensor) -> bool:
         """Whether the fused op does what the layers would, for an input like `x` of this shape."""
+        conv1, conv2, act2 = self.conv1, self.conv2, self.act2  # each look-up takes a microsecond
         return (
-            fusion.is_fusable_conv(self.conv1, 1, 1, self.groups, x)
-            and fusion.is_fusable_conv(self.conv2, 1, self.stride, self.groups, x)
-            and shape[1] == self.conv1.in_channels
-            and fusion.is_fusable_norm(self.bn1, self.conv1, _values_per_channel(shape, 1))
-            and fusion.is_fusable_norm(
-                self.bn2, self.conv2, _values_per_channel(shape, self.stride)
-            )
+            fusion.is_fusable_conv(conv1, 1, 1, self.groups, x)
+            and fusion.is_fusable_conv(conv2, 1, self.stride, self.groups, x)
+            and shape[1] == conv1.in_channels
+            and fusion.is_fusable_norm(self.bn1, conv1, _values_per_channel(shape, 1))
+            and fusion.is_fusable_norm(self.bn2, conv2, _values_per_channel(shape, self.stride))
             and fusion.is_unmodified(self.act1, nn.ReLU)
-            and any(fusion.is_unmodified(self.act2, kind) for kind in (nn.ReLU, NoActivation))
+            and (fusion.is_unmodified(act2, NoActivation) or fusion.is_unmodified(act2, nn.ReLU))
             and fusion.is_unmodified(self.shift, Shift)
             and fusion.is_unmodified(self.drop_path, DropPath)
             and self.has_unmodified_shortcut()
@@ -206,8 +205,8 @@ class AddressBlock(nn.Module):
 
     def shared_settings(self) -> tuple:
         """What the blocks of one fused op must share."""
-        norms = (self.bn1.training, self.bn2.training, self.bn1.eps, self.bn2.eps)
-        return (self.shift.moves, self.groups, *norms)
+        bn1, bn2 = self.bn1, self.bn2
+        return (self.shift.moves, self.groups, bn1.training, bn2.training, bn1.eps, bn2.eps)
 
 
 def _run_fused(blocks: Sequence[AddressBlock], x: Tensor) -> Tensor:
@@ -288,8 +287,7 @@ class Chain(nn.Sequential):
         for block in self._flattened():
             if not (fusion.is_unmodified(block, AddressBlock) and block.can_fuse(shape, x)):
                 return []
-            if blocks and block.shared_settings() != blocks[0].shared_settings():
-                return []
             blocks.append(block)
             shape = block.output_shape(shape)
-        return blocks
+        settings = [block.shared_settings() for block in blocks]
+        return blocks if all(own == settings[0] for own in settings) else []

@@ -48,7 +48,7 @@ def _accepts_input(weight: Tensor, x: Tensor) -> bool:
     """Whether the kernels take the weight's type, and its layer would take `x`."""
     return (
         weight.device == x.device
-        and native.compute_dtype(x, weight.dtype) == weight.dtype
+        and (weight.dtype == torch.float32 or native.compute_dtype(x, weight.dtype) == weight.dtype)
         and (weight.dtype == x.dtype or torch.is_autocast_enabled(x.device.type))
     )
 
@@ -72,12 +72,12 @@ def is_fusable_norm(norm: nn.BatchNorm2d, conv: nn.Conv2d, count: int) -> bool:
     """
     return (
         is_unmodified(norm, nn.BatchNorm2d)
-        and norm.weight is not None
+        and (weight := norm.weight) is not None
         and norm.bias is not None
-        and norm.weight.dtype in (torch.float32, conv.weight.dtype)
+        and (weight.dtype == torch.float32 or weight.dtype == conv.weight.dtype)
         and norm.track_running_stats
-        and norm.running_mean is not None
-        and norm.running_mean.dtype == norm.weight.dtype
+        and (mean := norm.running_mean) is not None
+        and mean.dtype == weight.dtype
         and (count > 1 or not norm.training)
     )
 
