@@ -121,10 +121,13 @@ def command_export(inputs: Inputs) -> Race | None:
     (model, record), checkpoint = trained(inputs), inputs.checkpoint()
     example, shapes = torch.randn(2, *record.shape()), ({0: torch.export.Dim("batch")},)
     plain = partial(torch.onnx.export, model, (example,), dynamic_shapes=shapes, verbose=False)
-    race = Race(
+    if inputs.scale > 1:
+        return None
+    # Loading the exporter takes seconds, which only the side that runs first would pay.
+    torch.onnx.export(torch.nn.Conv2d(3, 3, 1).eval(), (example,), verbose=False)
+    return Race(
         "To ONNX",
         lambda: _lit_shift("export", checkpoint, inputs.new_path("model.onnx")),
         {"torch.onnx.export": lambda: plain(inputs.new_path("model.onnx"))},
         tolerance=None,
     )
-    return race if inputs.scale <= 1 else None

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from lit_shift._errors import InputError, check_format
 from lit_shift.inference.completion import can_take_photos, unknown_preparation
 from lit_shift.inference.model_card import model_card
-from lit_shift.inference.sliced import with_sliced_shifts
+from lit_shift.inference.sliced import shift_in_onnx, with_sliced_shifts
 from lit_shift.models.linear import SoftmaxLayer
 from lit_shift.models.timm_compat import create_model, input_config
 from lit_shift.preprocessing.record import Preprocessing
@@ -31,8 +31,9 @@ OWN_STEM = {"first_conv": None}
 def onnx_bytes(model: nn.Module, example: Tensor, metadata: dict[str, str] | None = None) -> bytes:
     """Standard operators only. The batch is dynamic, unless the example is a single sample."""
     dynamic = ({0: torch.export.Dim("batch")},) if len(example) > 1 else None
-    names: dict[str, Any] = {"input_names": ["input"], "output_names": ["logits"]}
-    program = torch.onnx.export(model, (example,), dynamic_shapes=dynamic, verbose=False, **names)
+    options: dict[str, Any] = {"input_names": ["input"], "output_names": ["logits"]}
+    options["custom_translation_table"] = {torch.ops.lit_shift.shift.default: shift_in_onnx}
+    program = torch.onnx.export(model, (example,), dynamic_shapes=dynamic, verbose=False, **options)
     assert program is not None
     program.model.metadata_props.update(metadata or {})
     for node in program.model.graph:

@@ -1,14 +1,16 @@
 """The shifts in the form that other runtimes run best: cuts and a join, with no index table."""
 
 import copy
+import importlib
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from lit_shift.functional.shift import shift_op
 from lit_shift.models.layers import Shift, ShiftConv2d
-from lit_shift.native import is_tracing
 
 
 class SlicedShift(nn.Module):
@@ -19,12 +21,21 @@ class SlicedShift(nn.Module):
         self.moves, self.roll = tuple(shift.moves), shift.roll
 
     def forward(self, x: Tensor) -> Tensor:
-        channels, height, width = map(int, x.shape[1:])
-        sizes, order = _pieces(channels, height, width, self.moves, self.roll)
-        # An export would trace the whole split again for each view of it, so it takes copies.
-        split: Any = torch.split_with_sizes_copy if is_tracing(x) else torch.split
-        pieces = split(x.flatten(1), sizes, 1)
+        if torch.onnx.is_in_onnx_export():  # tracing each piece would double the export's time
+            return shift_op(x, self.moves, self.roll)
+        sizes, order = _pieces(*map(int, x.shape[1:]), self.moves, self.roll)
+        pieces = x.flatten(1).split(sizes, 1)
         return torch.cat([pieces[i] for i in order], 1).view(x.shape)
+
+
+def shift_in_onnx(x: Any, moves: Sequence[int], roll: int) -> Any:
+    """`SlicedShift` in ONNX's operators, as the exporter's translation of `shift_op`."""
+    op = importlib.import_module("onnxscript").opset18
+    shape = x.shape[1:]
+    sizes, order = _pieces(*shape, tuple(moves), roll)
+    pieces = op.SplitToSequence(op.Flatten(x), sizes, axis=1)
+    joined = op.Concat(*(op.SequenceAt(pieces, i) for i in order), axis=1)
+    return op.Reshape(joined, [-1, *shape])
 
 
 @lru_cache
