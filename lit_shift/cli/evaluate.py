@@ -2,7 +2,6 @@
 
 import argparse
 import csv
-import os
 import sys
 import tempfile
 from pathlib import Path
@@ -20,7 +19,6 @@ from lit_shift.data.reading import cores
 from lit_shift.inference import report
 from lit_shift.inference.predictor import Predictor
 from lit_shift.inference.tally import Tally
-from lit_shift.storage import checkpoint as checkpoints
 from lit_shift.storage import overlap, provenance
 
 WORST = 5
@@ -44,12 +42,9 @@ def _labelled(root: Path, classes: list[str]) -> tuple[Path, list[tuple[Path, in
     return folder, folders.labelled_files(folder, [*map(folders.class_name, classes)])
 
 
-def _provenance(model: str, folder: Path, images: ImageFiles) -> provenance.Provenance:
+def _provenance(predictor: Predictor, folder: Path, images: ImageFiles) -> provenance.Provenance:
     """A checkpoint of format 2 has no ids, but names the folder that it split, and the share."""
-    if os.path.isdir(model):
-        return provenance.read(Path(model))
-    found = provenance.of(checkpoint := checkpoints.read(model))
-    origin = checkpoints.own_part(checkpoint).get("data_module")
+    found, origin = predictor.history()
     if len(found.ids) or not found.held_out or not origin:
         return found
     if Path(origin["options"]["root"]).resolve() not in (folder.resolve(), folder.resolve().parent):
@@ -91,7 +86,7 @@ def run(options: argparse.Namespace) -> None:
     predictor.check_takes_images()
     folder, files = _labelled(options.photos, predictor.classes)
     images = ImageFiles(folder, files, min(cores(), 16))
-    known = _provenance(os.path.expanduser(options.checkpoint), folder, images)
+    known = _provenance(predictor, folder, images)
     scored, stated = overlap.scored(len(files), images.ids, known, options.count_duplicates)
     files, remarks = [files[index] for index in scored], overlap.remarks(stated)
     try:

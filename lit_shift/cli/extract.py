@@ -4,6 +4,7 @@ import argparse
 
 from lit_shift._errors import InputError
 from lit_shift.cli.allocator import keep_freed_memory
+from lit_shift.compiler.cpu import CpuRunner
 from lit_shift.compiler.optimize import optimized_if_ours
 from lit_shift.data import ImageFolderDataModule
 from lit_shift.data.extraction import extract
@@ -15,6 +16,7 @@ def run(options: argparse.Namespace) -> None:
     given = vars(options)
     extractor, out = Extractor(given.pop("model"), given.pop("weights")), given.pop("out")
     extractor.network = optimized_if_ours(extractor.network)
+    extractor.may_split = isinstance(extractor.network, CpuRunner)
     data = ImageFolderDataModule(**given)
     if data.is_prepared:
         raise InputError(f"{data.root} is prepared for FFCV; extract takes the original files")

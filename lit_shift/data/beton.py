@@ -16,7 +16,7 @@ import torch
 from ffcv.fields import IntField, NDArrayField, RGBImageField
 from ffcv.fields.rgb_image import IMAGE_MODES
 from ffcv.memory_allocator import MemoryAllocator
-from ffcv.writer import DatasetWriter
+from ffcv.writer import MIN_PAGE_SIZE, DatasetWriter
 from PIL import Image
 from torch import Tensor
 from tqdm import tqdm
@@ -56,7 +56,9 @@ def write_beton(path: Path, samples: Samples, quality: int | None, workers: int)
         hint = "; jpeg_quality stores training images in less" if example.dim() == 3 else ""
         raise OSError(f"{path.name} needs {needed / 1e9:.3g} GB, which the disk lacks{hint}")
     fields = {"sample": _field(example), "label": IntField(), "excess": IntField()}
-    writer = DatasetWriter(str(path), fields)
+    # The header and the last samples each fill a page, which would be most of a small file.
+    is_small = count * example.nbytes < 32 * MIN_PAGE_SIZE and example.nbytes < MIN_PAGE_SIZE // 8
+    writer = DatasetWriter(str(path), fields, MIN_PAGE_SIZE * (1 if is_small else 4))
     if example.nbytes > writer.page_size // 2:
         raise InputError(
             f"a sample has {example.nbytes} bytes; the most is {writer.page_size // 2}"

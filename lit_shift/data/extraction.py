@@ -5,12 +5,14 @@ says `complete` only after that. A stopped run's whole chunks are kept.
 """
 
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from filelock import FileLock
+from torch import Tensor
 from tqdm import tqdm
 
 from lit_shift._errors import InputError
@@ -24,6 +26,15 @@ from lit_shift.preprocessing.extractor import Extractor
 HEADER = 128  # NumPy pads a plain array's header to this
 
 
+def _features(images: ImageFiles, extractor: Extractor, begin: int) -> Iterator[Tensor]:
+    """If it may, each thread takes its photos through the network too, so that none waits."""
+    read, count = images.read_with_excess, len(images.labels)
+    if extractor.may_split:
+        threads = torch.get_num_threads()
+        return chunks(lambda indices: extractor(*read(indices)), count, threads, begin, True)
+    return (extractor(*chunk) for chunk in chunks(read, count, min(cores() - 1, 8), begin))
+
+
 def _write_features(path: Path, images: ImageFiles, extractor: Extractor) -> None:
     count = len(images.labels)
     width = extractor(*images.read_with_excess(torch.tensor([0]))).size(1)
@@ -35,8 +46,7 @@ def _write_features(path: Path, images: ImageFiles, extractor: Extractor) -> Non
     ):
         file.truncate(HEADER + 2 * width * done)
         file.seek(0, os.SEEK_END)
-        for chunk in chunks(images.read_with_excess, count, min(cores() - 1, 8), done):
-            rows = extractor(*chunk).half()
+        for rows in map(Tensor.half, _features(images, extractor, done)):
             if not rows.isfinite().all():
                 name = images.path(bar.n + int((~rows.isfinite().all(1)).nonzero()[0]))
                 raise InputError(f"the features of {name} do not fit in float16")

@@ -1,4 +1,4 @@
-"""One pass over a split, on worker processes."""
+"""One pass over a split, on worker processes or on threads."""
 
 import os
 from collections.abc import Callable, Iterator
@@ -10,8 +10,10 @@ from torch.utils.data import Dataset
 
 from lit_shift._errors import InputError
 from lit_shift.data.torch_loader import RaisingLoader
+from lit_shift.preprocessing.threads import on_threads
 
-CHUNK = 32
+CHUNK, THREAD_CHUNK = 32, 16
+PROCESSES_FROM = 256  # samples, which repay the start of processes
 
 
 def cores() -> int:
@@ -35,9 +37,12 @@ class _Caught(Dataset):
             return error
 
 
-def chunks(read: Callable[[Tensor], Any], end: int, workers: int, begin: int = 0) -> Iterator[Any]:
-    """`read(indices)` for each chunk of [begin, end), in order."""
+def chunks(
+    read: Callable[[Tensor], Any], end: int, workers: int, begin: int = 0, threaded: bool = False
+) -> Iterator[Any]:
+    """`read(indices)` for each chunk of [begin, end), in order. A few are always `threaded`."""
+    if workers and begin < end and (threaded or end - begin < PROCESSES_FROM):
+        return on_threads(read, torch.arange(begin, end).split(THREAD_CHUNK), workers)
     ranges = [range(first, min(first + CHUNK, end)) for first in range(begin, end, CHUNK)]
-    workers = workers if len(ranges) > 8 else 0
     options: dict[str, Any] = {"sampler": ranges, "generator": torch.Generator()}
     return iter(RaisingLoader(_Caught(read), None, num_workers=workers, **options))

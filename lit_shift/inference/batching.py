@@ -1,18 +1,17 @@
-"""Groups samples into batches, and decodes image files on threads while the network runs."""
+"""Groups samples into batches, and shares the work on image files among threads."""
 
 import itertools
-import os
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
-# Reading a smaller file is mostly Python, in which threads would only hinder each other.
-SMALL_FILE_BYTES = 32_000
+from lit_shift.preprocessing.threads import thread_pool
+
+Result = TypeVar("Result")
 
 
 class Sample(NamedTuple):
@@ -26,35 +25,33 @@ def _grouped(sources: Iterator[Any], size: int) -> Iterator[list[Any]]:
             yield batch
 
 
-def _is_small(path: Path) -> bool:
-    return os.path.isfile(path) and os.path.getsize(path) < SMALL_FILE_BYTES
+def map_batches(
+    compute: Callable[[list[Sample]], Result],
+    decode: Callable[[Any], Any],
+    sources: Iterator[Any],
+    size: int,
+    may_split: bool,
+) -> Iterator[Result]:
+    """`compute` of each batch, which holds images, or tensors of one shape.
 
-
-def batches(
-    sources: Iterator[Any], size: int, decode: Callable[[Any], Any]
-) -> Iterator[list[Sample]]:
-    """Each holds images, or tensors of one shape.
-
-    A batch of files is begun before the one ahead of it is given out. A caller's own images are
-    read in the caller's thread and in their turn, because it may close or reuse them.
+    A batch of files is begun before the one ahead of it is given out. Threads decode it; and if it
+    `may_split`, each also computes its own part, so that none waits for another. A caller's own
+    images are read in the caller's thread and in their turn, because it may close or reuse them.
     """
     threads = torch.get_num_threads()
-    one, several, held = ThreadPoolExecutor(1), ThreadPoolExecutor(threads), None
-    try:
+    held: list[Callable[[], Result]] = []
+    with thread_pool(threads) as pool:
         for batch in _grouped(sources, size):
-            are_files = min(threads, len(batch)) > 1 and all(isinstance(s, Path) for s in batch)
-            pool = one if are_files and all(map(_is_small, batch)) else several
-            begun = [
-                Sample(s, pool.submit(decode, s).result if are_files else partial(decode, s))
-                for s in batch
-            ]
-            if held:
-                yield held
-            held = begun if are_files else None
-            if not are_files:
-                yield begun
-        if held:
-            yield held
-    finally:
-        for pool in (one, several):
-            pool.shutdown(cancel_futures=True)
+            count, samples = len(batch), [Sample(s, partial(decode, s)) for s in batch]
+            are_files = min(threads, count) > 1 and all(isinstance(s, Path) for s in batch)
+            begun: list[Callable[[], Result]] = [partial(compute, samples)]
+            if are_files and may_split and count >= threads:
+                ends = itertools.pairwise(count * part // threads for part in range(threads + 1))
+                begun = [pool.submit(compute, samples[first:end]).result for first, end in ends]
+            elif are_files:
+                begun = [
+                    partial(compute, [Sample(s, pool.submit(decode, s).result) for s in batch])
+                ]
+            due, held = (held, begun) if are_files else (held + begun, [])
+            yield from (finish() for finish in due)
+        yield from (finish() for finish in held)

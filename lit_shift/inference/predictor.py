@@ -3,8 +3,8 @@
 import copy
 import os
 import threading
-from collections.abc import Iterator, Sequence
-from functools import cached_property
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,15 +13,17 @@ from timm.layers import ClassifierHead
 from torch import Tensor, nn
 
 from lit_shift._errors import InputError
+from lit_shift.compiler.cpu import CpuRunner
 from lit_shift.compiler.optimize import optimized_if_ours
 from lit_shift.inference import completion
-from lit_shift.inference.batching import Sample, batches
+from lit_shift.inference.batching import Result, Sample, map_batches
 from lit_shift.inference.export import read_timm
 from lit_shift.preprocessing.extractor import Extractor
 from lit_shift.preprocessing.images import ImageSource
 from lit_shift.preprocessing.inputs import samples
 from lit_shift.preprocessing.resize import stacked
 from lit_shift.storage import checkpoint as checkpoints
+from lit_shift.storage import provenance
 from lit_shift.storage.integrity import check_finite
 
 
@@ -87,11 +89,13 @@ class Predictor:
         if batch_size < 1:
             raise InputError(f"batch_size must be at least 1, got {batch_size}")
         path = os.path.expanduser(path)
+        self._path, self._history = path, None
         if os.path.isdir(path):
             model, record = read_timm(Path(path))
         else:
             stored = checkpoints.read(path)
             model, record = checkpoints.model_of(stored), checkpoints.preprocessing_of(stored)
+            self._history = provenance.of(stored), checkpoints.own_part(stored).get("data_module")
         check_finite(model, path)
         sizes = {"image_size": image_size, "crop_size": crop_size, "crop_mode": crop_mode}
         self._record = record = completion.completed(
@@ -124,7 +128,7 @@ class Predictor:
         """
         if top < 1:
             raise InputError(f"top must be at least 1, got {top}")
-        return [own for batch in self._batches(images) for own in self._top(batch, top)]
+        return [own for part in self._map(partial(self._top, top=top), images) for own in part]
 
     def probabilities(self, images: Any) -> Tensor:
         """The probabilities of all classes. Tags each have their own, which need not sum to 1.
@@ -138,7 +142,7 @@ class Predictor:
         Raises:
             ValueError: As a call does.
         """
-        rows = map(self._classify, self._batches(images))
+        rows = self._map(self._classify, images)
         return torch.cat([torch.empty(0, len(self.classes)), *rows])
 
     def embeddings(self, images: Any) -> Tensor:
@@ -153,13 +157,17 @@ class Predictor:
         Raises:
             ValueError: As a call does.
         """
-        rows = [*map(self._embed, self._batches(images))]
+        rows = [*self._map(self._embed, images)]
         return torch.cat(rows) if rows else torch.empty(0, self._plain.head_hidden_size)
 
     def check_takes_images(self) -> None:
         """Internal: the one error that every image would give."""
         if self._record.gaps():
             raise completion.unknown_preparation(self._record)
+
+    def history(self) -> tuple[provenance.Provenance, dict[str, Any] | None]:
+        """Internal: what the model was trained on, and a checkpoint's record of its data module."""
+        return self._history or (provenance.read(Path(self._path)), None)
 
     def samples(self, inputs: Any) -> Iterator[ImageSource | Tensor]:
         """Internal: the single samples in what a call takes."""
@@ -168,16 +176,17 @@ class Predictor:
     def outcomes(self, inputs: Any, top: int) -> Iterator[list[Prediction] | InputError]:
         """Internal: as a call, but a bad sample costs only its own answer."""
 
-        def tried(batch: list[Sample]) -> Iterator[list[Prediction] | InputError]:
+        def tried(batch: list[Sample]) -> Sequence[list[Prediction] | InputError]:
             try:
-                yield from self._top(batch, top)
+                return self._top(batch, top)
             except InputError as error:
-                yield from [error] if len(batch) == 1 else (o for s in batch for o in tried([s]))
+                return [error] if len(batch) == 1 else [o for s in batch for o in tried([s])]
 
-        return (outcome for batch in self._batches(inputs) for outcome in tried(batch))
+        return (outcome for part in self._map(tried, inputs) for outcome in part)
 
-    def _batches(self, inputs: Any) -> Iterator[list[Sample]]:
-        return batches(self.samples(inputs), self._batch_size, self._decode)
+    def _map(self, compute: Callable[[list[Sample]], Result], inputs: Any) -> Iterator[Result]:
+        may_split = isinstance(self._model, CpuRunner)  # which gains nothing from a larger batch
+        return map_batches(compute, self._decode, self.samples(inputs), self._batch_size, may_split)
 
     def _decode(self, image: ImageSource) -> tuple[Tensor, int]:
         if not self._record.takes_features:

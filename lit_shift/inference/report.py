@@ -6,10 +6,12 @@ from collections.abc import Iterable, Sequence
 from html import escape
 from pathlib import Path
 
+import torch
 from torchvision.transforms.functional import to_pil_image
 
 from lit_shift.inference.tally import Mistake, Tally
 from lit_shift.preprocessing.resize import Resize
+from lit_shift.preprocessing.threads import on_threads
 
 MATRIX_CLASSES, PAIRS, THUMBNAIL = 25, 50, 144
 HEAD = """<!doctype html>
@@ -95,7 +97,8 @@ def page(tally: Tally, model: str, folder: Path, unread: int, remarks: str = "")
         for s in scores
     )
     names = sorted(score.name for score in scores)
-    figures = "\n".join(_figure(mistake, folder) for mistake in tally.confident_mistakes())
+    mistakes, threads = tally.confident_mistakes(), torch.get_num_threads()
+    figures = "\n".join(on_threads(lambda each: _figure(each, folder), mistakes, threads))
     parts = [
         f"{HEAD}<title>Evaluation of {escape(model)}</title>",
         f"<h1>{tally.summary()}{remarks}</h1>",

@@ -45,6 +45,7 @@ class Extractor:
         if model in UNTAGGED:
             self.source["model"] = f"{model}.{network.pretrained_cfg['tag']}"
         self.network = network.eval().to(self.device)
+        self.may_split = False  # whether the network gains nothing from a larger batch
         self.preprocessing = Preprocessing.of_timm_model(network)
 
     def spec(self) -> dict[str, Any]:

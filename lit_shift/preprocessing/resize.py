@@ -90,6 +90,7 @@ class Resize(NamedTuple):
 
 
 def stacked(results: Iterable[tuple[Tensor, int]]) -> tuple[Tensor, Tensor]:
-    """The squares and the differences that `Resize` gave, as a batch."""
+    """The squares and the differences that `Resize` gave, as a batch. It stays channels-last."""
     squares, excess = zip(*results, strict=True)
-    return torch.stack(squares), torch.tensor(excess)
+    pixels = torch.stack([square.permute(1, 2, 0) for square in squares])
+    return pixels.permute(0, 3, 1, 2), torch.tensor(excess)

@@ -9,6 +9,7 @@ from lit_shift.cli.main import main
 from lit_shift.data import FeatureDataModule
 from lit_shift.preprocessing.extractor import Extractor
 from tests.samples import CLASSES, photo, write_photos
+from tests.support import using_threads
 
 
 @pytest.fixture
@@ -25,19 +26,20 @@ def test_a_stopped_extraction_goes_on_to_the_same_files(extract, tmp_path, monke
 
     def stopping(self, images, excess):
         seen.append(len(images))
-        if len(seen) == 3:
+        if len(seen) == 4:
             raise KeyboardInterrupt
         return real(self, images, excess)
 
     monkeypatch.setattr(Extractor, "__call__", stopping)
-    with pytest.raises(KeyboardInterrupt):
+    with pytest.raises(KeyboardInterrupt), using_threads(1):  # which keeps the calls in order
         extract("stopped")
+    stopped = len(seen)
     with pytest.raises(InputError, match="unfinished; run it again"):
         FeatureDataModule("stopped").train_dataloader()
     with open("stopped/train_features.npy", "ab") as file:
         file.write(b"half a row")
     extract("stopped")
-    assert [count for count in seen[3:] if count > 1] == [32, 8, 6]
+    assert sorted(count for count in seen[stopped:] if count > 1) == [6, 8, 16, 16]
     for path in (tmp_path / "whole").glob("*.npy"):
         assert np.array_equal(np.load(path), np.load(tmp_path / "stopped" / path.name))
     assert np.load("whole/train_features.npy").shape == (72, 96)

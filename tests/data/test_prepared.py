@@ -74,7 +74,7 @@ def test_a_corrupt_image_stops_it_and_leaves_nothing(tmp_path):
 def test_a_full_disk_leaves_nothing(cifar_folders, tmp_path):
     before = resource.getrlimit(resource.RLIMIT_FSIZE)
     handler = signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (9 << 20, before[1]))
+    resource.setrlimit(resource.RLIMIT_FSIZE, (3 << 20, before[1]))
     try:
         with pytest.raises(SystemExit, match=r"cannot write .*out"):
             prepare("cifar100", cifar_folders, tmp_path / "out")
