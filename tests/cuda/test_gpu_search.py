@@ -53,7 +53,7 @@ def test_it_finds_the_dense_layers_classes_and_repeats(dtype, batch):
 
 def test_a_dense_call_never_waits_and_a_search_waits_once():
     head, x = large()
-    head.topk(x[:2], 5)
+    head.topk(x[:2], 5, exact=True)  # a slow first call would earn a piece of the index
     assert waits(lambda: [head.topk(x[:2], 5) for _ in range(9)]) == 0
     seen = indexed(head, x).topk(x[:2], 5)[1]
     assert waits(lambda: head.topk(x[:2], 5, exclude=seen)) == 1

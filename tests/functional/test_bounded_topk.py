@@ -96,11 +96,11 @@ def test_among_equal_logits_the_first_classes_win(k):
 @pytest.mark.parametrize(("width", "unit"), [(64, False), (83, False), (64, True), (83, True)])
 @pytest.mark.parametrize("dtype", HALVES)
 def test_16_bit_rows_rank_as_their_rounded_logits_do(dtype, width, unit):
-    """The logits share a large part, so that rounding makes many of them equal."""
+    """The bias is so large that rounding lifts some logits above their bounds, and into ties."""
     weight, x = torch.randn(1000, width).to(dtype), torch.randn(MOST_SAMPLES, width)
     used = F.normalize(weight.float()) if unit else weight.float()
     rows, turn = coded(used)
-    bias = torch.full((1000,), 0.0 if unit else 16 / torch.finfo(dtype).eps)
+    bias = torch.full((1000,), 0.0 if unit else 48 / torch.finfo(dtype).eps)
     found = bounded.bounded_topk(x, turn, (weight, bias, unit), rows, 5, 5.0, 1000)
     logits = (x.double() @ used.double().T + bias).to(dtype)
     values, classes = logits.sort(descending=True, stable=True)
