@@ -193,7 +193,8 @@ class Searcher:
         return best
 
     def _book_finished_calls(self) -> None:
-        while finished := self.stopwatch.finished():
+        stopwatch = self.stopwatch
+        while stopwatch.laps and (finished := stopwatch.finished()):
             (account, rows, searched), seconds = finished
             if searched:
                 account.searched(rows, seconds)

@@ -29,7 +29,7 @@ class Stopwatch(Generic[Note]):
         """The note and the seconds of the oldest call that was not yet given, if it is over."""
         try:
             note, start, end = lap = self.laps.popleft()
-        except IndexError:
+        except IndexError:  # another thread has taken it
             return None
         if (seconds := self._seconds(start, end)) is None:
             self.laps.appendleft(lap)

@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from lit_shift.functional.highest import highest
@@ -14,10 +15,16 @@ if TYPE_CHECKING:
     from lit_shift.wta.head import WTAHashHead
 
 
-def _is_one_dense_chunk(head: "WTAHashHead", weight: Tensor, rows: int, exact: bool) -> bool:
-    is_plain = head.product is DOT and not head.partition
-    fits = is_plain and rows * head.out_features <= CHUNK_LOGITS
-    return fits and (exact or head.searcher.declines(weight, rows))
+def _unchecked_logits(head: "WTAHashHead", features: Tensor, exact: bool) -> Tensor | None:
+    """Of a dense call that fits in one chunk, in whose time our checks and choices would show."""
+    weight, rows = head.weight, features.numel() // head.in_features
+    fits = head.product is DOT and not head.partition and rows * head.out_features <= CHUNK_LOGITS
+    if fits and (exact or head.searcher.declines(weight, rows)):
+        try:
+            return F.linear(features, weight if weight.ndim == 2 else weight.flatten(1), head.bias)
+        except RuntimeError:  # the checks will name the cause
+            pass
+    return None
 
 
 @torch.compiler.disable
@@ -61,13 +68,9 @@ def topk(
     unrestricted = allow is None and exclude is None
     if type(k) is not int or not 0 < k <= head.out_features:
         k = check_int("k", k, 1, head.num_classes)
-    layer, rows = head.layer, features.numel() // head.in_features
-    if unrestricted and _is_one_dense_chunk(head, layer.weight, rows, exact):
-        try:  # our checks would show in the time of so small a call
-            return highest(layer.dense(features), k)
-        except RuntimeError:  # they will name the cause
-            pass
-    x = head.as_rows(features)
+    if unrestricted and (logits := _unchecked_logits(head, features, exact)) is not None:
+        return highest(logits, k)
+    x, layer = head.as_rows(features), head.layer
     if unrestricted:
         values, classes = layer.topk(None if exact else head.searcher, x, k)
     else:
