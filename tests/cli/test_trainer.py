@@ -34,6 +34,7 @@ def test_a_saved_config_repeats_the_run(fit):
     assert logged(0, "val/loss") == logged(1, "val/loss")
 
 
+@pytest.mark.filterwarnings("error:The dirpath has changed")
 @pytest.mark.parametrize("head", [[], ['--model.head={"num_active": 2}']])
 def test_flags_override_the_checkpoint(fit, data, head):
     main([*fit, "--model.momentum=0.5", *head])

@@ -49,16 +49,21 @@ class BestOfWholeRun(Callback):
     ) -> None:
         for saver in trainer.checkpoint_callbacks if trainer.state.fn == "fit" else ():
             state = checkpoint.get("callbacks", {}).get(saver.state_key)
-            if not isinstance(saver, ModelCheckpoint) or not saver.monitor or not state:
+            if not isinstance(saver, ModelCheckpoint) or not state:
                 continue
             if state["dirpath"] == saver.dirpath:
                 continue
-            found = _carried_over(trainer, saver, state) if trainer.is_global_zero else {}
+            stored = dict(state)
+            # What Lightning would be left with, after a warning that the best are forgotten.
+            state.update(saver.state_dict(), best_model_path=stored["best_model_path"])
+            if not saver.monitor:
+                continue
+            found = _carried_over(trainer, saver, stored) if trainer.is_global_zero else {}
             found = trainer.strategy.broadcast(found)
             ranked = sorted(found, key=found.__getitem__, reverse=saver.mode == "max")
             state["best_model_path"] = ranked[0] if ranked else ""
             if ranked:
                 scores = {path: torch.tensor(score) for path, score in found.items()}
-                state.update(dirpath=saver.dirpath, best_k_models=scores, last_model_path="")
+                state.update(best_k_models=scores)
                 state.update(best_model_score=scores[ranked[0]], kth_value=scores[ranked[-1]])
                 state.update(kth_best_model_path=ranked[-1])
