@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from lit_shift import HashedAdamW, WTAHashHead
-from tests.support import DEVICE, OpLog, using_backend
+from tests.support import DEVICE, profiled_ops, using_backend
 
 RULE = {"lr": 0.02, "betas": (0.8, 0.99), "eps": 1e-4, "weight_decay": 0.5}
 
@@ -48,12 +48,12 @@ def test_untouched_rows_stand_still_and_no_dense_gradient_is_made():
     head, optimizer = model[1], HashedAdamW(model, **RULE)
     for step in range(3):
         before = head.weight.detach().clone()
-        with OpLog() as log:
+        with profiled_ops() as ran:
             train(model, optimizer, [step])
         moved = (head.weight != before).any(1)
         assert 3 <= moved.sum() <= 15
         assert torch.equal(moved, optimizer.state[head.weight]["last_steps"] == step + 1)
-        assert not any("sparse_weight_grad" in name for name in log.names)
+        assert not any("sparse_weight_grad" in name for name in ran)
 
 
 @pytest.mark.parametrize("gap", [2, 5, 60])
