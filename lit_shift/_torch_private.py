@@ -83,6 +83,11 @@ def is_exporting() -> bool:
     return torch.compiler._is_exporting_flag
 
 
+def has_dispatch_mode() -> bool:
+    """Whether a `TorchDispatchMode`, such as that of fake tensors, sees each operator."""
+    return torch._C._len_torch_dispatch_stack() > 0
+
+
 def is_transforming() -> bool:
     """Whether `torch.func` or forward-mode differentiation is at work."""
     forward_mode = torch.autograd.forward_ad._current_level >= 0

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from lit_shift import native
+from lit_shift._torch_private import has_dispatch_mode
 from lit_shift.functional.moves import (
     FOUR_WAYS,
     channel_offsets,
@@ -68,9 +69,13 @@ def check_map(x: Tensor) -> None:
 
 
 def shift(x: Tensor, moves: list[int], roll: int) -> Tensor:
-    if native.has_kernels(x) and x.dtype == native.compute_dtype(x, x.dtype):
+    if not native.has_kernels(x) or x.dtype != native.compute_dtype(x, x.dtype):
+        return shift_reference(x, moves, roll)
+    # The op's wrappers take as long as copying a megabyte, and serve only those who record it.
+    is_recorded = torch.compiler.is_compiling() or has_dispatch_mode() or type(x) is not Tensor
+    if is_recorded or (x.requires_grad and torch.is_grad_enabled()):
         return shift_op(x, moves, roll)
-    return shift_reference(x, moves, roll)
+    return _run_kernel(x, moves, roll)
 
 
 def shift_reference(x: Tensor, moves: list[int], roll: int) -> Tensor:
@@ -80,13 +85,15 @@ def shift_reference(x: Tensor, moves: list[int], roll: int) -> Tensor:
     return x.flatten(1).gather(1, index.view(1, -1).expand(x.size(0), -1)).view(x.shape)
 
 
-@torch.library.custom_op("lit_shift::shift", mutates_args=())
-def shift_op(x: Tensor, moves: Sequence[int], roll: int, transposed: bool = False) -> Tensor:
+def _run_kernel(x: Tensor, moves: Sequence[int], roll: int, transposed: bool = False) -> Tensor:
     """The shift, or its transpose, which is its gradient."""
     kernel = native.kernels(x).shift_grad if transposed else native.kernels(x).shift
     out = x.new_empty(x.shape)
     kernel(x.contiguous(), kernel_offsets(x, x.size(1), moves, roll), out)
     return out
+
+
+shift_op = torch.library.custom_op("lit_shift::shift", _run_kernel, mutates_args=())
 
 
 @shift_op.register_fake
