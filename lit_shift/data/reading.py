@@ -13,7 +13,8 @@ from lit_shift.data.torch_loader import RaisingLoader
 from lit_shift.preprocessing.threads import on_threads
 
 CHUNK, THREAD_CHUNK = 32, 16
-PROCESSES_FROM = 256  # samples, which repay the start of processes
+# Processes take long to start and to hand their results back, but threads share Python's lock.
+PROCESSES_FROM, MOST_THREADS = 256, 4  # samples, and workers
 
 
 def cores() -> int:
@@ -40,8 +41,9 @@ class _Caught(Dataset):
 def chunks(
     read: Callable[[Tensor], Any], end: int, workers: int, begin: int = 0, threaded: bool = False
 ) -> Iterator[Any]:
-    """`read(indices)` for each chunk of [begin, end), in order. A few are always `threaded`."""
-    if workers and begin < end and (threaded or end - begin < PROCESSES_FROM):
+    """`read(indices)` for each chunk of [begin, end), in order. Small jobs are `threaded` too."""
+    is_small = end - begin < PROCESSES_FROM or workers <= MOST_THREADS
+    if workers and begin < end and (threaded or is_small):
         return on_threads(read, torch.arange(begin, end).split(THREAD_CHUNK), workers)
     ranges = [range(first, min(first + CHUNK, end)) for first in range(begin, end, CHUNK)]
     options: dict[str, Any] = {"sampler": ranges, "generator": torch.Generator()}

@@ -7,6 +7,7 @@ import time
 
 import pytest
 
+from lit_shift._errors import InputError
 from lit_shift.data import reading, torch_loader
 
 
@@ -17,6 +18,23 @@ def test_the_cores_are_divided_among_four_processes_once(monkeypatch, allowed, o
     monkeypatch.setattr(reading, "cores", lambda: allowed)
     monkeypatch.setenv("SLURM_CPUS_ON_NODE", str(on_node or ""))
     assert reading.share_of_cores(4) == share
+
+
+@pytest.mark.parametrize(("most_threads", "processes"), [(4, 1), (1, 2)])
+def test_threads_and_processes_give_chunks_and_errors_in_order(
+    monkeypatch, most_threads, processes
+):
+    def read(indices):
+        if 325 in indices:
+            raise InputError("325 is bad")
+        return indices.tolist(), os.getpid()
+
+    monkeypatch.setattr(reading, "MOST_THREADS", most_threads)
+    found = []
+    with pytest.raises(InputError, match=r"^325 is bad$"):
+        found += reading.chunks(read, 400, workers=2, begin=32)
+    assert [index for own, _ in found for index in own] == [*range(32, 320)]
+    assert len({pid for _, pid in found}) == processes
 
 
 def test_a_worker_whose_parent_is_a_fork_server_ends_when_its_loader_says_so(monkeypatch):
