@@ -153,6 +153,17 @@ def test_each_optimizer_follows_its_schedule(as_eager, settings, options):
     assert (run.replays, run.faults) == (2 * (BATCHES - 1) - FIRST, [])
 
 
+def test_autocast_ends_before_the_update(fit, monkeypatch):
+    seen, plain = [], update.Update.step
+    monkeypatch.setattr(
+        update.Update,
+        "step",
+        lambda own: seen.append(torch.is_autocast_enabled("cpu")) or plain(own),
+    )
+    fit(linear, max_epochs=1, precision="bf16-mixed")
+    assert seen == [False, False]
+
+
 def test_a_replay_runs_no_layer_and_reads_nothing(fit, monkeypatch):
     calls, forward, waits = [], nn.Linear.forward, pretend_cuda._WarnOfWaits()
     monkeypatch.setattr(nn.Linear, "forward", lambda *args: calls.append(0) or forward(*args))
