@@ -17,6 +17,10 @@ from lit_shift.wta.losses.labels import PADDING, class_indices
 MANY = 1000  # classes
 
 
+def _has_many_on_host(logits: Tensor) -> bool:
+    return logits.is_cpu and logits.size(1) >= MANY
+
+
 def _widened(logits: Tensor) -> Tensor:
     """To at least float32, whatever the precision."""
     return logits.to(torch.promote_types(logits.dtype, torch.float32))
@@ -31,10 +35,14 @@ class OneClass:
                 f"the labels have shape {list(labels.shape)}; give one class for each sample, or "
                 "for several tags pass a FeatureDataModule to the trainer as its datamodule"
             )
-        losses = F.cross_entropy(
-            _widened(logits), labels, reduction="none", label_smoothing=smoothing
-        )
-        return losses.mean()
+
+        def losses(rows: Tensor, own: Tensor) -> Tensor:
+            return F.cross_entropy(_widened(rows), own, reduction="none", label_smoothing=smoothing)
+
+        if torch.is_grad_enabled() or not _has_many_on_host(logits) or len(labels) != len(logits):
+            return losses(logits, labels).mean()
+        # With a second tensor as large as the logits, glibc returns both to the system each time.
+        return torch.cat([*map(losses, logits.chunk(4), labels.chunk(4))]).mean()
 
     def training_loss(self, module: Any, x: Tensor, labels: Tensor) -> tuple[Tensor, Tensor | None]:
         """Also the logits, except under a head: they would cost, and a margin lowers them."""
@@ -48,11 +56,7 @@ class OneClass:
         """torchmetrics' top-k accuracy builds one-hot tensors, which is slow among many classes."""
         labels, (values, best) = classes_of(labels), logits.topk(min(5, logits.size(1)))
         # Among equals the answer is the first. On a CPU, `argmax` costs as much as `topk` again.
-        is_clear = (
-            logits.is_cpu
-            and logits.size(1) >= MANY
-            and bool((values[:, :1] > values[:, 1:2]).all())
-        )
+        is_clear = _has_many_on_host(logits) and bool((values[:, :1] > values[:, 1:2]).all())
         first = best[:, 0] if is_clear else logits.argmax(1)
         hits = first == labels, (best == labels[:, None]).any(1)
         return dict(zip(accuracy.OF_CLASSES, hits, strict=True))

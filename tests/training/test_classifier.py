@@ -266,3 +266,12 @@ def test_among_many_classes_a_tie_goes_to_the_first(levels):
     logits = torch.randint(levels, (9, objectives.MANY)).float()
     assert objectives.OneClass().hits(logits, logits.argmax(1))["top1"].all()
     assert not objectives.OneClass().hits(logits, logits.argmax(1) + 1)["top1"].any()
+
+
+@pytest.mark.parametrize("rows", [1, 9])
+def test_among_many_classes_validation_has_the_plain_loss(rows):
+    logits, labels = torch.randn(rows, objectives.MANY), torch.arange(rows)
+    with torch.no_grad():
+        torch.testing.assert_close(
+            objectives.OneClass().loss(logits, labels), F.cross_entropy(logits, labels)
+        )
