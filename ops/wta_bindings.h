@@ -170,11 +170,12 @@ void sparse_weight_norms(Tensor grad, Tensor x, Tensor active, OptionalTensor by
 
 void sparse_sgd(Tensor grad, Tensor x, Tensor active, OptionalTensor by_class, double lr,
                 double momentum, double weight_decay, bool nesterov, Tensor weight,
-                OptionalTensor momentum_buffer, Tensor dirty) {
+                OptionalTensor momentum_buffer, Tensor step, Tensor last_steps, Tensor dirty) {
   with_matrix(weight, "weight", [&]<class T>(const Matrix<T>& w) {
     const ActivePairs s = pairs_of(active, w.rows, w.columns, by_class);
-    device::sparse_sgd(s, per_pair(s, grad, "grad"), per_sample(s, x, "x"),
-                       {float(lr), float(momentum), float(weight_decay), nesterov}, w.data,
+    const SgdOptions options{float(lr), float(momentum), float(weight_decay), nesterov,
+                             checked<float>(step, "step", {}), checked<float>(last_steps, "last_steps", {s.classes})};
+    device::sparse_sgd(s, per_pair(s, grad, "grad"), per_sample(s, x, "x"), options, w.data,
                        checked<T>(momentum_buffer, "momentum_buffer", {s.classes, s.width}),
                        checked<bool>(dirty, "dirty", {s.classes}));
   });

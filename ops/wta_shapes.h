@@ -160,11 +160,35 @@ struct ActivePairs {
   constexpr bool in_range(Index label) const { return 0 <= label && label < classes; }
 };
 
+// What steps of SGD under a gradient of zero add to a weight w and its momentum m:
+//   w += ww * w + wm * m;  m += mw * w + mm * m
+// Leaving out the identity keeps a small weight decay from being rounded away.
+struct SgdDrift {
+  float ww, wm, mw, mm;
+
+  LIT_SHIFT_SHARED SgdDrift then(SgdDrift b) const {
+    return {ww + b.ww + (b.ww * ww + b.wm * mw), wm + b.wm + (b.ww * wm + b.wm * mm),
+            mw + b.mw + (b.mw * ww + b.mm * mw), mm + b.mm + (b.mw * wm + b.mm * mm)};
+  }
+};
+
 // As in torch.optim.SGD, with the momentum buffer m:
 //   d = gradient + weight_decay * w;  m = momentum * m + d;  w -= lr * (nesterov ? d + momentum * m : m)
 struct SgdOptions {
   float lr, momentum, weight_decay;
   bool nesterov;
+  const float* step;  // one number, which counts this step too
+  float* last_steps;  // [classes]: at which each row was last updated, or 0
+
+  // Of the steps that a row has skipped.
+  LIT_SHIFT_SHARED SgdDrift drift(Index label) const {
+    const float ahead = nesterov ? momentum : 0;
+    SgdDrift total{}, power{-lr * weight_decay * (1 + ahead), -lr * momentum * (nesterov ? momentum : 1), weight_decay,
+                            momentum - 1};
+    for (int left = int(*step - last_steps[label]) - 1; left > 0; left /= 2, power = power.then(power))
+      if (left % 2) total = total.then(power);
+    return total;
+  }
 };
 
 // The factors of AdamW for a row that was last updated `gap` steps ago. The first line takes the steps

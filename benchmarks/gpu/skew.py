@@ -13,7 +13,7 @@ from torch import Tensor
 
 from benchmarks.common import devices, harness
 from lit_shift.functional.row_grad import Factors
-from lit_shift.functional.sparse_sgd import SgdOptions, sparse_sgd
+from lit_shift.functional.sparse_sgd import SgdOptions, SgdState, sparse_sgd
 
 WIDTH, UPDATES = 512, 10
 SHAPES = ((512, 256), (8192, 64))  # the batch, and each sample's active classes
@@ -36,13 +36,14 @@ def update_times(
     """Milliseconds for SGD with momentum from the gradient's factors, their sort included."""
     weight, momentum_buffer = torch.zeros(2, classes, WIDTH, device=device)
     grad, x = torch.randn(batch, count, device=device), torch.randn(batch, WIDTH, device=device)
+    state = SgdState(momentum_buffer, weight.new_ones(()), weight.new_zeros(classes))
     dirty = torch.zeros(classes, dtype=torch.bool, device=device)
 
     def runner(active: Tensor) -> Callable[[], None]:
         def updates() -> None:
             for _ in range(UPDATES):
                 options = SgdOptions(0.1, 0.9, 0, False)
-                sparse_sgd(Factors(grad, x, active), options, weight, momentum_buffer, dirty)
+                sparse_sgd(Factors(grad, x, active), options, weight, state, dirty)
 
         run = devices.GraphPool().capture(updates) if device == "cuda" else updates
 

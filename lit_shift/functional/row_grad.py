@@ -25,10 +25,21 @@ aten = torch.ops.aten
 _SCALINGS = (aten.mul_.Tensor, aten.mul_.Scalar, aten.div_.Tensor, aten.div_.Scalar)
 
 
+def has_row_kernels(weight: Tensor) -> bool:
+    return native.has_kernels(weight) and weight.dtype == native.compute_dtype(weight, weight.dtype)
+
+
 class Factors(NamedTuple):
     grad: Tensor  # [batch, count]
     x: Tensor  # [batch, width]
     active: Tensor  # [batch, count]
+
+    @staticmethod
+    def of_rows(grad: Tensor, classes: Tensor) -> "Factors":
+        """Of these classes' whole rows of a gradient. Each is a sample with one active class."""
+        rows = grad.flatten(1).float().contiguous()
+        has_grad = torch.linalg.vector_norm(rows, 1, dim=1, keepdim=True) != 0
+        return Factors(has_grad.float(), rows, classes[:, None])
 
     def padded(self, batch: int, count: int) -> "Factors":
         """The same gradient; pairs whose `grad` is zero count for nothing."""

@@ -19,7 +19,7 @@ from lit_shift.functional.shift import shift_op, shift_reference
 from lit_shift.functional.shift_conv import shift_conv_op, shift_conv_reference, strided_size
 from lit_shift.functional.sparse_adamw import AdamWOptions, AdamWState, sparse_adamw
 from lit_shift.functional.sparse_linear import sparse_linear_op, sparse_linear_reference
-from lit_shift.functional.sparse_sgd import SgdOptions, sparse_sgd
+from lit_shift.functional.sparse_sgd import SgdOptions, SgdState, sparse_sgd
 from lit_shift.functional.stem import stem_op, stem_reference
 
 Random = Callable[..., Tensor]
@@ -241,7 +241,8 @@ def _sparse_errors(random: Random, dtype: torch.dtype) -> dict[str, float]:
     dense, expected = factors.dense(states[0]), states.clone()
     for grad, state in ((factors, states), (dense, expected)):
         dirty = x.new_zeros(40, dtype=torch.bool)
-        sparse_sgd(grad, SgdOptions(0.5, 0.9, 0.1, False), state[0], state[1], dirty)
+        velocity = SgdState(state[1], x.new_tensor(5), torch.arange(40).to(x) % 5)
+        sparse_sgd(grad, SgdOptions(0.5, 0.9, 0.1, False), state[0], velocity, dirty)
     adam, adam_expected = random(3, 40, 83).abs().to(dtype).expand(2, -1, -1, -1).clone()
     for grad, state in ((factors, adam), (dense, adam_expected)):
         moments = AdamWState(state[1], state[2], x.new_tensor(5), torch.arange(40).to(x) % 5)

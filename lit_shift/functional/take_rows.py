@@ -5,24 +5,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lit_shift import native
-from lit_shift.functional.row_grad import Factors, RowGrad
-
-
-def _on_kernels(weight: Tensor) -> bool:
-    return native.has_kernels(weight) and weight.dtype == native.compute_dtype(weight, weight.dtype)
+from lit_shift.functional.row_grad import Factors, RowGrad, has_row_kernels
 
 
 def sums_in_full_precision(weight: Tensor) -> bool:
     """Whether a class may repeat in `take_rows`: a 16-bit sum of its gradients stops growing."""
-    return weight.element_size() > 2 or _on_kernels(weight)
+    return weight.element_size() > 2 or has_row_kernels(weight)
 
 
 def take_rows(
     weight: Tensor, classes: Tensor, factored_grad: bool = False, read_error: str = ""
 ) -> Tensor:
     """`weight[classes]`. The options are those of `sparse_linear`."""
-    if _on_kernels(weight):
+    if has_row_kernels(weight):
         return _TakeRows.apply(weight, classes, factored_grad, read_error)
     return weight.index_select(0, classes)
 
@@ -43,8 +38,6 @@ class _TakeRows(torch.autograd.Function):
         weight, classes = ctx.saved_tensors
         if torch.is_grad_enabled():  # for a second derivative
             return torch.zeros_like(weight).index_add(0, classes, grad), None, None, None
-        rows = grad.flatten(1).float().contiguous()
-        has_grad = torch.linalg.vector_norm(rows, 1, dim=1, keepdim=True) != 0
-        factors = Factors(has_grad.float(), rows, classes[:, None])
+        factors = Factors.of_rows(grad, classes)
         factored = RowGrad.of(weight, factors, ctx.read_error)
         return factored if ctx.factored else factors.dense(weight), None, None, None

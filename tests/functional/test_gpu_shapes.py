@@ -14,7 +14,7 @@ from lit_shift.functional.shift import shift_op, shift_reference
 from lit_shift.functional.shift_conv import shift_conv_op, shift_conv_reference
 from lit_shift.functional.sparse_adamw import AdamWOptions, AdamWState, sparse_adamw
 from lit_shift.functional.sparse_linear import sparse_linear_op, sparse_linear_reference
-from lit_shift.functional.sparse_sgd import SgdOptions, sparse_sgd
+from lit_shift.functional.sparse_sgd import SgdOptions, SgdState, sparse_sgd
 from lit_shift.functional.wta_sample import LOG2_UNIT
 from lit_shift.functional.wta_select import Selection
 from tests.functional import test_wta_sample, test_wta_select
@@ -112,7 +112,8 @@ def test_16_bit_weights_of_the_head(dtype):
     factors, states = Factors(torch.randn(5, 4), x, active), torch.randn(2, 9, 300).to(dtype)
     exact = states.float()
     for grad, state in ((factors, states), (factors.dense(weight), exact)):
-        sparse_sgd(grad, SgdOptions(0.5, 0.9, 0.1, True), *state, torch.zeros(9, dtype=torch.bool))
+        velocity = SgdState(state[1], torch.tensor(9.0), torch.arange(9.0))
+        sparse_sgd(grad, SgdOptions(0.5, 0.9, 0.1, True), state[0], velocity, torch.zeros(9).bool())
     assert_near(states, exact, 0.51 * torch.finfo(dtype).eps)
 
 

@@ -14,7 +14,7 @@ from lit_shift.functional.sparse_linear import (
     sparse_linear_op,
     sparse_linear_reference,
 )
-from lit_shift.functional.sparse_sgd import SgdOptions, sparse_sgd, sparse_sgd_reference
+from lit_shift.functional.sparse_sgd import SgdOptions, SgdState, sparse_sgd, sparse_sgd_reference
 from tests.support import assert_matches_reference, assert_near, thread_counts, using_threads
 
 sizes = st.tuples(
@@ -23,6 +23,13 @@ sizes = st.tuples(
     st.integers(1, 40),
     st.sampled_from([1, 3, 15, 16, 17, 63, 64, 65, 150, 300]),
 )
+
+
+def after_gaps(weight, momentum_buffer):
+    """The weight, and a state in which row n was last updated n² + 1 steps ago."""
+    return weight, SgdState(
+        momentum_buffer, torch.tensor(2000.0), 1999 - torch.arange(len(weight)) ** 2.0
+    )
 
 
 def dense_gradient(factors, classes):
@@ -68,11 +75,12 @@ def test_the_update_and_the_norm_match_the_reference(size, momentum, threads):
     ours = [torch.randn(classes, width), torch.randn(classes, width) if momentum[0] else None]
     theirs = [None if tensor is None else tensor.double() for tensor in ours]
     dirty = torch.zeros(2, classes, dtype=torch.bool)
+    states = after_gaps(*ours), after_gaps(*theirs)
     with using_threads(threads):
-        sparse_sgd(factors, options, *ours, dirty[0])
+        sparse_sgd(factors, options, *states[0], dirty[0])
         assert_near(factors.norm(classes), dense.norm())
-    sparse_sgd_reference(dense, options, *theirs, dirty[1])
-    assert torch.equal(*dirty)
+    sparse_sgd_reference(dense, options, *states[1], dirty[1])
+    assert torch.equal(*dirty) and torch.equal(*(state.last_steps for _, state in states))
     for a, b in zip(ours, theirs, strict=True):
         if a is not None:
             assert_near(a, b)
@@ -89,7 +97,7 @@ def test_popular_classes_get_all_their_pairs(pairs_per_class, width):
     active = active[torch.randperm(len(active))].view(len(x), -1)
     factors = Factors(torch.randn(active.shape) * (active != 1), x, active)
     weight, dirty = torch.zeros(classes, width), torch.zeros(classes, dtype=torch.bool)
-    sparse_sgd(factors, SgdOptions(1, 0, 0, False), weight, None, dirty)
+    sparse_sgd(factors, SgdOptions(1, 0, 0, False), *after_gaps(weight, None), dirty)
     expected = dense_gradient(factors, classes)
     assert_near(weight, -expected)
     assert torch.equal(dirty, expected.any(1))
@@ -117,8 +125,8 @@ def test_a_gpu_takes_rows_of_each_type_at_any_alignment(dtype, width, offset):
     factors, options = Factors(grad, x, active), SgdOptions(0.3, 0.9, 0.1, True)
     tolerance = max(torch.finfo(dtype).eps, 2e-5)
     assert_near(factors.dense(weight), dense_gradient(factors, 9), tolerance)
-    sparse_sgd(factors, options, weight, momentum_buffer, dirty)
-    sparse_sgd_reference(dense_gradient(factors, 9), options, *exact, dirty)
+    sparse_sgd(factors, options, *after_gaps(weight, momentum_buffer), dirty)
+    sparse_sgd_reference(dense_gradient(factors, 9), options, *after_gaps(*exact), dirty)
     assert_near(torch.stack([weight, momentum_buffer]), torch.stack(exact), tolerance)
 
 

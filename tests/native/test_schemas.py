@@ -9,7 +9,7 @@ from lit_shift.functional.blocks import Operands, Results
 from lit_shift.functional.bounded_topk import Found, RowCodes, Turn
 from lit_shift.functional.row_grad import Factors
 from lit_shift.functional.sparse_adamw import AdamWOptions, AdamWState
-from lit_shift.functional.sparse_sgd import SgdOptions
+from lit_shift.functional.sparse_sgd import SgdOptions, SgdState
 from lit_shift.functional.wta_hash import HashTables
 
 UNPACKED = {
@@ -21,7 +21,7 @@ UNPACKED = {
     "lit_shift_kernels::cuda_network_workspace_size": [CudaProgram],
     "lit_shift_kernels::bounded_topk": [Turn, RowCodes, Found],
     "lit_shift_kernels::sparse_adamw": [Factors, AdamWOptions, AdamWState],
-    "lit_shift_kernels::sparse_sgd": [Factors, SgdOptions],
+    "lit_shift_kernels::sparse_sgd": [Factors, SgdOptions, SgdState],
     "lit_shift_kernels::wta_tables": [HashTables],
     "lit_shift_kernels::wta_votes": [HashTables],
 }

@@ -44,9 +44,30 @@ def test_with_every_row_touched_it_is_sgd(backend, options, clip):
                 nn.utils.clip_grad_norm_(model.parameters(), clip)
             optimizer.step()
         assert_same(ours, theirs)
-    torch.testing.assert_close(hashed.state_dict()["state"], plain.state_dict()["state"])
+    for key, state in plain.state_dict()["state"].items():
+        assert_near(hashed.state_dict()["state"][key]["momentum_buffer"], state["momentum_buffer"])
     plain.load_state_dict(hashed.state_dict())
+    plain.step()
     hashed.load_state_dict(plain.state_dict())
+
+
+@pytest.mark.parametrize("backend", ["native", "reference"])
+@pytest.mark.parametrize("options", [{}, {"nesterov": True}, {"momentum": 0}, {"weight_decay": 0}])
+def test_a_touched_row_has_caught_up_with_sgd_and_does_so_after_resuming(backend, options):
+    head = WTAHashHead(20, 60, bias=False, num_active=3)
+    dense = nn.Parameter(head.weight.detach().clone())
+    hashed, plain = HashedSGD(head, **RULE | options), torch.optim.SGD([dense], **RULE | options)
+    for step in range(30):
+        with using_backend(backend):
+            head.loss(torch.randn(2, 20), torch.randint(60, (2,))).backward()
+            grad = head.weight.grad
+            dense.grad = grad.clone() if backend == "reference" else grad.factors().dense(dense)
+            hashed.step(), plain.step(), hashed.zero_grad()
+        touched = dense.grad.any(1)
+        assert_near(head.weight[touched], dense[touched])
+        if step == 15:
+            saved, hashed = hashed.state_dict(), HashedSGD(head)
+            hashed.load_state_dict(saved)
 
 
 def test_untouched_rows_stand_still_and_no_dense_gradient_is_made():

@@ -83,26 +83,6 @@ class HashedAdamW(HashedOptimizer):
         _options(defaults)
         super().__init__(model, defaults, params, max_grad_norm, process_group)
 
-    def state_dict(self) -> dict[str, Any]:
-        """`last_steps_at` shows whether AdamW, which keeps unknown keys, has taken steps since."""
-        saved = super().state_dict()
-        for key, state in saved["state"].items():
-            if "last_steps" in state:
-                saved["state"][key] = {**state, "last_steps_at": float(state["step"])}
-        return saved
-
-    def _load(self, state_dict: dict[str, Any]) -> None:
-        super()._load(state_dict)
-        for saved, group in zip(state_dict["param_groups"], self.param_groups, strict=True):
-            for key, parameter in zip(saved["params"], group["params"], strict=True):
-                state = self.state.get(parameter, {})
-                if state.pop("last_steps", None) is not None and (
-                    state.pop("last_steps_at", None) == float(state["step"])
-                ):
-                    # torch has cast it to the parameter's type, which may not hold a count.
-                    counts = state_dict["state"][key]["last_steps"]
-                    state["last_steps"] = counts.to(parameter.device, torch.float32, copy=True)
-
     def _init_state(self, parameter: Tensor, step_on_device: bool) -> dict[str, Tensor]:
         state = self.state[parameter]
         if not state:
@@ -116,12 +96,9 @@ class HashedAdamW(HashedOptimizer):
     def _update_rows(
         self, weight: Tensor, grad: Tensor | Factors, group: dict[str, Any], dirty: Tensor
     ) -> None:
-        options, state = _options(group), self._init_state(weight, step_on_device=True)
-        if "last_steps" not in state:  # under AdamW, every row is up to date
-            state["last_steps"] = state["step"].repeat(len(weight))
-        state["step"] += 1
+        options, state = _options(group), self._init_state(weight, step_on_device=False)
         averages = state["exp_avg"].flatten(1), state["exp_avg_sq"].flatten(1)
-        row_state = AdamWState(*averages, state["step"], state["last_steps"])
+        row_state = AdamWState(*averages, *self._count_step(weight))
         sparse_adamw(grad, options, weight.detach().flatten(1), row_state, dirty)
 
     def _update_dense(self, grads: dict[Tensor, Any], group: dict[str, Any]) -> None:

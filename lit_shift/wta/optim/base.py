@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from lit_shift.functional.lazy.weight import overwriting
-from lit_shift.functional.row_grad import Factors, RowGrad
+from lit_shift.functional.row_grad import Factors, RowGrad, has_row_kernels
 from lit_shift.wta.head import WTAHashHead, heads_in
 from lit_shift.wta.parallel import collectives, ddp
 from lit_shift.wta.parallel.partition import Partition, device_of
@@ -95,16 +95,33 @@ class HashedOptimizer(torch.optim.Optimizer):
         return {**super().__getstate__(), **{name: getattr(self, name) for name in kept}}
 
     def state_dict(self) -> dict[str, Any]:
-        """A sharded head's state is given as `DTensor`s."""
-        return self._with_sharded_state(super().state_dict(), Partition.distributed)
+        """A sharded head's state is given as `DTensor`s.
+
+        `last_steps_at` shows whether torch's AdamW, which keeps unknown keys, has stepped since.
+        """
+        saved = self._with_sharded_state(super().state_dict(), Partition.distributed)
+        saved["state"] = {
+            key: {**state, "last_steps_at": float(state["step"])}
+            if "last_steps" in state
+            else state
+            for key, state in saved["state"].items()
+        }
+        return saved
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """A sharded head takes its own rows, also from a whole head's state."""
         own_rows = partial(Partition.own_rows, name="the optimizer's state")
-        self._load(self._with_sharded_state(state_dict, own_rows))
-
-    def _load(self, state_dict: dict[str, Any]) -> None:
+        state_dict = self._with_sharded_state(state_dict, own_rows)
         super().load_state_dict(state_dict)
+        for saved, group in zip(state_dict["param_groups"], self.param_groups, strict=True):
+            for key, parameter in zip(saved["params"], group["params"], strict=True):
+                state = self.state.get(parameter, {})
+                if state.pop("last_steps", None) is not None and (
+                    state.pop("last_steps_at", None) == float(state["step"])
+                ):
+                    # torch has cast it to the parameter's type, which may not hold a count.
+                    counts = state_dict["state"][key]["last_steps"]
+                    state["last_steps"] = counts.to(parameter.device, torch.float32, copy=True)
 
     def _with_sharded_state(
         self, saved: dict[str, Any], change: Callable[[Partition, Tensor], Tensor]
@@ -152,6 +169,8 @@ class HashedOptimizer(torch.optim.Optimizer):
 
     def _update_head(self, weight: Tensor, grad: Tensor | Factors, group: dict[str, Any]) -> None:
         rows = grad.active if isinstance(grad, Factors) else None
+        if isinstance(grad, Tensor) and not grad.is_sparse and has_row_kernels(weight):
+            grad = Factors.of_rows(grad, torch.arange(len(weight), device=weight.device))
         with (
             overwriting(weight, rows),
             self.heads[weight].selector.updating_rows(weight) as dirty,
@@ -159,6 +178,15 @@ class HashedOptimizer(torch.optim.Optimizer):
             self._update_rows(weight, grad, group, dirty)
         if isinstance(weight.grad, RowGrad):
             weight.grad = None
+
+    def _count_step(self, weight: Tensor) -> tuple[Tensor, Tensor]:
+        """The number of this step, and that at which each row was last updated."""
+        state = self.state[weight]
+        step = state["step"] if "step" in state else weight.new_zeros(())
+        step = state["step"] = step.to(weight.device, torch.float32)
+        if "last_steps" not in state:  # under torch's optimizers, every row is up to date
+            state["last_steps"] = step.repeat(len(weight))
+        return step.add_(1), state["last_steps"]
 
     def _update_rows(
         self, weight: Tensor, grad: Tensor | Factors, group: dict[str, Any], dirty: Tensor

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.optim.sgd import sgd
 
 from lit_shift.functional.row_grad import Factors
-from lit_shift.functional.sparse_sgd import SgdOptions, sparse_sgd
+from lit_shift.functional.sparse_sgd import SgdOptions, SgdState, sparse_sgd
 from lit_shift.wta.optim.base import HashedOptimizer, check_not_negative
 
 # On a GPU, `foreach` gives a head's long bias few blocks. It pays only for this many tensors.
@@ -25,10 +25,11 @@ def _options(group: dict[str, Any]) -> SgdOptions:
 class HashedSGD(HashedOptimizer):
     """`torch.optim.SGD`, but a head's weight rows are updated, and rehashed, only when touched.
 
-    A row is touched when a sample of the step gives it a gradient. An untouched row stands still:
-    its momentum is neither applied nor decayed, and it gets no weight decay. So a gradient moves a
-    row as far in the end as under SGD, only later, and rare classes are decayed less. Biases, tied
-    weights and all other parameters get ordinary SGD, and the state dict is SGD's.
+    A row is touched when a sample of the step gives it a gradient. Until then, it stands still.
+    Then it first takes the steps that it skipped, with their momentum and weight decay, at today's
+    rate. So SGD's settings carry over. Biases, tied weights and all other parameters get ordinary
+    SGD. The state dict is SGD's, with a head's `step` and each row's `last_steps`, and either
+    optimizer loads the other's.
 
     Until `step`, a head's `weight.grad` holds the gradient's small factors. `clip_grad_norm_` and
     `GradScaler` work on those. Whatever else reads it gets the dense gradient, at the dense price.
@@ -80,7 +81,8 @@ class HashedSGD(HashedOptimizer):
             if state.get("momentum_buffer") is None:
                 state["momentum_buffer"] = torch.zeros_like(weight)
             momentum_buffer = state["momentum_buffer"].flatten(1)
-        sparse_sgd(grad, options, weight.detach().flatten(1), momentum_buffer, dirty)
+        row_state = SgdState(momentum_buffer, *self._count_step(weight))
+        sparse_sgd(grad, options, weight.detach().flatten(1), row_state, dirty)
 
     def _update_dense(self, grads: dict[Tensor, Any], group: dict[str, Any]) -> None:
         options = _options(group)

@@ -55,7 +55,7 @@ void weighted_sum(const WeightedSum& args, float* out) {
   });
 }
 
-void sgd_step(const WeightedSum& args, SgdOptions options, float* w, float* m, Index next) {
+void sgd_step(const WeightedSum& args, SgdOptions options, SgdDrift d, float* w, float* m, Index next) {
   for_row_vectors(args.width, [&](Index i, auto lanes, auto vectors) LIT_SHIFT_LAMBDA {
     constexpr int kVectors = decltype(vectors)::value;
     fetch<kVectors>(w + next + i);
@@ -64,10 +64,11 @@ void sgd_step(const WeightedSum& args, SgdOptions options, float* w, float* m, I
     add_rows(args, 0, args.count, i, lanes, gradient);
     LIT_SHIFT_UNROLL for (int v = 0; v < kVectors; ++v) {
       const Index at = i + v * kLanes;
-      const Vec weight = lanes.load(w + at);
+      const Vec old = lanes.load(w + at), old_velocity = m ? lanes.load(m + at) : Vec{};
+      const Vec weight = old + (d.ww * old + d.wm * old_velocity);
       Vec step = gradient[v] + options.weight_decay * weight;
       if (m) {
-        const Vec velocity = options.momentum * lanes.load(m + at) + step;
+        const Vec velocity = options.momentum * (old_velocity + (d.mw * old + d.mm * old_velocity)) + step;
         lanes.store(m + at, velocity);
         step = options.nesterov ? step + options.momentum * velocity : velocity;
       }

@@ -96,7 +96,7 @@ struct WtaKernels {
   void (*gather_weighted_sum)(const WeightedSum&, float* out);  // of rows that are scattered over memory
   // A step of SGD on one row, whose gradient is the weighted sum. `m` may be null. The rows that start
   // `next` floats further on are fetched meanwhile.
-  void (*sgd_step)(const WeightedSum&, SgdOptions, float* w, float* m, Index next);
+  void (*sgd_step)(const WeightedSum&, SgdOptions, SgdDrift, float* w, float* m, Index next);
   // Likewise of AdamW.
   void (*adamw_step)(const WeightedSum&, const AdamWRow&, float* w, float* m, float* v, Index next);
 

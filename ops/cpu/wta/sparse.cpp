@@ -67,9 +67,9 @@ void sparse_sgd(const ActivePairs& s, const float* grad, const float* x, SgdOpti
                 float* momentum_buffer, bool* dirty) {
   for_each_class(s, x, grad, 0, [&](const ClassPairs& g, float*) {
     const Index at = g.label * s.width;
-    micro().wta.sgd_step(g.samples, options, weight + at, momentum_buffer ? momentum_buffer + at : nullptr,
-                         (g.next - g.label) * s.width);
-    dirty[g.label] = true;
+    micro().wta.sgd_step(g.samples, options, options.drift(g.label), weight + at,
+                         momentum_buffer ? momentum_buffer + at : nullptr, (g.next - g.label) * s.width);
+    options.last_steps[g.label] = *options.step, dirty[g.label] = true;
   });
 }
 

@@ -149,12 +149,15 @@ struct SgdStep {
   SgdOptions options;
   T *weight, *momentum_buffer;
   bool* dirty;
+  SgdDrift d = {};
 
-  LIT_SHIFT_DEVICE void start(Index) const {}
+  LIT_SHIFT_DEVICE void start(Index label) { d = options.drift(label); }
   template <class Row>
   LIT_SHIFT_DEVICE void consume(Index at, int left, const Row& sum) const {
     Row w = Row::of(weight + at, left), m = momentum_buffer ? Row::of(momentum_buffer + at, left) : Row{};
     LIT_SHIFT_UNROLL for (int i = 0; i < Row::kValues; ++i) {
+      const float old = w.values[i], old_velocity = m.values[i];
+      w.values[i] += d.ww * old + d.wm * old_velocity, m.values[i] += d.mw * old + d.mm * old_velocity;
       const float step = sum.values[i] + options.weight_decay * w.values[i];
       const float velocity = m.values[i] = options.momentum * m.values[i] + step;
       w.values[i] -= options.lr * (options.nesterov && momentum_buffer ? step + options.momentum * velocity : velocity);
@@ -163,7 +166,8 @@ struct SgdStep {
     if (momentum_buffer) m.write(momentum_buffer + at, left);
   }
   LIT_SHIFT_DEVICE void finish(Index label) const {
-    if (lane() == 0) dirty[label] = true;
+    __syncwarp();  // every lane has read the row's last step
+    if (lane() == 0) options.last_steps[label] = *options.step, dirty[label] = true;
   }
 };
 
