@@ -68,8 +68,9 @@ class WTAHashHead(nn.Linear):
             from 64 to 256, and up to 1,024 among few classes; 256 under `votes`.
         sections: Of each hash. By default 1, and 3 under `votes`. `num_hashes * sections` is at
             most 65,536.
-        window: The coordinates that a section compares. By default 16, which is also the most.
-            Under `votes` the default is 8, the most 128, and `window ** sections` at most 32,768.
+        window: The coordinates that a section compares. By default 16, which is also the most,
+            or 4 below 192 features. Under `votes` the default is 8, the most 128, and
+            `window ** sections` at most 32,768.
         num_active: The active classes of each sample, labels included. By default
             `4 * num_classes / in_features`, from 64 to 256. Under 2,048 classes, 32 features or
             2²⁰ weights the default is to compute densely. While this and `num_sampled` are at

@@ -79,6 +79,11 @@ def _default_hashes(width: int, classes: int, active: int) -> int:
     return max(min(max(width // 4, 64), 256), affordable)
 
 
+def _default_window(width: int) -> int:
+    """Among few features, the same few would win every large window, and the rest go unseen."""
+    return 4 if width < 192 else 16
+
+
 def _default_sampled(scoring: str, active: int | None) -> int | None:
     return active and (max(active // 2, 1) if scoring == "lookup" else 0)
 
@@ -129,7 +134,11 @@ def resolve_settings(width: int, classes: int, given: dict[str, Any]) -> Setting
         sampled = check_int("num_sampled", sampled, 0, _max_sampled(scoring, active, classes), why)
     hashes, sections, window = (256, 3, 8)
     if scoring == "lookup":
-        hashes, sections, window = (_default_hashes(width, classes, active or 0), 1, 16)
+        hashes, sections, window = (
+            _default_hashes(width, classes, active or 0),
+            1,
+            _default_window(width),
+        )
     max_window = min(MAX_WINDOW[scoring], width)
     why = f" for {scoring} scoring of {width} features"
     settings = Settings(
