@@ -8,8 +8,10 @@ batches, and take turns, a few steps each. Testing is exact and is not timed. Th
 dense matrices do so in the faster of float32 and bfloat16.
 """
 
+import argparse
 import copy
 import math
+import statistics
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -116,16 +118,26 @@ def train(task: tasks.Task, learners: dict[str, Learner], epochs: int) -> dict[s
     return results
 
 
-def plot(results: dict[str, Any], metric: str, path: Path) -> None:
-    figure, axes = harness.figure()
-    for method, result in results.items():
-        style = ":" if method.endswith("negatives") else "-"
-        axes.plot(*zip(*result["curve"], strict=True), style, marker=".", label=method)
-    label = {"top1": "top-1, %", "ndcg@10": "NDCG@10"}.get(metric, metric)
-    axes.set(xscale="log", xlabel="training time, seconds", ylabel=label)
-    axes.set_yscale("log" if metric == "perplexity" else "linear")
-    axes.legend(fontsize="small")
-    figure.savefig(path)
+def run(args: argparse.Namespace, seed: int) -> dict[str, Any]:
+    torch.manual_seed(seed)
+    task = tasks.narrowed(TASKS[args.task](args.path), args.width)
+    torch.manual_seed(seed)
+    start = nn.Sequential(task.body(), nn.Linear(task.width, task.classes))
+    bfloat16 = bfloat16_is_faster(task, start[1])
+    names = [*args.methods, *(f"{count} shared negatives" for count in args.negatives)]
+    learners = {name: learner(name, task, start, bfloat16) for name in names}
+    results = train(task, learners, args.epochs)
+    return {"seed": seed, "classes": task.classes, "bfloat16": bfloat16, "methods": results}
+
+
+def means(runs: list[dict[str, Any]]) -> dict[str, dict[str, float]]:
+    def mean(method: str, key: str) -> float:
+        return float(f"{statistics.mean(run['methods'][method][key] for run in runs):.5g}")
+
+    return {
+        method: {key: mean(method, key) for key in result if key != "curve"}
+        for method, result in runs[0]["methods"].items()
+    }
 
 
 def main() -> None:
@@ -137,30 +149,13 @@ def main() -> None:
     parser.add_argument("--negatives", nargs="*", type=int, default=[256, 1024, 4096])
     parser.add_argument("--epochs", type=int, default=2)
     parser.add_argument("--width", type=int, help="of the features; by default, all")
-    parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--plot", type=Path)
+    parser.add_argument("--seeds", nargs="+", type=int, default=[0])
     args = parser.parse_args()
     harness.restart_with_tuned_allocator()
-    torch.manual_seed(args.seed)
-    task = tasks.narrowed(TASKS[args.task](args.path), args.width)
-    torch.manual_seed(args.seed)
-    start = nn.Sequential(task.body(), nn.Linear(task.width, task.classes))
-    bfloat16 = bfloat16_is_faster(task, start[1])
-    names = [*args.methods, *(f"{count} shared negatives" for count in args.negatives)]
-    results = train(
-        task, {name: learner(name, task, start, bfloat16) for name in names}, args.epochs
-    )
-    for method, result in results.items():
-        print(method, {key: value for key, value in result.items() if key != "curve"})
-    facts = {
-        "classes": task.classes,
-        "epochs": args.epochs,
-        "seed": args.seed,
-        "bfloat16": bfloat16,
-    }
-    harness.save({**facts, "methods": results}, args.out)
-    if args.plot:
-        plot(results, task.metric, args.plot)
+    runs = [run(args, seed) for seed in args.seeds]
+    for method, result in means(runs).items():
+        print(method, result)
+    harness.save({"epochs": args.epochs, "methods": means(runs), "runs": runs}, args.out)
 
 
 if __name__ == "__main__":
