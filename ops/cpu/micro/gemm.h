@@ -103,7 +103,7 @@ LIT_SHIFT_INLINE void gemm(const GemmArgs& args, Prepare prepare) {
 }
 
 // Rows a multiple of 4 kB apart, as a 32x32 map's are, share a set of L1, which holds only eight. AVX2's
-// narrow tiles would then load all from L2, for each tile of rows.
+// narrow tiles would then load all from L2, for each tile of rows. So each run of them is first copied apart.
 LIT_SHIFT_INLINE bool rows_collide(const GemmArgs& args) {
   if (kLanes != 8 || args.depth <= 8 || args.rows <= 6) return false;
   return (reinterpret_cast<std::uintptr_t>(args.src[1]) - reinterpret_cast<std::uintptr_t>(args.src[0])) % 4096 == 0;
@@ -119,7 +119,9 @@ inline void float32_gemm(const GemmArgs& given) {
     for (Index k = 0; k < args.depth; ++k) {
       const float* from = given.src[k] + first;
       float* to = copy[k];
-      for_vectors(0, count, [&](Index i, auto lanes) LIT_SHIFT_LAMBDA { Unmasked().store(to + i, lanes.load(from + i)); });
+      for_vectors(0, count, [&](Index i, auto lanes) LIT_SHIFT_LAMBDA {
+        Unmasked().store(to + i, lanes.load(from + i));
+      });
     }
     return Index{0};
   });
