@@ -15,7 +15,6 @@ from lit_shift.compiler.folding import FoldedNetwork
 from lit_shift.compiler.head import Head
 from lit_shift.compiler.quantization import quantize
 from lit_shift.compiler.runner import Runner
-from lit_shift.functional.huge_pages import new_large
 
 
 class CpuRunner(Runner):
@@ -32,9 +31,7 @@ class CpuRunner(Runner):
         quantized = quantize(network, calibration) if dtype == torch.int8 else None
         planner = CpuPlanner(self.dtype)
         self.program = int8_program(quantized) if quantized else planner.plan(network)
-        weights = self.program.packed_weights  # a call reads them all, on too many small pages
-        weights = new_large(weights, weights.shape).copy_(weights)
-        self.program, self.outputs = self.program._replace(packed_weights=weights), planner.outputs
+        self.outputs = planner.outputs
         self.op = kernels.cpu_network.default
         self.head = Head(nn.Identity() if network.levels else model.head, network)
         # A call takes a workspace for itself, so there are as many as calls have ever overlapped.
@@ -53,7 +50,7 @@ class CpuRunner(Runner):
         except IndexError:
             workspace = x.new_empty(0)
         while needed := self.op(x, *self.program, *classifier, workspace, out, levels, *places):
-            workspace = new_large(x, [needed]).zero_()
+            workspace = x.new_zeros(needed)
         self.workspaces.append(workspace)
         return self.head.finish(out)
 
