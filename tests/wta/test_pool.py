@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from lightning.pytorch.plugins import HalfPrecision, Precision
 from timm.loss import LabelSmoothingCrossEntropy, SoftTargetCrossEntropy
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -26,6 +27,7 @@ from tests.training.test_device import Literals, Traffic
 
 pytestmark = pytest.mark.cpu_kernels
 CLASSES, WIDTH, BATCH = 16_384, 64, 24
+TRUE = {torch.float16: "16-true", torch.bfloat16: "bf16-true"}
 
 
 def batch(size=BATCH):
@@ -339,3 +341,43 @@ def test_the_diagnosis_of_a_pool():
         values = diagnose(head.selector, head.layer, x, seen[0])
         assert values["loss_gap"] == pytest.approx((head.eval().loss(x, y) - loss).item(), abs=1e-4)
     assert (values["pooled"], values["active_classes"]) == (1, len(seen[0].classes.unique()))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.usefixtures("_as_on_a_gpu")
+def test_the_default_dtype_changes_no_step(dtype):
+    """Lightning's true 16-bit precisions set it around each step."""
+    head, (x, y) = WTAHashHead(WIDTH, CLASSES, dtype=dtype), batch()
+    runs = []
+    for own, context in ((copy.deepcopy(head), Precision()), (head, HalfPrecision(TRUE[dtype]))):
+        runs.append(seen := watched(own))
+        with context.forward_context():
+            for _ in range(4):
+                own.loss(x.to(dtype), y)
+        assert are_pooled(seen) == [False, False, True, True]
+    torch.testing.assert_close(*runs, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("classes", [CLASSES - 4000, 2 * CLASSES])
+def test_the_pool_follows_a_weight_of_another_size(classes):
+    """As when a tied embedding is resized."""
+    head, (x, y) = WTAHashHead(WIDTH, CLASSES, bias=False), batch()
+    head.loss(x, y)
+    head.weight, y = nn.Linear(WIDTH, classes).weight, y % classes
+    seen, exact = watched(head), F.cross_entropy(F.linear(x, head.weight), y)
+    assert abs(head.loss(x, y) - exact) < 0.07 and are_pooled(seen) == [True]
+
+
+@pytest.mark.usefixtures("_as_on_a_gpu")
+@pytest.mark.parametrize("scanned", [False, True])
+def test_the_index_follows_a_head_that_moves_while_it_pools(scanned, monkeypatch):
+    """The optimizers flag rows in it, and the capture of a CUDA graph could not make one."""
+    head, (x, y) = WTAHashHead(WIDTH, CLASSES), batch()
+    for _ in range(5):
+        head.loss(x, y)
+    head.selector.planner.findings.clear()
+    head.selector.index = head.selector.index if scanned else None
+    monkeypatch.setattr(torch, "is_autocast_enabled", lambda _: False)
+    seen = watched(head.to("meta"))
+    head.loss(x.to("meta"), y.to("meta"))
+    assert are_pooled(seen) == [True] and head.selector.index.dirty.is_meta

@@ -61,7 +61,8 @@ class Pool(NamedTuple):
         ends, start = self.ends, turn * GOLDEN % CERTAIN
         points = torch.arange(draws, device=ends.device).mul_(CERTAIN).add_(start)
         classes = torch.searchsorted(ends[1:-1], points, right=True)
-        return Choice(classes[None], (CERTAIN / (ends[classes + 1] - ends[classes])).log_()[None])
+        chances = (ends[classes + 1] - ends[classes]).float()  # the default dtype may have 16 bits
+        return Choice(classes[None], (CERTAIN / chances).log_()[None])
 
 
 def beside_labels(pool: Choice, labels: Tensor) -> Choice:

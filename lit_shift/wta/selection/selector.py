@@ -101,7 +101,9 @@ class Selector:
             return self.draw(layer, x, active, forced, more_drawn=more // 2, **affine)
 
         labels = x.new_empty(len(x), 0, dtype=torch.int64) if forced is None else forced
-        if not self.planner:
+        if self.index or not x.is_cpu:  # optimizers flag rows in it, and no capture could make it
+            self.index_for(layer)
+        if not self.planner or len(self.planner.pool.counts) != len(layer.weight):
             pool = Pool.starting_from(layer, x, Affine(**affine))
             self.planner = Planner(self.settings, pool, Plan())
         self.is_pooling = True  # unless the planner scans
