@@ -80,7 +80,8 @@ def encode(rows: Tensor, turned_mean: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     residuals = torch.addcmul(rows, values, gains.float()[:, None], value=-1, out=values)
     deviations = torch.linalg.vector_norm(residuals, dim=1) * (SLACK / math.sqrt(width - 1))
     scales = torch.stack([deviations.bfloat16(), gains], 1).view(torch.int32)[:, 0]
-    return wta_hash.pack(codes), scales, rows @ turned_mean
+    anchors = torch.mul(rows, turned_mean, out=values).sum(1)  # `@` may round its factors
+    return wta_hash.pack(codes), scales, anchors
 
 
 def _products(query: Tensor, codes: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from lit_shift import CosineHashHead, HashedSGD, WTAHashHead
 from tests.support import OpLog, assert_near, examples
@@ -52,6 +53,35 @@ def test_what_dominates_a_head_leaves_few_classes_to_compute(edit):
     HARD[edit](head.weight, head.bias, x)
     index = indexed(head, x[64:]).searcher.index
     assert index.bounded(head.layer, x[:64], 1, 1.0, 8192).computed.float().mean() < 0.04 * 8192
+
+
+class RoundedProducts(TorchDispatchMode):
+    """As a processor with bfloat16 instructions takes them under the precision `medium`."""
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func.overloadpacket.__name__ in ("mm", "bmm", "mv") and args[0].dtype == torch.float32:
+            args = [factor.bfloat16().float() for factor in args]
+        return func(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize("is_seen", [False, True])
+@torch.no_grad()
+def test_the_recall_of_an_index_that_was_built_under_a_lower_precision(is_seen):
+    """The rows are huge in one direction, which the features have or lack."""
+    head, x = WTAHashHead(64, 16_384), torch.randn(64) + torch.randn(32, 64) / 1000
+    direction = nn.functional.normalize(x[:1] if is_seen else torch.randn(1, 64))
+    x = x if is_seen else x - x @ direction.T * direction
+    sizes = torch.randn(16_384, 1)
+    head.weight.add_((300 * sizes.sign() if is_seen else 1000 * sizes) * direction)
+    best = (x.double() @ head.weight.double().T + head.bias).topk(10).indices
+    setting = torch.backends.mkldnn.matmul
+    before, setting.fp32_precision = setting.fp32_precision, "bf16"
+    try:
+        with RoundedProducts():
+            index = indexed(head, x).searcher.index
+    finally:
+        setting.fp32_precision = before
+    assert recall(index.bounded(head.layer, x, 10, 1.0, 16_384).classes, best) > 0.99
 
 
 @pytest.mark.parametrize("shape", [(64, 16_384), (256, 4096), (1001, 4096)])

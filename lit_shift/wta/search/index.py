@@ -1,7 +1,7 @@
 """The index of `topk`: two bits for each weight, from which each query bounds its logits."""
 
 from collections.abc import Generator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -84,6 +84,14 @@ def most_computed(classes: int, rows: int) -> int:
     return classes // min(3 + rows // 4, 16)
 
 
+def _turned(by: Turn, rows: Tensor) -> Tensor:
+    """torch may be set to round a float32 product's factors, which the bounds do not allow for."""
+    on_cpu: Any = torch.backends.mkldnn
+    if native.uses_cuda_kernels(rows) or on_cpu.matmul.fp32_precision not in ("none", "ieee"):
+        return Turn(*(matrix.double() for matrix in by))(rows.double()).float()
+    return by(rows)
+
+
 def build(layer: Layer, queries: Tensor, seed: int) -> Generator[None, None, SearchIndex | None]:
     """For queries like these. It pauses after each piece of the work.
 
@@ -111,14 +119,13 @@ def build(layer: Layer, queries: Tensor, seed: int) -> Generator[None, None, Sea
     rests = queries - queries @ mean.T * mean if len(queries) > 1 else queries * 0
     of_rows, of_queries = turn.fit((sample - centre).cpu(), rests, classes, seed)
     turned_mean, pieces = of_queries(mean)[0].to(weight.device), []
-    # A GPU may be set to round a float32 product's factors, and the bounds allow for no such error.
-    on_gpu = native.uses_cuda_kernels(weight)
-    dtype, piece = (torch.float64, GPU_PIECE) if on_gpu else (torch.float32, PIECE)
-    of_rows = Turn(*(matrix.to(weight.device, dtype) for matrix in of_rows))
-    of_queries = Turn(*(matrix.to(weight.device) for matrix in of_queries))
+    piece = GPU_PIECE if native.uses_cuda_kernels(weight) else PIECE
+    of_rows, of_queries = (
+        Turn(*(matrix.to(weight.device) for matrix in each)) for each in (of_rows, of_queries)
+    )
     for rows in weight.split(max(piece // width // BLOCK, 1) * BLOCK):
         yield
-        pieces.append(encode(of_rows((as_used(rows) - centre).to(dtype)).float(), turned_mean))
+        pieces.append(encode(_turned(of_rows, as_used(rows) - centre), turned_mean))
     codes, scales, anchors = map(torch.cat, zip(*pieces, strict=True))
     if not (scales.view(torch.bfloat16).isfinite().all() and anchors.isfinite().all()):
         return None
