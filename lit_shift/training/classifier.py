@@ -15,7 +15,8 @@ from lit_shift.storage import architecture
 from lit_shift.storage.checkpoint import peek_architecture
 from lit_shift.training import checkpoints, optimizers, settings, sharding
 from lit_shift.training.callbacks.averaging import MovingAverage
-from lit_shift.training.callbacks.defaults import callbacks_for
+from lit_shift.training.callbacks.defaults import callbacks_for, keep_defaults
+from lit_shift.training.callbacks.sample_grid import SampleGrid
 from lit_shift.training.lineage import Lineage
 from lit_shift.training.mixing import Mixing
 from lit_shift.training.objectives import objective_of
@@ -113,6 +114,11 @@ class Classifier(LightningModule):
         self.scores: Any = nn.ModuleDict({f"{s}_": Scores(s) for s in ("train", "val", "test")})
         private.log_present_hparams(self)
 
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if cls.configure_callbacks is not Classifier.configure_callbacks:
+            keep_defaults(cls)
+
     def forward(self, images: Tensor) -> Tensor:
         return self.model(images)
 
@@ -159,8 +165,10 @@ class Classifier(LightningModule):
             self.scores.train_.log_hits(self, objective.hits(logits.detach(), batch[1]))
         return loss
 
-    def validation_step(self, batch: tuple[Tensor, Tensor], batch_idx: int) -> dict[str, Tensor]:
-        return {"logits": self._evaluate(self.scores.val_, batch)}
+    def validation_step(self, batch: tuple[Tensor, Tensor], batch_idx: int) -> None:
+        logits = self._evaluate(self.scores.val_, batch)
+        if grid := callback_of(self.trainer, SampleGrid):
+            grid.see(self.trainer, batch_idx, batch, logits)
 
     def test_step(self, batch: tuple[Tensor, Tensor], batch_idx: int) -> None:
         self._evaluate(self.scores.test_, batch)

@@ -275,3 +275,38 @@ def test_among_many_classes_validation_has_the_plain_loss(rows):
         torch.testing.assert_close(
             objectives.OneClass().loss(logits, labels), F.cross_entropy(logits, labels)
         )
+
+
+@pytest.mark.parametrize("calls_super", [False, True])
+def test_a_subclasss_own_callbacks_join_those_that_the_options_need(trainer, data, calls_super):
+    mine = LambdaCallback()
+
+    class Own(Classifier):
+        def configure_callbacks(self):
+            return [*super().configure_callbacks(), mine] if calls_super else mine
+
+    class Child(Own):
+        pass
+
+    kwargs, runs = {**TINY, "drop_rate": 0.5}, []
+    for kind in (Classifier, Child):
+        torch.manual_seed(0)
+        module = kind(num_classes=3, model_kwargs=kwargs, ema_decay=0.9)
+        (run := trainer(max_epochs=1, **BARE)).fit(module, data)
+        runs.append([module.state_dict(), sorted(type(c).__name__ for c in run.callbacks)])
+    torch.testing.assert_close(runs[0][0], runs[1][0], rtol=0, atol=0)
+    assert runs[1][1] == sorted([*runs[0][1], "LambdaCallback"])
+
+
+@pytest.mark.parametrize("calls_super", [False, True])
+def test_the_sample_grid_needs_no_result_of_a_subclasss_validation_step(trainer, data, calls_super):
+    class Own(Classifier):
+        def validation_step(self, batch, batch_idx):
+            if calls_super:
+                super().validation_step(batch, batch_idx)
+            return {"logits": self(batch[0]).tolist()}
+
+    (run := trainer()).validate(Own(num_classes=3, model_kwargs=TINY), data, verbose=False)
+    run.logger.experiment.flush()
+    images = EventAccumulator(run.log_dir).Reload().Tags()["images"]
+    assert images == ["val/samples"] * calls_super

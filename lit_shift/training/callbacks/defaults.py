@@ -1,5 +1,7 @@
 """The callbacks of a Classifier's run. Lightning calls them in this order, after the user's."""
 
+from collections.abc import Sequence
+from functools import wraps
 from typing import Any
 
 from lightning.pytorch import Callback
@@ -30,6 +32,28 @@ from lit_shift.training.wta_callback import HeadMonitor
 
 
 def callbacks_for(module: Any) -> list[Callback]:
+    return _needed(module) + best_and_last(module.trainer)
+
+
+def keep_defaults(subclass: Any) -> None:
+    """Lets its own `configure_callbacks` leave `super()` out, as Lightning's examples do.
+
+    Options such as `ema_decay` would otherwise do nothing.
+    """
+    configure = subclass.configure_callbacks
+
+    @wraps(configure)
+    def completed(module: Any) -> list[Callback]:
+        given = configure(module) or []
+        own = [*given] if isinstance(given, Sequence) else [given]
+        return own + [c for c in _needed(module) if not any(isinstance(o, type(c)) for o in own)]
+
+    if not hasattr(configure, "keeps_defaults"):  # else it is inherited
+        vars(completed)["keeps_defaults"] = True
+        subclass.configure_callbacks = completed
+
+
+def _needed(module: Any) -> list[Callback]:
     """Those that its trainer lacks. A strategy is refused here, before it is set up."""
     trainer, head = module.trainer, module.hparams["head"]
     if trainer.state.fn == "fit":
@@ -63,7 +87,6 @@ def callbacks_for(module: Any) -> list[Callback]:
         replay.StepReplay() if replay.is_wanted(trainer) else None,
     ]
     # The average is this module's own, and replaces that of another.
-    missing = [
+    return [
         c for c in callbacks if c and (c is module._average or not callback_of(trainer, type(c)))
     ]
-    return missing + best_and_last(trainer)

@@ -59,24 +59,10 @@ class SampleGrid(Callback):
     def __init__(self) -> None:
         self.samples: list[tuple[Tensor, Tensor, Tensor]] = []
 
-    def on_validation_batch_end(
-        self,
-        trainer: Trainer,
-        pl_module: Any,
-        outputs: Any,
-        batch: Any,
-        batch_idx: int,
-        dataloader_idx: int = 0,
-    ) -> None:
-        has_logits = isinstance(outputs, dict) and "logits" in outputs
-        if (
-            has_logits
-            and trainer.is_global_zero
-            and _boards(trainer)
-            and not trainer.sanity_checking
-        ):
-            batches = trainer.num_val_batches[0]
-            self.collect(batch_idx, batches, batch[0], classes_of(batch[1]), outputs["logits"])
+    def see(self, trainer: Trainer, number: int, batch: Any, logits: Tensor) -> None:
+        """`Classifier.validation_step` calls it, since a subclass's may return anything."""
+        if trainer.is_global_zero and _boards(trainer) and not trainer.sanity_checking:
+            self.collect(number, trainer.num_val_batches[0], batch[0], classes_of(batch[1]), logits)
 
     def collect(
         self, number: int, batches: float, images: Tensor, labels: Tensor, logits: Tensor
