@@ -1,6 +1,6 @@
 """Whether FFCV can be used, and why not."""
 
-import importlib
+import importlib.util
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -36,6 +36,8 @@ def _avoid_tbb_on_one_core() -> None:
 
 @cache
 def obstacle() -> str | None:
+    if not importlib.util.find_spec("ffcv"):
+        return "it is not installed"
     try:
         _avoid_tbb_on_one_core()
         with keeping_torch_threads():

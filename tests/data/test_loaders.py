@@ -3,6 +3,7 @@
 import copy
 import os
 import pickle
+import sys
 import threading
 from threading import get_ident
 from unittest import mock
@@ -180,9 +181,11 @@ def test_auto_takes_ffcv_and_prepares_again_only_after_a_change(cifar_folders, c
 
 
 def test_without_ffcv_auto_says_so_and_asking_gives_the_command(cifar_folders, monkeypatch, caplog):
-    monkeypatch.setattr(ffcv_import, "obstacle", lambda: "No module named 'ffcv'")
+    for name in ("ffcv", "numba"):  # which comes with it
+        monkeypatch.setitem(sys.modules, name, None)
+    monkeypatch.setattr(ffcv_import, "obstacle", ffcv_import.obstacle.__wrapped__)
     assert len(whole(CIFAR100DataModule(cifar_folders).val_dataloader())[1]) == 7
-    assert "torch loader, since FFCV is unavailable (No module named" in caplog.text
+    assert "torch loader, since FFCV is unavailable (it is not installed)" in caplog.text
     with pytest.raises(InputError, match=r"apt-get install .* pip install \".\[ffcv\]\""):
         CIFAR100DataModule(cifar_folders, loader="ffcv").val_dataloader()
 
