@@ -1,6 +1,5 @@
-"""How a run prints its warnings and Lightning's notes."""
+"""How a run prints its warnings."""
 
-import logging
 import sys
 import warnings
 from collections.abc import Iterator
@@ -24,19 +23,3 @@ def short_warnings() -> Iterator[None]:
             yield
         finally:
             warnings.formatwarning = before
-
-
-def _is_about_the_run(record: logging.LogRecord) -> bool:
-    """Not advertisements, nor that `best_and_last` replaces Lightning's default checkpointing."""
-    text = record.getMessage()
-    return not ("Tip: For seamless" in text or text.endswith("passed to Trainer: ModelCheckpoint"))
-
-
-@contextmanager
-def fewer_notes() -> Iterator[None]:
-    log = logging.getLogger("lightning.pytorch.utilities.rank_zero")
-    log.addFilter(_is_about_the_run)
-    try:
-        yield
-    finally:
-        log.removeFilter(_is_about_the_run)

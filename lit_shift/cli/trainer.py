@@ -239,5 +239,5 @@ def run(args: list[str]) -> None:
     options = ["--help" if option == "--help_all" else option for option in options]
     args = [command, *_with_ckpt_path_last(options)]
     supervisor = Supervisor()
-    with console.short_warnings(), console.fewer_notes(), supervisor.watching():
+    with console.short_warnings(), supervisor.watching():
         ClassifierCLI(args, supervisor)

@@ -28,12 +28,6 @@ def test_fit_then_validate_and_test_from_the_checkpoint_alone(fit, data, capsys)
     assert logged(0, "val/loss") == logged(1, "val/loss") == logged(2, "test/loss")
 
 
-def test_a_run_prints_no_advertisement_and_no_word_of_overridden_callbacks(fit, caplog):
-    main(fit)
-    assert "lit_shift: training" in caplog.text and "GPU available" in caplog.text
-    assert "Tip" not in caplog.text and "will override" not in caplog.text
-
-
 def test_a_saved_config_repeats_the_run(fit):
     main(fit)
     main(["fit", "--config", "runs/version_0/config.yaml"])
