@@ -19,6 +19,7 @@ from lit_shift import CosineHashHead, HashedAdamW, HashedSGD, WTAHashHead, swap_
 from lit_shift.functional.row_grad import RowGrad
 from lit_shift.wta.losses.active import Active, Choice
 from lit_shift.wta.selection.diagnostics import diagnose
+from lit_shift.wta.selection.planner import Step
 from lit_shift.wta.selection.pool import CERTAIN, Pool, beside_labels, with_labels
 from lit_shift.wta.selection.probe import Affine, Probe
 from lit_shift.wta.selection.selector import index_state, load_index_state
@@ -255,6 +256,12 @@ def test_chosen_settings_and_a_users_own_loss_get_no_pool(chosen):
     assert head.active_logits(*batch()).classes.shape == (BATCH, 256)
     head.loss(*batch())
     assert are_pooled(seen) == [False, False, True]
+
+
+def test_a_pool_is_worth_more_where_the_optimizer_pays_for_each_active_row():
+    settings = WTAHashHead(768, 50_257, device="meta").selector.settings
+    dense, hashed = (Step(settings, 512, 50_257, 768, each, True) for each in (False, True))
+    assert dense.pool_as_costly_as(256) < 5000 < 7000 < hashed.pool_as_costly_as(256)
 
 
 def test_more_labels_than_a_pool_can_afford_go_to_the_scan():

@@ -43,6 +43,8 @@ class Step(NamedTuple):
     rows: int
     classes: int
     width: int
+    updates_rows: bool  # only the active ones, as a hashed optimizer does
+    labels_apart: bool  # whether they may lie beside a pool
 
     @property
     def most_active(self) -> int:
@@ -50,10 +52,11 @@ class Step(NamedTuple):
 
     def pool_as_costly_as(self, active: float) -> float:
         """The size of the pool that takes as long as a scan for so many classes of each sample."""
-        settings, rows, classes, width = self
+        settings, rows, classes, width = self[:4]
         sections = settings.num_hashes * settings.sections
         scores = SECTION_COST * sections_for_draws(sections, width, settings.window) * classes
-        logits, update = active * (3 * SCATTERED_COST * width + LOSS_COST), UPDATE_COST * width
+        logits = active * (3 * SCATTERED_COST * width + LOSS_COST)
+        update = UPDATE_COST * width * self.updates_rows
         scan = rows * (scores + logits) + update * min(rows * active, classes)
         return scan / (rows * (3 * width + LOSS_COST) + update)
 
@@ -113,10 +116,10 @@ class Planner:
 
     def draw(
         self,
+        step: Step,
         layer: Layer,
         x: Tensor,
         forced: Tensor,
-        apart: bool,
         affine: Affine,
         scan: Callable[[int, bool], Choice],
     ) -> Choice:
@@ -124,12 +127,12 @@ class Planner:
 
         A probe sees it with fresh codes, since more classes are no cure for stale ones.
         """
-        step, plan = Step(self.settings, len(x), *layer.weight.shape[:2]), self.plan
+        plan = self.plan
         on_gpu, plan.steps = _is_on_gpu(x), plan.steps + 1
         due, turn = plan.steps + LAG * on_gpu, self.first_turn + plan.steps
         self.pool = Pool(*(tensor.to(x.device) for tensor in self.pool))
         self._take_findings()
-        apart = apart and forced.size(1) == 1 and sums_in_full_precision(layer.weight)
+        apart = step.labels_apart and forced.size(1) == 1 and sums_in_full_precision(layer.weight)
         labels = forced.flatten()[: 0 if apart else None]  # those that join the pool
         labels = labels.clamp(min=0) if on_gpu else labels[labels >= 0].unique()
         usual = self.settings.active_count(1, step.classes)

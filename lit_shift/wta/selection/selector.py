@@ -14,7 +14,7 @@ from lit_shift._torch_private import version_of
 from lit_shift.wta.layer import Layer
 from lit_shift.wta.losses.active import Active, Choice
 from lit_shift.wta.selection.index import TrainingIndex, key_of
-from lit_shift.wta.selection.planner import Plan, Planner
+from lit_shift.wta.selection.planner import Plan, Planner, Step
 from lit_shift.wta.selection.pool import Pool
 from lit_shift.wta.selection.probe import Affine
 from lit_shift.wta.selection.replay import Replay, is_recomputing
@@ -107,7 +107,9 @@ class Selector:
             pool = Pool.starting_from(layer, x, Affine(**affine))
             self.planner = Planner(self.settings, pool, Plan())
         self.is_pooling = True  # unless the planner scans
-        choice = self.planner.draw(layer, x, labels, apart, Affine(**affine), scan)
+        classes, width = layer.weight.shape[:2]
+        step = Step(self.settings, len(x), classes, width, self.optimizer() is not None, apart)
+        choice = self.planner.draw(step, layer, x, labels, Affine(**affine), scan)
         if self.index and self.is_pooling:
             self.index.skip_step(self.samples_seen + len(x))
         return choice
