@@ -2,7 +2,7 @@
 
 python -m benchmarks [--redraw]
 
-It takes about five minutes on two cores, and needs no data, a quiet machine and the extra
+It takes about four minutes on two cores, and needs no data, a quiet machine and the extra
 `benchmarks`. The results replace those in benchmarks/results/.
 """
 

@@ -138,12 +138,13 @@ def head_quality(read: Read) -> Rows:
         "mixed": ("Synthetic rivals, top-1", "top1"),
         "changing": ("The same, arriving halfway", "top1"),
         "margin": ("ArcFace on the stand-in, top-1", "top1"),
+        "recommender": ("All of SASRec, recall@10", "test/recall"),
         "tags": ("Tags, precision@10", "precision@10"),
     }
     yield "Task", "Dense", "The head", "Sampled softmax"
     for task, (label, metric) in tasks.items():
         methods, sign = read(f"head_{task}")["methods"], -1 if metric == "perplexity" else 1
-        dense = methods.get("dense") or read("head_seeds")[f"{task}, seed 0"]["dense"]
+        dense = methods.get("dense") or read("head_dense")[task]["methods"]["dense"]
         head = methods["head"]
         peers = [row for name, row in methods.items() if re.search("negatives|Partial", name)]
         as_good = [row for row in peers if sign * (row[metric] / dense[metric] - 1) > -0.01]

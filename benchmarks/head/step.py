@@ -257,7 +257,7 @@ def main() -> None:
     args = parser.parse_args()
     harness.restart_with_tuned_allocator()
     torch.manual_seed(0)
-    results = {case: CASES[case](max(args.rounds, 6)) for case in args.cases}
+    results = {case: CASES[case](max(args.rounds, 8)) for case in args.cases}
     harness.save({"rounds": args.rounds, "cases": results}, args.out)
 
 
