@@ -45,12 +45,13 @@ class Pool(NamedTuple):
     def spread(self, draws: int) -> None:
         """Shares so many draws out. What would give a class more than one goes to the others."""
         counts, total = self.counts, self.counts.sum()
-        shares = (counts / total).add_(UNIFORM_SHARE / len(counts)).pow_(POWER)
-        shares = shares.mul_(CERTAIN >> 4).long()
+        shares = self.ends[1:].copy_(
+            (counts / total).add_(UNIFORM_SHARE / len(counts)).pow_(POWER).mul_(CERTAIN >> 4)
+        )
         largest = shares.topk(draws).values
         rest = (shares.sum() - largest.cumsum(0) + largest).double()
         scale = (torch.arange(draws, 0, -1, device=rest.device) / rest).amax() * CERTAIN
-        torch.cumsum((shares * scale).ceil_().clamp_(max=CERTAIN).long(), 0, out=self.ends[1:])
+        shares.copy_(shares.double().mul_(scale).ceil_().clamp_(max=CERTAIN)).cumsum_(0)
         counts.mul_((MOST_COUNT * len(counts) / total).clamp_(max=1))
 
     def draw(self, draws: int, turn: int) -> Choice:
