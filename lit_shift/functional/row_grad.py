@@ -4,7 +4,7 @@ The gradient of row n is the sum of `grad[b, a] * x[b]` over the pairs with `act
 Those factors are far smaller than the weight, and the hashed optimizers update straight from them.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -74,6 +74,25 @@ def concatenated(parts: Sequence[Factors]) -> Factors:
     count = max(part.grad.size(1) for part in parts)
     alike = [part.padded(len(part.x), count) for part in parts]
     return Factors(*(torch.cat(tensors) for tensors in zip(*alike, strict=True)))
+
+
+def update_rows(
+    kernel: str,
+    reference: Callable[..., None],
+    grad: Tensor | Factors,
+    options: tuple,
+    weight: Tensor,
+    state: tuple,
+    dirty: Tensor,
+) -> None:
+    """An optimizer's step on a [classes, width] weight. From factors, no gradient is stored."""
+    if not isinstance(grad, Factors):
+        reference(grad.flatten(1), options, weight, state, dirty)
+    elif all(tensor is None or tensor.is_contiguous() for tensor in (weight, *state)):
+        getattr(native.kernels(weight), kernel)(*grad.operands(), *options, weight, *state, dirty)
+        torch.autograd.graph.increment_version(weight)
+    else:
+        reference(grad.dense(weight), options, weight, state, dirty)
 
 
 @dataclass

@@ -10,8 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lit_shift import native
-from lit_shift.functional.row_grad import Factors
+from lit_shift.functional.row_grad import Factors, update_rows
 from lit_shift.functional.widest import widest
 
 
@@ -61,11 +60,4 @@ def sparse_adamw_reference(
 def sparse_adamw(
     grad: Tensor | Factors, options: AdamWOptions, weight: Tensor, state: AdamWState, dirty: Tensor
 ) -> None:
-    """`weight` is [classes, width]. From factors, the gradient is never stored."""
-    if not isinstance(grad, Factors):
-        sparse_adamw_reference(grad.flatten(1), options, weight, state, dirty)
-    elif all(tensor.is_contiguous() for tensor in (weight, *state)):
-        native.kernels(weight).sparse_adamw(*grad.operands(), *options, weight, *state, dirty)
-        torch.autograd.graph.increment_version(weight)
-    else:
-        sparse_adamw_reference(grad.dense(weight), options, weight, state, dirty)
+    update_rows("sparse_adamw", sparse_adamw_reference, grad, options, weight, state, dirty)

@@ -9,8 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lit_shift import native
-from lit_shift.functional.row_grad import Factors
+from lit_shift.functional.row_grad import Factors, update_rows
 from lit_shift.functional.widest import widest
 
 GAP_BITS = 24  # float32 counts no further
@@ -66,11 +65,4 @@ def sparse_sgd_reference(
 def sparse_sgd(
     grad: Tensor | Factors, options: SgdOptions, weight: Tensor, state: SgdState, dirty: Tensor
 ) -> None:
-    """`weight` is [classes, width]. From factors, the gradient is never stored."""
-    if not isinstance(grad, Factors):
-        sparse_sgd_reference(grad.flatten(1), options, weight, state, dirty)
-    elif all(tensor is None or tensor.is_contiguous() for tensor in (weight, *state)):
-        native.kernels(weight).sparse_sgd(*grad.operands(), *options, weight, *state, dirty)
-        torch.autograd.graph.increment_version(weight)
-    else:
-        sparse_sgd_reference(grad.dense(weight), options, weight, state, dirty)
+    update_rows("sparse_sgd", sparse_sgd_reference, grad, options, weight, state, dirty)
