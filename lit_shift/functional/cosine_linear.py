@@ -12,8 +12,9 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from lit_shift import native
-from lit_shift.functional.row_grad import Factors, RowGrad
+from lit_shift.functional.row_grad import Factors, RowGrad, has_row_kernels
 from lit_shift.functional.sparse_linear import sparse_linear
+from lit_shift.native.backend import is_on_gpu
 
 CACHED_ELEMENTS = 1 << 18
 # Beyond this share of the rows, a CPU reads all in place faster than it picks some out.
@@ -40,13 +41,15 @@ def _rows_to_read(active: Tensor, classes: int) -> tuple[Tensor, Tensor]:
     The host would have to wait for a GPU's count, so there the list is padded to the most it holds.
     """
     is_active = active.new_zeros(classes, dtype=torch.bool).index_fill_(0, active.flatten(), True)
-    counts = active.is_cpu and not native.uses_cuda_kernels(active)
-    size = int(is_active.count_nonzero()) if counts else active.numel()
-    if size >= (MOST_ROWS if counts else 1) * classes:
-        return torch.arange(classes, device=active.device), active.contiguous()
-    seen, ranks = is_active.cumsum(0), torch.arange(size, device=active.device)
-    touched = is_active.nonzero()[:, 0] if counts else torch.searchsorted(seen[:-1], ranks + 1)
-    return touched, seen[active] - 1
+    if not is_on_gpu(active):
+        touched, places = is_active.nonzero()[:, 0], active.new_empty(classes)
+        if len(touched) < MOST_ROWS * classes:
+            places[touched] = torch.arange(len(touched), device=active.device)
+            return touched, places[active]
+    elif active.numel() < classes:
+        seen, ranks = is_active.cumsum(0), torch.arange(active.numel(), device=active.device)
+        return torch.searchsorted(seen[:-1], ranks + 1), seen[active] - 1
+    return torch.arange(classes, device=active.device), active.contiguous()
 
 
 def _pieces(weight: Tensor, touched: Tensor, *by_row: Tensor) -> Iterator[tuple[Tensor, ...]]:
@@ -70,8 +73,7 @@ def sparse_cosine_linear(
     """Of the active classes alone. It takes `sparse_linear`'s arguments."""
     assert bias is None
     touched, positions = _rows_to_read(active, len(weight))
-    on_kernels = native.has_kernels(x) and weight.dtype == native.compute_dtype(x, weight.dtype)
-    if on_kernels and len(touched):
+    if has_row_kernels(weight, x) and len(touched):
         operands = x.float().contiguous(), weight, active.contiguous(), touched, positions
         return _SparseCosineLinear.apply(*operands, factored_grad, read_error)
     rows = weight[touched]

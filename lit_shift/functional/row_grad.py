@@ -25,8 +25,10 @@ aten = torch.ops.aten
 _SCALINGS = (aten.mul_.Tensor, aten.mul_.Scalar, aten.div_.Tensor, aten.div_.Scalar)
 
 
-def has_row_kernels(weight: Tensor) -> bool:
-    return native.has_kernels(weight) and weight.dtype == native.compute_dtype(weight, weight.dtype)
+def has_row_kernels(weight: Tensor, x: Tensor | None = None) -> bool:
+    """Whether the kernels take this weight as it is, and these features, if there are any."""
+    x = weight if x is None else x
+    return native.has_kernels(x) and weight.dtype == native.compute_dtype(x, weight.dtype)
 
 
 class Factors(NamedTuple):

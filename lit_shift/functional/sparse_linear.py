@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lit_shift import native
 from lit_shift.functional.higher_order import reference_backward
-from lit_shift.functional.row_grad import Factors, RowGrad
+from lit_shift.functional.row_grad import Factors, RowGrad, has_row_kernels
 
 
 def sparse_linear(
@@ -27,11 +27,7 @@ def sparse_linear(
         touched, active = active.unique(return_inverse=True)
         weight, bias = weight[touched].float(), None if bias is None else bias[touched].float()
         x, factored_grad = x.float(), False
-    if not (
-        len(weight)
-        and native.has_kernels(x)
-        and weight.dtype == native.compute_dtype(x, weight.dtype)
-    ):
+    if not (len(weight) and has_row_kernels(weight, x)):
         return sparse_linear_reference(x, weight, bias, active)
     # Without gradients, the dispatcher's round trip through Python is a large part of a call.
     op = sparse_linear_op if torch.is_grad_enabled() else _forward

@@ -68,6 +68,11 @@ def uses_cuda_kernels(x: Tensor) -> bool:
     return _has_cuda_kernels(x.device.type)
 
 
+def is_on_gpu(x: Tensor) -> bool:
+    """Whether the host must not read its values. The emulator's tensors count too."""
+    return not x.is_cpu or uses_cuda_kernels(x)
+
+
 def backend_for(x: Tensor) -> str:
     """What runs on the device of `x`: "cpu" for ops/cpu/, "cuda" for ops/cuda/, or "reference"."""
     if x.device.type not in LOADERS or not available(x.device.type, x.device.index):

@@ -287,7 +287,7 @@ def test_nan_shows_in_the_loss_and_spoils_no_later_step(odd):
 @pytest.fixture
 def _as_on_a_gpu(monkeypatch):
     monkeypatch.setattr("lit_shift.wta.selection.selector._may_probe", lambda _: True)
-    monkeypatch.setattr("lit_shift.wta.selection.planner._is_on_gpu", lambda _: True)
+    monkeypatch.setattr("lit_shift.wta.selection.planner.is_on_gpu", lambda _: True)
 
 
 @pytest.mark.usefixtures("_as_on_a_gpu")

@@ -16,8 +16,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lit_shift import native
 from lit_shift.functional.take_rows import sums_in_full_precision
+from lit_shift.native.backend import is_on_gpu
 from lit_shift.wta import seeded
 from lit_shift.wta.layer import Layer
 from lit_shift.wta.losses.active import Choice
@@ -97,10 +97,6 @@ class Finding:
         return self.due, self.of, self.numbers, self.known
 
 
-def _is_on_gpu(x: Tensor) -> bool:
-    return not x.is_cpu or native.uses_cuda_kernels(x)
-
-
 def _rare_labels(forced: Tensor) -> Tensor:
     """How many occur just once."""
     labels = F.pad(forced.flatten().sort().values, (1, 1), value=-1)
@@ -128,7 +124,7 @@ class Planner:
         A probe sees it with fresh codes, since more classes are no cure for stale ones.
         """
         plan = self.plan
-        on_gpu, plan.steps = _is_on_gpu(x), plan.steps + 1
+        on_gpu, plan.steps = is_on_gpu(x), plan.steps + 1
         due, turn = plan.steps + LAG * on_gpu, self.first_turn + plan.steps
         self.pool = Pool(*(tensor.to(x.device) for tensor in self.pool))
         self._take_findings()
