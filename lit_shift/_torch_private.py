@@ -7,6 +7,7 @@ docstrings invite: the public hooks belong to an instance, so a pickled one woul
 
 from collections.abc import Iterable
 from contextlib import suppress
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -169,6 +170,11 @@ def ddp_replicating(parameter: Tensor) -> DistributedDataParallel | None:
     """The DDP whose forward pass is running, if it keeps this parameter alike in its processes."""
     ddp = DistributedDataParallel._active_ddp_module
     return ddp if ddp and any(p is parameter for p in ddp._module_parameters) else None
+
+
+def timeout_of(group: Any) -> timedelta:
+    """How long a process group's collectives wait for a process."""
+    return group._get_backend(group._device_types[0]).options._timeout
 
 
 def overflow_flags(scaler: Any, optimizer: torch.optim.Optimizer) -> Iterable[Tensor]:

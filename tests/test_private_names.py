@@ -3,6 +3,7 @@
 import ast
 import copy
 import inspect
+from datetime import timedelta
 from pathlib import Path
 
 import pytest
@@ -17,6 +18,7 @@ from torch.nn.parallel import DistributedDataParallel
 from lit_shift import _torch_private as private
 from tests.support import ROOT
 
+HOUR = timedelta(hours=1)
 OVERRIDDEN = {
     "_save_to_state_dict": ["self", "destination", "prefix", "keep_vars"],
     "_load_from_state_dict": ["self", "state_dict", "prefix", "local_metadata"],
@@ -213,8 +215,9 @@ def test_ddp_and_fsdp():
     model.register_forward_pre_hook(
         lambda *_: seen.extend(private.ddp_replicating(p) for p in model.parameters())
     )
-    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1, timeout=HOUR)
     try:
+        assert private.timeout_of(dist.group.WORLD) == HOUR
         private.hide_from_ddp(model, ["0.bias"])
         (ddp := DistributedDataParallel(model))(torch.zeros(1))
         assert seen == [ddp, None] and not private.under_fsdp(model[0])

@@ -149,7 +149,7 @@ def add_classes(
     with torch.inference_mode(False), torch.no_grad():
         rows = new_rows(count_or_rows, head.weight, first)
         if partition:
-            collectives.agree(partition.group, f"add_classes of {len(rows)}", rows.device)
+            collectives.agree(partition.group, f"add_classes of {len(rows)}")
             head.partition = partition._replace(classes=first + len(rows)).checked()
         head.weight = extended(head.weight, rows, optimizer, append)
         if head.bias is not None:

@@ -10,6 +10,7 @@ import torch
 import yaml
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.accelerators import CPUAccelerator
+from lightning.pytorch.callbacks import Timer
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.loops import _TrainingEpochLoop
 from lightning.pytorch.strategies import SingleDeviceStrategy
@@ -153,7 +154,7 @@ def test_a_hook_before_the_transfer_gets_floats_on_the_host(roots, tmp_path):
 def test_signals_among_accelerators_are_read_two_batches_late_and_once(monkeypatch):
     handled, loop = [], SimpleNamespace()
     strategy = SimpleNamespace(root_device=torch.device("cpu"), reduce=lambda votes, **_: votes)
-    trainer = SimpleNamespace(strategy=strategy, world_size=2, is_last_batch=False)
+    trainer = SimpleNamespace(strategy=strategy, world_size=2, is_last_batch=False, callbacks=[])
     trainer.fit_loop, callback = SimpleNamespace(epoch_loop=loop), signals.DeferredSignals()
     monkeypatch.setattr(signals, "is_on_host", lambda _: False)
     numbers = signal.SIGUSR1, signal.SIGTERM
@@ -171,3 +172,24 @@ def test_signals_among_accelerators_are_read_two_batches_late_and_once(monkeypat
         for number, handler in zip(numbers, before, strict=True):
             signal.signal(number, handler)
     assert handled == [3, 7] and not vars(loop)
+
+
+def test_max_time_among_accelerators_is_broadcast_only_once_it_is_up(monkeypatch):
+    timer, broadcasts, callback = Timer({"hours": 1}), [], signals.DeferredSignals()
+    strategy = SimpleNamespace(root_device=torch.device("cpu"), reduce=lambda votes, **_: votes)
+    strategy.broadcast = lambda is_up: broadcasts.append(batch) or is_up
+    trainer = SimpleNamespace(strategy=strategy, world_size=2, is_global_zero=True)
+    trainer.fit_loop, trainer.callbacks = SimpleNamespace(epoch_loop=SimpleNamespace()), [timer]
+    trainer.is_last_batch = trainer.should_stop = False
+    monkeypatch.setattr(signals, "is_on_host", lambda _: False)
+    callback.on_train_start(trainer, None)
+    for batch in range(8):
+        timer.load_state_dict({"time_elapsed": {"train": 3600 * (batch >= 3)}})
+        for each in (timer, callback):
+            each.on_train_batch_end(trainer)
+        if trainer.should_stop:
+            break
+    callback.on_train_end(trainer, None)
+    assert broadcasts == [batch] == [5]
+    timer.on_train_batch_end(trainer)
+    assert len(broadcasts) == 2

@@ -9,6 +9,7 @@ from multiprocessing.process import BaseProcess
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.callbacks import Timer
 from lightning.pytorch.plugins import LayerSync
 
 
@@ -52,6 +53,15 @@ def set_sigterm_broadcast(trainer: Any, is_on: bool) -> None:
     vars(trainer.fit_loop.epoch_loop).pop("_broadcast_sigterm_tensor", None)
     if not is_on:
         trainer.fit_loop.epoch_loop._broadcast_sigterm_tensor = _nothing
+
+
+def checks_each_step(timer: Timer) -> bool:
+    return timer._interval == "step" and timer._duration is not None
+
+
+def set_checks_each_step(timer: Timer, is_on: bool) -> None:
+    """Else it broadcasts whether the time is up only in `on_train_epoch_end`."""
+    timer._interval = "step" if is_on else "epoch"
 
 
 def forks(trainer: Trainer) -> bool:

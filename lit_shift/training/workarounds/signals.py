@@ -4,6 +4,8 @@ Lightning acts on them at once. It then saves in the middle of an update, and it
 or hangs whichever collective the signal has interrupted. It also waits for the device before every
 batch. This ends with https://github.com/Lightning-AI/pytorch-lightning/issues/20806 and
 https://github.com/Lightning-AI/pytorch-lightning/issues/21487.
+
+`max_time` joins their vote, since its own broadcast waits for the device after every batch.
 """
 
 import signal
@@ -14,7 +16,7 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import ModelCheckpoint, Timer
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from lit_shift.training.trainers import is_on_host
@@ -25,7 +27,7 @@ LAG = 2  # batches, after which an accelerator's votes are read, while it has la
 
 
 def _vote(trainer: Trainer, own: list[bool]) -> tuple[torch.Tensor, Any]:
-    """Whether any process has each signal. The answer is on the host once the event is past."""
+    """Whether any process has each reason. The answer is on the host once the event is past."""
     device = trainer.strategy.root_device
     votes = torch.zeros(len(own), dtype=torch.int32, device=device)
     for vote, is_received in zip(votes, own, strict=True):
@@ -43,10 +45,16 @@ class DeferredSignals(Callback):
     def __init__(self) -> None:
         self.handlers: dict[int, Any] = {}
         self.received: set[int] = set()
+        self.timers: list[Timer] = []
         self.votes: deque[tuple[torch.Tensor, Any]] = deque()
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.handlers, self.received = {}, set()
+        if trainer.world_size > 1 and not is_on_host(trainer):
+            callbacks = trainer.callbacks  # type: ignore[attr-defined]
+            self.timers = [c for c in callbacks if type(c) is Timer and private.checks_each_step(c)]
+        for timer in self.timers:
+            private.set_checks_each_step(timer, is_on=False)
         if threading.current_thread() is not threading.main_thread():
             return
         cluster = getattr(trainer.strategy, "cluster_environment", None)
@@ -78,11 +86,15 @@ class DeferredSignals(Callback):
             exception.code = SIGTERM_STATUS  # Lightning's is that of success
 
     def _end(self, trainer: Trainer) -> None:
-        self.handlers, self.votes = {}, deque()
+        for timer in self.timers:
+            private.set_checks_each_step(timer, is_on=True)
+        self.handlers, self.timers, self.votes = {}, [], deque()
         private.set_sigterm_broadcast(trainer, is_on=True)
 
     def _due(self, trainer: Trainer, lag: int) -> list[bool]:
+        """For each handler, and then for each timer. The first process's clock counts."""
         own = [number in self.received for number in self.handlers]
+        own += [trainer.is_global_zero and (t.time_remaining() or 0) <= 0 for t in self.timers]
         if not own or trainer.world_size == 1:
             return own
         self.votes.append(_vote(trainer, own))
@@ -94,7 +106,10 @@ class DeferredSignals(Callback):
         return due
 
     def _deliver(self, trainer: Trainer, lag: int = 0) -> None:
-        for number, handler in compress(self.handlers.items(), self._due(trainer, lag)):
+        due = self._due(trainer, lag)
+        for timer in compress(self.timers, due[len(self.handlers) :]):
+            timer.on_train_epoch_end(trainer)
+        for number, handler in compress(self.handlers.items(), due):
             self.received.discard(number)
             if number == signal.SIGTERM:
                 _save_last(trainer)

@@ -15,7 +15,8 @@ from lit_shift.functional.lazy.weight import overwriting
 from lit_shift.functional.row_grad import Factors, RowGrad, has_row_kernels
 from lit_shift.wta.head import WTAHashHead, heads_in
 from lit_shift.wta.parallel import collectives, ddp
-from lit_shift.wta.parallel.partition import Partition, device_of
+from lit_shift.wta.parallel.hosts import device_of
+from lit_shift.wta.parallel.partition import Partition
 
 
 def sparse_heads(model: nn.Module) -> dict[Tensor, WTAHashHead]:

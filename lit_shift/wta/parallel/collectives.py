@@ -12,6 +12,8 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
+from lit_shift.wta.parallel.hosts import gather_numbers
+
 
 def all_to_all(
     values: Tensor, sent: list[int], received: list[int], group: dist.ProcessGroup
@@ -47,12 +49,9 @@ def all_gather(own: Tensor, rows: list[int], group: dist.ProcessGroup, grad_scal
     return _AllToAll.apply(copies, [len(own)] * group.size(), rows, group, grad_scale)
 
 
-def agree(
-    group: dist.ProcessGroup, call: str, device: torch.device, *numbers: int
-) -> list[list[int]]:
+def agree(group: dist.ProcessGroup, call: str, *numbers: int) -> list[list[int]]:
     """Raises in every process unless all describe the same `call`. Gives each number by rank."""
-    own = torch.tensor([[zlib.crc32(call.encode()), *numbers]], device=device)
-    codes, *by_rank = all_gather(own, [1] * group.size(), group, 1).T.tolist()
+    codes, *by_rank = gather_numbers(group, zlib.crc32(call.encode()), *numbers)
     if len(set(codes)) > 1:
         raise RuntimeError(
             "all processes must call a sharded head alike, and they differ. Process "
@@ -63,7 +62,7 @@ def agree(
 
 def total(value: Tensor, group: dist.ProcessGroup) -> Tensor:
     """The sum over the processes, bit for bit the same in each."""
-    agree(group, f"a sum of {value.dtype} {list(value.shape)}", value.device)
+    agree(group, f"a sum of {value.dtype} {list(value.shape)}")
     return all_gather(value[None], [1] * group.size(), group, 1).sum(0)
 
 
@@ -81,7 +80,7 @@ class Batches(NamedTuple):
         call += (
             f", grad mode {grad}, features' grad {grad and x.requires_grad}, autocast {autocast}"
         )
-        rows, widths = agree(group, call, x.device, len(x), columns)
+        rows, widths = agree(group, call, len(x), columns)
         return Batches(group, rows, max(widths))
 
     def features(self, x: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from lit_shift._errors import InputError
 from lit_shift._torch_private import hide_from_ddp, under_fsdp
 from lit_shift.functional.row_grad import Factors, concatenated
+from lit_shift.wta.parallel.hosts import gather_numbers
 
 GRAD_READ_ERROR = (
     "with a process_group, {optimizer} averages the head's gradient in step(), so nothing may read "
@@ -45,9 +46,8 @@ def all_reduce_grad(
     grad: Tensor | Factors | None, weight: Tensor, group: dist.ProcessGroup
 ) -> Tensor | Factors | None:
     """The mean over the processes, bit for bit the same on each. It is dense if any one's is."""
-    local_sizes = [*grad.grad.shape, 0] if isinstance(grad, Factors) else [0, 0, grad is not None]
-    sizes = _all_gather(torch.tensor(local_sizes, device=weight.device), group)
-    batch, count, any_dense = torch.stack(sizes).amax(0).tolist()
+    sizes = [*grad.grad.shape, 0] if isinstance(grad, Factors) else [0, 0, grad is not None]
+    batch, count, any_dense = map(max, gather_numbers(group, *sizes))
     if any_dense:
         if isinstance(grad, Factors):
             grad = grad.dense(weight)

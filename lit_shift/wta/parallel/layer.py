@@ -70,7 +70,7 @@ class ShardedLayer(Layer):
             selector, x, forced, apart=False, **options
         )
         group, sizes = self.partition.group, (logits.size(1), len(classes) == 1)
-        widths, pooled = collectives.agree(group, "its active classes", x.device, *sizes)
+        widths, pooled = collectives.agree(group, "its active classes", *sizes)
         dtype = torch.promote_types(logits.dtype, torch.float32)
         drawn = [(classes + own.start).int(), log_weights]
         if all(pooled):

@@ -13,19 +13,13 @@ from torch import Tensor
 
 from lit_shift._errors import InputError
 from lit_shift.wta.parallel.collectives import all_to_all
+from lit_shift.wta.parallel.hosts import device_of
 
 # A whole tensor is put together from pieces of about so many elements.
 PIECE_ELEMENTS = 1 << 24
 NEEDS_EXACT_EVAL = (
     "a sharded head's head(x) is exact in eval mode; leave exact_eval on, or use topk"
 )
-
-
-def device_of(group: dist.ProcessGroup) -> torch.device:
-    """Where the group's collectives take their tensors."""
-    if "nccl" in dist.get_backend(group):
-        return torch.device("cuda", torch.cuda.current_device())
-    return torch.device("cpu")
 
 
 def _overlap(a: range, b: range) -> int:

@@ -10,13 +10,14 @@ from lit_shift._errors import InputError
 from lit_shift.wta.head import WTAHashHead, heads_in
 from lit_shift.wta.parallel import collectives
 from lit_shift.wta.parallel.ddp import withhold_from_ddp
-from lit_shift.wta.parallel.partition import NEEDS_EXACT_EVAL, Partition, device_of
+from lit_shift.wta.parallel.hosts import device_of
+from lit_shift.wta.parallel.partition import NEEDS_EXACT_EVAL, Partition
 
 
 def _own_part(head: WTAHashHead, group: dist.ProcessGroup) -> WTAHashHead:
     partition, device = Partition(group, head.num_classes).checked(), device_of(group)
     size = f"{type(head).__name__}({head.in_features}, {head.num_classes})"
-    collectives.agree(group, f"shard_head of {size} with {head.settings}", device)
+    collectives.agree(group, f"shard_head of {size} with {head.settings}")
     if head.weight.is_meta:
         # Processes often share torch's seed, and their rows must differ all the same.
         seed = int(torch.randint(1 << 62, (), device="cpu")) + group.rank()
