@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, ImageCms
 
 from benchmarks.common.runtimes import Side
 from benchmarks.inference.deploy import HERE, run
@@ -38,15 +38,21 @@ class Inputs(NamedTuple):
         return Path(tempfile.mkdtemp(dir=self.work), name)
 
     def photos(self, count: int, size: tuple[int, int] = (213, 160)) -> tuple[Path, list[Path]]:
-        """Class folders of smooth JPEGs with grain. Half are stored sideways, if they are large."""
+        """Class folders of smooth JPEGs with grain.
+
+        Large ones have a colour profile, and half of them are stored sideways, as a phone's are.
+        """
         root = self.work / f"photos_{count}_{size[0]}"
+        is_large = size[0] > 1000
+        srgb = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
         for number in range(0 if root.exists() else count):
             (folder := root / f"class_{number % CLASSES}").mkdir(parents=True, exist_ok=True)
             random, exif = np.random.default_rng(number), Image.Exif()
             smooth = Image.fromarray(random.integers(0, 240, (9, 12, 3), np.uint8)).resize(size)
             pixels = np.asarray(smooth) + random.integers(0, 12, (*size[::-1], 1), np.uint8)
-            exif[ExifTags.Base.Orientation] = 6 if number % 2 and size[0] > 1000 else 1
-            Image.fromarray(pixels).save(folder / f"{number:05}.jpg", quality=90, exif=exif)
+            exif[ExifTags.Base.Orientation] = 6 if number % 2 and is_large else 1
+            marks = {"exif": exif, "icc_profile": srgb if is_large else None}
+            Image.fromarray(pixels).save(folder / f"{number:05}.jpg", quality=90, **marks)
         return root, sorted(root.glob("*/*.jpg"))
 
     def checkpoint(self) -> Path:

@@ -26,6 +26,7 @@ from lit_shift.data import ImageFolderDataModule
 from lit_shift.inference import Predictor
 from lit_shift.inference.export import onnx_bytes
 from lit_shift.inference.export_cpp import planned, write_cpp
+from lit_shift.preprocessing import jpeg
 from lit_shift.preprocessing.record import Preprocessing
 from lit_shift.storage import checkpoint as checkpoints
 from lit_shift.training import Classifier
@@ -67,7 +68,7 @@ def _predictor(inputs: Inputs, work: str, photos: list[Path]) -> Race:
     fast, batches = optimize_for_inference(model), record.inputs(photos).split(32)
     limits = {
         "the network": lambda: [*map(fast, batches)],
-        "the decoder": lambda: on_threads(lambda path: Image.open(path).load() and None, photos),
+        "the decoder": lambda: on_threads(lambda path: len(jpeg.decoded(Image.open(path))), photos),
     }
     ours = partial(Predictor(inputs.checkpoint()).probabilities, photos)
     theirs = {"torchvision": lambda: by_hand(fast, record, photos).softmax(1)}

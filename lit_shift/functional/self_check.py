@@ -5,7 +5,9 @@ from contextlib import contextmanager
 from functools import partial
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor
 
 from lit_shift import native
@@ -98,6 +100,7 @@ def kernel_errors(device: torch.device) -> dict[tuple[str, str], float]:
         for family in () if tf32 else (_selection_errors, _sparse_errors, _search_errors):
             errors |= {(op, name): error for op, error in family(random, dtype).items()}
     if not native.uses_cuda_kernels(probe):
+        errors["resize_image", "float32"] = _resize_error(random)
         found = _shift_errors(random, torch.float32, WIDE, FOUR_WAYS[:2])
         errors |= {(op, "float32, wide"): error for op, error in found.items()}
         for kind, shape in (("ragged", SHAPES["ragged"]), ("wide", WIDE)):
@@ -268,3 +271,11 @@ def _search_errors(random: Random, dtype: torch.dtype) -> dict[str, float]:
         error = _distance(found.values, values[:, 1:]) + (found.computed < 0).any().item()
         errors[f"bounded_topk of {kind} rows"] = error.item()
     return errors
+
+
+def _resize_error(random: Random) -> float:
+    pixels = (128 + 100 * random(37, 53, 4)).clamp(0, 255).byte()
+    expected = Image.fromarray(pixels[..., :3].numpy()).resize((19, 17), Image.Resampling.BICUBIC)
+    out = pixels.new_empty(17, 19, 3)
+    native.kernels().resize_image(pixels, 1, "bicubic", (0, 0, 53, 37), (19, 17), (0, 0), out)
+    return _distance(out.double(), torch.from_numpy(np.array(expected))).item()

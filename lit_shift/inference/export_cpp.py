@@ -26,7 +26,7 @@ HEADER, ALIGNMENT = struct.Struct("<8sQQQ"), 64
 # The files of ops/ that the library is built from; and those among them that only torch needs.
 ENGINE = (
     *("index.h", "network_shapes.h", "shift_shapes.h"),
-    *("cpu/isa.*", "cpu/lines.h", "cpu/span.h", "cpu/network/*", "cpu/micro/*"),
+    *("cpu/isa.*", "cpu/lines.h", "cpu/span.h", "cpu/image/*", "cpu/network/*", "cpu/micro/*"),
 )
 TORCH_ONLY = {
     *("bindings.h", "micro.h", "gemm.h", "weight_grad.h", "row_passes.h"),

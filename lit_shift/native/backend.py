@@ -58,6 +58,13 @@ def available(device_type: str, index: int | None = None) -> bool:
     return True
 
 
+def has_built_cpu_kernels() -> bool:
+    """For work that is as right without them, and would not repay compiling them."""
+    loader: Any = LOADERS["cpu"]
+    is_built = isinstance(loader, loaders.CpuLoader) and (loader.load.done or loader.was_built())  # type: ignore[attr-defined]
+    return is_built and available("cpu")
+
+
 @torch.compiler.assume_constant_result
 def _has_cuda_kernels(device_type: str) -> bool:
     return isinstance(LOADERS.get(device_type), loaders.CudaLoader)

@@ -5,7 +5,7 @@ import hashlib
 import os
 import threading
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -63,15 +63,19 @@ class CpuLoader(Loader):
         # With that variable, torch no longer says what the processor has.
         self.builds_all = "ATEN_CPU_CAPABILITY" in os.environ
         self.load = _Once(self._load, "kernels are unavailable")
+        self.was_built = cache(lambda: os.path.exists(self._choice()[0].path()))
+
+    def _choice(self) -> tuple[build.Library, int]:
+        """The library, and the widest instruction set to take from it."""
+        cap = INSTRUCTION_SETS.index(setting("LIT_SHIFT_ISA", INSTRUCTION_SETS, default="avx512"))
+        if self.builds_all or build.CPU.path().exists():
+            return build.CPU, cap
+        cap = min(cap, {"AVX2": 1, "AVX512": 2}.get(torch.backends.cpu.get_cpu_capability(), 0))
+        return build.cpu_library(cap), cap
 
     def _load(self) -> Path:
-        cap = INSTRUCTION_SETS.index(setting("LIT_SHIFT_ISA", INSTRUCTION_SETS, default="avx512"))
-        ops = torch.ops.lit_shift_kernels
-        if self.builds_all or build.CPU.path().exists():
-            path = build.CPU.load()
-        else:
-            cap = min(cap, {"AVX2": 1, "AVX512": 2}.get(torch.backends.cpu.get_cpu_capability(), 0))
-            path = build.cpu_library(cap).load()
+        library, cap = self._choice()
+        path, ops = library.load(), torch.ops.lit_shift_kernels
         ops.select_isa(min(cap, ops.best_isa()))
         return path
 

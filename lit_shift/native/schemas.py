@@ -67,6 +67,9 @@ CPU_SCHEMAS = (
     "current_isa() -> int",
     "select_isa(int isa) -> ()",
     "has_bfloat16() -> bool",
+    # ops/cpu/image/bindings.h
+    """resize_image(Tensor pixels, int orientation, str filter, float[] box, int[] size,
+        int[] corner, Tensor(a!) out) -> ()""",
     # ops/cpu/network/bindings.h
     "encode_cpu_conv(int row=0, int depth=0, int channels=0, int offset=0) -> int[]",
     "encode_cpu_run(int[] conv, int dy, int dx, int[] incoming1, int[] incoming2) -> int[]",

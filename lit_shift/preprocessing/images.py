@@ -66,12 +66,13 @@ def opened(source: ImageSource) -> Iterator[Image.Image]:
         raise InputError(f"cannot read the image {name}: {cause}") from error
 
 
-def _turn(image: Image.Image) -> Image.Transpose | None:
+def orientation_of(image: Image.Image) -> int:
     """Reads the one tag. `exif_transpose` also writes the others back, and fails on odd ones."""
     try:
-        return UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+        tag: Any = image.getexif().get(ExifTags.Base.Orientation, 1)
+        return int(tag) if tag in UPRIGHT else 1
     except Exception:  # the pixels do not depend on it
-        return None
+        return 1
 
 
 @lru_cache(16)
@@ -84,6 +85,24 @@ def _to_srgb(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
         return None
 
 
+def _profile_of(image: Image.Image, colour: str) -> tuple[str, ImageCms.ImageCmsTransform | None]:
+    """The kind of pixels that its profile describes, and their way to sRGB."""
+    mode = "CMYK" if image.mode == "CMYK" else Image.getmodebase(image.mode).replace("P", "RGB")
+    profile = image.info.get("icc_profile") if colour == "srgb" else None
+    return mode, _to_srgb(profile, mode) if isinstance(profile, bytes) else None
+
+
+def in_srgb(pixels: Tensor, source: Image.Image, colour: str) -> Tensor:
+    """Applies a colour image's profile to pixels [height, width, 3] that came from it.
+
+    That comes after scaling, since it takes several times as long as decoding the same pixels.
+    """
+    mode, to_srgb = _profile_of(source, colour)
+    if not to_srgb or mode != "RGB":
+        return pixels
+    return to_tensor(to_srgb.apply(Image.fromarray(pixels.numpy())))
+
+
 def _in_mode(image: Image.Image, mode: str) -> Image.Image:
     return image if image.mode == mode else image.convert(mode)
 
@@ -91,10 +110,10 @@ def _in_mode(image: Image.Image, mode: str) -> Image.Image:
 def upright_rgb(
     image: Image.Image, colour: str, grey_range: Sequence[float] | None
 ) -> tuple[tuple[int, int], Iterator[Image.Image]]:
-    """The size, and the strips from the top. `Preprocessing` explains the arguments."""
+    """The size, and the strips from the top, for `in_srgb`. See `Preprocessing` for the rest."""
     is_16_bit = re.search(r";16[BLN]", str(getattr(image, "tile", ""))[:200])
     image.load()  # which turns a TIFF upright
-    turn = _turn(image)
+    turn = UPRIGHT.get(orientation_of(image))
     narrow = to_8_bits(image, grey_range, colour == "stored") if is_deep(image) else None
     peaks = (np.asarray(strip.convert("RGB")).max() for strip in strips(image))
     if is_16_bit and not narrow and max(peaks) < DARKEST * 256:
@@ -102,15 +121,9 @@ def upright_rgb(
             "it is either black, or colour of 12 bits or fewer stored in 16, of which Pillow keeps "
             "only the upper 8; save it with 8 bits"
         )
-    mode = "CMYK" if image.mode == "CMYK" else Image.getmodebase(image.mode).replace("P", "RGB")
-    profile = image.info.get("icc_profile") if colour == "srgb" else None
-    to_srgb = _to_srgb(profile, mode) if isinstance(profile, bytes) else None
-
-    if (
-        image.mode == "RGB"
-        and turn is None
-        and not (narrow or to_srgb or image.has_transparency_data)
-    ):
+    mode, to_srgb = _profile_of(image, colour)
+    to_srgb = None if mode == "RGB" else to_srgb
+    if image.mode == "RGB" and turn is None and not image.has_transparency_data:
         return image.size, iter([image])
 
     def shown(strip: Image.Image) -> Image.Image:
@@ -125,7 +138,7 @@ def upright_rgb(
 
 
 def to_tensor(image: Image.Image) -> Tensor:
-    return torch.from_numpy(np.array(image)).permute(2, 0, 1)
+    return torch.from_numpy(np.array(image))
 
 
 def read_exact(path: Path, size: int, colour: str = "srgb") -> Tensor:
@@ -135,4 +148,5 @@ def read_exact(path: Path, size: int, colour: str = "srgb") -> Tensor:
             raise InputError(
                 f"{path} is {image.width}×{image.height} pixels; expected {size}×{size}"
             )
-        return torch.cat([*map(to_tensor, upright_rgb(image, colour, None)[1])], 1)
+        pixels = torch.cat([*map(to_tensor, upright_rgb(image, colour, None)[1])])
+        return in_srgb(pixels, image, colour).permute(2, 0, 1)

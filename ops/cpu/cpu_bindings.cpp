@@ -25,6 +25,7 @@ void dispatch_dtype(const Tensor&, Body body) {
 #include "../shift_bindings.h"
 #include "../wta_bindings.h"
 #include "../search_bindings.h"
+#include "image/bindings.h"
 #include "network/bindings.h"
 
 STABLE_TORCH_LIBRARY_IMPL(lit_shift_kernels, CPU, m) {
@@ -32,6 +33,7 @@ STABLE_TORCH_LIBRARY_IMPL(lit_shift_kernels, CPU, m) {
   lit_shift::bind_wta(m);
   lit_shift::bind_search(m);
   m.impl("cpu_network", TORCH_BOX(&lit_shift::cpu::cpu_network));
+  m.impl("resize_image", TORCH_BOX(&lit_shift::cpu::resize_image));
 }
 
 // These take no tensor, so no device chooses them.

@@ -16,7 +16,7 @@ find_package(Threads REQUIRED)
 
 include(engine/sources.cmake)
 add_library(lit_shift SHARED ${engine} library/api.cpp library/classifier.cpp library/model_file.cpp
-  library/preprocess.cpp library/resize.cpp library/thread_pool.cpp)
+  library/preprocess.cpp library/thread_pool.cpp)
 # Each of these turns on its own instruction set, so no -march is needed.
 list(FILTER engine INCLUDE REGEX /micro/)
 set_source_files_properties(${engine} PROPERTIES COMPILE_OPTIONS -ffp-contract=fast SKIP_UNITY_BUILD_INCLUSION ON)

@@ -26,8 +26,10 @@ pytestmark = pytest.mark.skipif(
 def prepare(tmp_path_factory):
     library, shim = ROOT / "ops/deploy/library", tmp_path_factory.mktemp("shim") / "shim.so"
     sources = [ROOT / "tests/deploy/preprocess_shim.cpp"]
-    sources += [library / "preprocess.cpp", library / "resize.cpp"]
+    sources += [library / "preprocess.cpp", ROOT / "ops/cpu/image/resize.cpp"]
+    sources += [ROOT / "ops/cpu/isa.cpp", *(ROOT / "ops/cpu/micro").glob("*.cpp")]
     flags = ["-std=c++17", "-ffp-contract=off", "-shared", "-fPIC", f"-I{library}", f"-I{ROOT}/ops"]
+    flags += ["-DLIT_SHIFT_ONLY_ISA=0", "-DLIT_SHIFT_INFERENCE_ONLY"]
     subprocess.run(["g++", *flags, *sources, "-o", shim], check=True)
     call = ctypes.CDLL(shim).prepare
 

@@ -175,6 +175,7 @@ def test_signals_among_accelerators_are_read_two_batches_late_and_once(monkeypat
 
 
 def test_max_time_among_accelerators_is_broadcast_only_once_it_is_up(monkeypatch):
+    monkeypatch.setattr(signals.signal, "getsignal", lambda _: None)
     timer, broadcasts, callback = Timer({"hours": 1}), [], signals.DeferredSignals()
     strategy = SimpleNamespace(root_device=torch.device("cpu"), reduce=lambda votes, **_: votes)
     strategy.broadcast = lambda is_up: broadcasts.append(batch) or is_up
@@ -191,5 +192,7 @@ def test_max_time_among_accelerators_is_broadcast_only_once_it_is_up(monkeypatch
             break
     callback.on_train_end(trainer, None)
     assert broadcasts == [batch] == [5]
+    callback.on_train_start(trainer, None)
+    callback.on_exception(trainer, None, KeyboardInterrupt())
     timer.on_train_batch_end(trainer)
     assert len(broadcasts) == 2

@@ -107,8 +107,10 @@ class DeferredSignals(Callback):
 
     def _deliver(self, trainer: Trainer, lag: int = 0) -> None:
         due = self._due(trainer, lag)
-        for timer in compress(self.timers, due[len(self.handlers) :]):
-            timer.on_train_epoch_end(trainer)
+        for timer in [*compress(self.timers, due[len(self.handlers) :])]:
+            self.timers.remove(timer)
+            private.set_checks_each_step(timer, is_on=True)
+            timer.on_train_batch_end(trainer)
         for number, handler in compress(self.handlers.items(), due):
             self.received.discard(number)
             if number == signal.SIGTERM:

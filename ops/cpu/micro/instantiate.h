@@ -48,6 +48,7 @@ namespace {
 #include "int8_pair_gemm.h"
 #endif
 #endif
+#include "filter.h"
 #include "resample.h"
 #include "word_rows.h"
 #if defined(LIT_SHIFT_AUTOCAST) || defined(LIT_SHIFT_TRAINING)
@@ -82,7 +83,8 @@ const NetworkKernels kNetwork = {.channels_per_word = Int8Words::kChannels,
                                  .pool = pool_planes<BytePairs>,
                                  .mean = mean<Int8Words>,
                                  .to_nchw = to_nchw<Int8Words>,
-                                 .dots = dots};
+                                 .dots = dots,
+                                 .filter_lines = nullptr};
 #elif defined(LIT_SHIFT_BFLOAT16)
 const NetworkKernels kNetwork = kNetworkOf<Bfloat16Words>;
 #else

@@ -5,6 +5,8 @@
 // are padded to whole cache lines, and the padding holds anything, so the GEMM needs no masks.
 #pragma once
 
+#include <vector>
+
 #include "../../shift_shapes.h"
 #include "../lines.h"
 
@@ -57,6 +59,23 @@ struct SpillArgs {
   bool forward;
 };
 
+// Pixels of red, green and blue bytes. Either stride may be negative, or the larger one.
+struct ImageView {
+  const std::uint8_t* pixels;
+  Index width, height, row_bytes, step_bytes = 3;
+  bool has_padding = false;  // a fourth byte, which may be read
+
+  const std::uint8_t* at(Index x, Index y) const { return pixels + y * row_bytes + x * step_bytes; }
+  ImageView transposed() const { return {pixels, height, width, step_bytes, row_bytes, has_padding}; }
+};
+
+// What one output pixel of a filter reads. The weights have so many binary places.
+constexpr int kWeightPlaces = 22;
+struct Taps {
+  Index start;
+  std::vector<std::int32_t> weights;
+};
+
 struct NetworkKernels {
   Index channels_per_word;
   void (*gemm)(const PackedGemmArgs&);
@@ -75,6 +94,9 @@ struct NetworkKernels {
   void (*to_nchw)(const float* map, Index channels, Index pixels, float* out);
   // The classifier: out[r] = w . rows[r], while `next` is fetched.
   void (*dots)(const float* w, const float* next, const float* const* rows, Index count, Index width, float* out);
+  // For float32's table: filters each row into a column of `out`, whose `count` rows are padded to whole lines.
+  // `staged` has room for a line's worth of the image's rows, and a line more.
+  void (*filter_lines)(const ImageView&, const Taps*, Index count, std::uint32_t* staged, std::uint32_t* out);
 
   bool is_int8() const { return channels_per_word == 4; }
 };

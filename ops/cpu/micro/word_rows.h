@@ -93,4 +93,5 @@ constexpr NetworkKernels kNetworkOf = {
     .pool = pool_planes<Word>,
     .mean = mean<Word>,
     .to_nchw = to_nchw<Word>,
-    .dots = dots};
+    .dots = dots,
+    .filter_lines = Word::kChannels == 1 ? filter_lines : nullptr};

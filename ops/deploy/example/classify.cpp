@@ -64,11 +64,16 @@ std::string printable(std::string_view text) {
 
 void classify(const lit_shift_model* model, const char* path, int top) {
   Image image = read_image(path, lit_shift_least_jpeg_side(model));
-  if (std::string_view(lit_shift_colour(model)) == "srgb") convert_to_srgb(image);
+  auto transform = std::string_view(lit_shift_colour(model)) == "srgb" ? srgb_transform(image) : nullptr;
+  if (transform && image.is_grey) {  // only colours are converted after scaling
+    convert_to_srgb(transform.get(), image.rgb.data(), image.rgb.size() / 3);
+    transform = nullptr;
+  }
   const int classes = lit_shift_num_classes(model);
   std::vector<float> probabilities(classes);
-  if (lit_shift_classify(model, image.rgb.data(), image.width, image.height, image.row_bytes(),
-                         probabilities.data(), classes))
+  if (lit_shift_classify_converted(model, image.rgb.data(), image.width, image.height, image.row_bytes(),
+                                   transform ? convert_to_srgb : nullptr, transform.get(), probabilities.data(),
+                                   classes))
     throw std::runtime_error(lit_shift_error());
 
   std::vector<int> order(classes);

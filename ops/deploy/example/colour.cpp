@@ -4,10 +4,8 @@
 #if defined(HAVE_LCMS)
 #include <lcms2.h>
 
-#include <memory>
-
-void convert_to_srgb(Image& image) {
-  if (image.profile.empty()) return;
+std::shared_ptr<void> srgb_transform(const Image& image) {
+  if (image.profile.empty()) return nullptr;
   using Profile = std::unique_ptr<void, decltype(&cmsCloseProfile)>;
   const Profile own(cmsOpenProfileFromMem(image.profile.data(), image.profile.size()), cmsCloseProfile);
   const Profile srgb(cmsCreate_sRGBProfile(), cmsCloseProfile);
@@ -15,13 +13,18 @@ void convert_to_srgb(Image& image) {
   const cmsUInt32Number layout = image.is_grey ? TYPE_GRAY_8 | EXTRA_SH(2) : TYPE_RGB_8;
   const cmsHTRANSFORM transform =
       own ? cmsCreateTransform(own.get(), layout, srgb.get(), TYPE_RGB_8, INTENT_PERCEPTUAL, 0) : nullptr;
-  if (!transform) return;  // viewers too ignore a profile that is damaged, or is for other pixels
-  for (int y = 0; y < image.height; ++y) cmsDoTransform(transform, image.row(y), image.row(y), image.width);
-  cmsDeleteTransform(transform);
+  if (!transform) return nullptr;  // viewers too ignore a profile that is damaged, or is for other pixels
+  return {transform, cmsDeleteTransform};
+}
+
+void convert_to_srgb(void* transform, std::uint8_t* rgb, std::size_t count) {
+  cmsDoTransform(transform, rgb, rgb, count);
 }
 #else
-void convert_to_srgb(Image& image) {
-  if (!image.profile.empty())
-    throw std::runtime_error("it has a colour profile, and this build has no liblcms2; install it and run CMake again");
+std::shared_ptr<void> srgb_transform(const Image& image) {
+  if (image.profile.empty()) return nullptr;
+  throw std::runtime_error("it has a colour profile, and this build has no liblcms2; install it and run CMake again");
 }
+
+void convert_to_srgb(void*, std::uint8_t*, std::size_t) {}
 #endif

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <stdexcept>
 #include <string>
 #include <string_view>
@@ -37,5 +38,9 @@ Image decode_png(std::string_view file);
 // Turns the image as the orientation in these EXIF data says, or else as that in the XMP packet does.
 void turn_upright(Image& image, std::string_view exif, std::string_view xmp);
 
-// Applies the image's profile, if it has one. Throws if the build did not find liblcms2.
-void convert_to_srgb(Image& image);
+// What converts the image's pixels by its profile; null if it has none that applies. Throws if the build
+// did not find liblcms2.
+std::shared_ptr<void> srgb_transform(const Image& image);
+
+// A lit_shift_converter, whose context is such a transform.
+void convert_to_srgb(void* transform, std::uint8_t* rgb, std::size_t count);

@@ -49,6 +49,14 @@ LIT_SHIFT_API int lit_shift_classify(const lit_shift_model* model, const uint8_t
                                      int height, size_t row_bytes, float* probabilities,
                                      int num_classes);
 
+/* The same for a colour photo that has a profile, which validation applied after scaling. Unless it is
+ * NULL, `convert` gets your `context` and the `count` scaled pixels, which it turns into sRGB in place. */
+typedef void (*lit_shift_converter)(void* context, uint8_t* rgb, size_t count);
+LIT_SHIFT_API int lit_shift_classify_converted(const lit_shift_model* model, const uint8_t* rgb,
+                                               int width, int height, size_t row_bytes,
+                                               lit_shift_converter convert, void* context,
+                                               float* probabilities, int num_classes);
+
 /* The bare network, for input that you have prepared: [channels][height][width], of any height and
  * width. `num_classes` is the length of `logits`, and must be the model's. Returns 0. */
 LIT_SHIFT_API int lit_shift_forward(const lit_shift_model* model, const float* input, int channels,

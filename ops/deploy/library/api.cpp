@@ -120,11 +120,20 @@ int lit_shift_least_jpeg_side(const lit_shift_model* model) {
 
 int lit_shift_classify(const lit_shift_model* model, const uint8_t* rgb, int width, int height,
                        size_t row_bytes, float* probabilities, int num_classes) {
+  return lit_shift_classify_converted(model, rgb, width, height, row_bytes, nullptr, nullptr, probabilities,
+                                      num_classes);
+}
+
+int lit_shift_classify_converted(const lit_shift_model* model, const uint8_t* rgb, int width, int height,
+                                 size_t row_bytes, lit_shift_converter convert, void* context,
+                                 float* probabilities, int num_classes) {
   return guarded(-1, [&] {
     check_call(model, rgb, width, height, probabilities, num_classes);
     require(row_bytes / 3 >= size_t(width) && row_bytes <= size_t(PTRDIFF_MAX) / height, "row_bytes is ",
             row_bytes, ", and a row of ", width, " pixels has ", 3 * Index(width));
-    model->classify({rgb, width, height, Index(row_bytes)}, probabilities);
+    Converter bound;
+    if (convert) bound = [=](uint8_t* pixels, Index count) { convert(context, pixels, count); };
+    model->classify({rgb, width, height, Index(row_bytes)}, bound, probabilities);
     return 0;
   });
 }

@@ -100,10 +100,10 @@ void Classifier::forward(const float* input, Index height, Index width, float* l
   workspaces_.put_back(std::move(workspace));
 }
 
-void Classifier::classify(RgbView image, float* probabilities) const {
+void Classifier::classify(ImageView image, const Converter& convert, float* probabilities) const {
   require(gaps_.empty(), "the model was trained through a loader whose ", gaps_,
           " was not recorded; prepare the input as that loader did, and call lit_shift_forward");
-  forward(preprocess(record_, image).data(), record_.crop_size, record_.crop_size, probabilities);
+  forward(preprocess(record_, image, convert).data(), record_.crop_size, record_.crop_size, probabilities);
   float* const end = probabilities + head_.classes;
   const float largest = *std::max_element(probabilities, end);
   double sum = 0;

@@ -26,7 +26,7 @@ class Classifier {
   Index channels() const { return program_.image_channels; }
 
   // Threads may call these at once.
-  void classify(RgbView image, float* probabilities) const;
+  void classify(ImageView image, const Converter&, float* probabilities) const;
   void forward(const float* input, Index height, Index width, float* logits) const;
 
  private:

@@ -1,10 +1,17 @@
 // From RGB bytes to the network's input, as `Resize` and `Crop` of lit_shift/preprocessing/ make it.
 #pragma once
 
+#include <functional>
+
+#include "cpu/image/resize.h"
 #include "cpu/span.h"
-#include "resize.h"
 
 namespace lit_shift::deploy {
+
+using cpu::ImageView;
+
+// Changes so many scaled RGB pixels in place. It may be empty.
+using Converter = std::function<void(std::uint8_t*, Index)>;
 
 // The record of preprocessing, under its own keys.
 struct Record {
@@ -17,6 +24,6 @@ struct Record {
 void check_record(const Record&, Index channels);
 
 // Returns [channels][crop_size][crop_size]. The record has been checked.
-std::vector<float> preprocess(const Record&, RgbView image);
+std::vector<float> preprocess(const Record&, ImageView image, const Converter&);
 
 }  // namespace lit_shift::deploy

@@ -3,16 +3,13 @@
 
 #include <cstdint>
 #include <string_view>
-#include <vector>
 
-#include "index.h"
+#include "../micro/network.h"
 
-namespace lit_shift::deploy {
+namespace lit_shift::cpu {
 
-struct RgbView {
-  const std::uint8_t* pixels;
-  Index width, height, row_bytes;
-};
+// As a viewer shows an image with this EXIF orientation.
+ImageView upright(ImageView stored, Index orientation);
 
 // `weight` is a function of the distance in pixels, and zero beyond `support`. "nearest" has none.
 struct Filter {
@@ -31,7 +28,7 @@ struct Axis {
   Index size, first, count;
 };
 
-// Returns [y.count][x.count][3]. The pixels that are not wanted are not computed.
-std::vector<std::uint8_t> resize(RgbView image, const Filter&, Axis x, Axis y);
+// Writes [y.count][x.count][3]. The pixels that are not wanted are not computed.
+void resize(ImageView, const Filter&, Axis x, Axis y, std::uint8_t* out);
 
-}  // namespace lit_shift::deploy
+}  // namespace lit_shift::cpu

@@ -1,18 +1,21 @@
-// A separable filter, as two passes with bytes between them:
-//   out[i] = clamp((sum_k weight[i][k] * in[start[i] + k] + 2^21) >> 22, 0, 255)
+// A separable filter, as two passes with bytes between them; micro/filter.h has a pass.
 //
 // When the image shrinks, the filter widens by as much. An output pixel's weights are computed in float64,
 // divided by their sum, and rounded to 22 binary places. Each rounding is placed as Pillow places it, so
-// this file is compiled without fused multiply-adds.
+// no multiply-add may be fused.
 #include "resize.h"
 
 #include <algorithm>
 #include <cmath>
+#include <cstring>
 
-namespace lit_shift::deploy {
+#if defined(__GNUC__) && !defined(__clang__)
+#pragma GCC optimize("fp-contract=off")
+#endif
+
+namespace lit_shift::cpu {
 namespace {
 
-constexpr int kPlaces = 22;
 constexpr double kPi = 3.141592653589793;
 
 double sinc(double x) { return x ? std::sin(kPi * x) / (kPi * x) : 1; }
@@ -31,21 +34,13 @@ double catmull_rom(double x) {
 constexpr Filter kFilters[] = {{"bilinear", triangle, 1}, {"bicubic", catmull_rom, 2}, {"lanczos", lanczos3, 3},
                                {"hamming", hamming, 1},   {"box", box, 0.5},           {"nearest", nullptr, 0}};
 
-// What one output pixel reads.
-struct Taps {
-  Index start;
-  std::vector<std::int32_t> weights;
-
-  Index end() const { return start + Index(weights.size()); }
-};
-
 std::vector<Taps> nearest_taps(Axis axis, Index length) {
   const double step = double(axis.to - axis.from) / axis.size;
   std::vector<Taps> all;
   double centre = axis.from + step / 2;
   // The rounding of this running sum decides ties.
   for (Index i = 0; i < axis.first + axis.count; ++i, centre += step)
-    if (i >= axis.first) all.push_back({std::min(Index(centre), length - 1), {1 << kPlaces}});
+    if (i >= axis.first) all.push_back({std::min(Index(centre), length - 1), {1 << kWeightPlaces}});
   return all;
 }
 
@@ -64,51 +59,26 @@ std::vector<Taps> taps_of(const Filter& filter, Axis axis, Index length) {
       sum += exact[k] = filter.weight((start + Index(k) - centre + 0.5) * narrowing);
     all[i].weights.reserve(exact.size());
     for (const double weight : exact) {
-      const double scaled = (sum ? weight / sum : weight) * (1 << kPlaces);
+      const double scaled = (sum ? weight / sum : weight) * (1 << kWeightPlaces);
       all[i].weights.push_back(std::int32_t(scaled + std::copysign(0.5, scaled)));
     }
   }
   return all;
 }
 
-std::uint8_t to_byte(std::int32_t sum) { return std::clamp((sum + (1 << (kPlaces - 1))) >> kPlaces, 0, 255); }
-
-std::vector<std::uint8_t> along_rows(RgbView image, const std::vector<Taps>& columns) {
-  std::vector<std::uint8_t> scaled(image.height * columns.size() * 3);
-  std::uint8_t* out = scaled.data();
-  for (Index y = 0; y < image.height; ++y) {
-    for (const Taps& taps : columns) {
-      const std::uint8_t* in = image.pixels + y * image.row_bytes + 3 * taps.start;
-      std::int32_t red = 0, green = 0, blue = 0;
-      for (const std::int32_t weight : taps.weights)
-        red += weight * in[0], green += weight * in[1], blue += weight * in[2], in += 3;
-      *out++ = to_byte(red), *out++ = to_byte(green), *out++ = to_byte(blue);
-    }
-  }
-  return scaled;
-}
-
-std::vector<std::uint8_t> along_columns(RgbView image, const std::vector<Taps>& rows) {
-  std::vector<std::int32_t> sums(3 * image.width);
-  std::vector<std::uint8_t> scaled(rows.size() * sums.size());
-  auto out = scaled.begin();
-  for (const Taps& taps : rows) {
-    std::fill(sums.begin(), sums.end(), 0);
-    Index y = taps.start;
-    for (const std::int32_t weight : taps.weights) {
-      const std::uint8_t* in = image.pixels + y++ * image.row_bytes;
-      for (std::int32_t& sum : sums) sum += weight * *in++;
-    }
-    out = std::transform(sums.begin(), sums.end(), out, to_byte);
-  }
-  return scaled;
-}
-
 // Makes the taps count from the first input that any reads. Returns it, and how many they span.
 std::pair<Index, Index> trim(std::vector<Taps>& all) {
-  const Index first = all.front().start, count = all.back().end() - first;
+  const Index first = all.front().start, count = all.back().start + all.back().weights.size() - first;
   for (Taps& taps : all) taps.start -= first;
   return {first, count};
+}
+
+ImageView along_rows(ImageView image, const std::vector<Taps>& all, std::vector<std::uint32_t>& memory) {
+  const Index count = all.size(), pitch = round_up(image.height, kLineWords);
+  std::vector<std::uint32_t> staged(image.width * std::min(image.height, kLineWords) + kLineWords);
+  memory.resize(count * pitch);
+  network_kernels(1)->filter_lines(image, all.data(), count, staged.data(), memory.data());
+  return {reinterpret_cast<const std::uint8_t*>(memory.data()), count, image.height, 4, 4 * pitch, true};
 }
 
 }  // namespace
@@ -119,18 +89,27 @@ const Filter* find_filter(std::string_view name) {
   return nullptr;
 }
 
-std::vector<std::uint8_t> resize(RgbView image, const Filter& filter, Axis x, Axis y) {
-  std::vector<Taps> columns = taps_of(filter, x, image.width), rows = taps_of(filter, y, image.height);
-  const auto [left, width] = trim(columns);
-  const auto [top, height] = trim(rows);
-  const RgbView read{image.pixels + top * image.row_bytes + 3 * left, width, height, image.row_bytes};
-  // Pillow 13's order of passes. It also bounds what lies between them, however tall the image is.
-  if (image.height - y.size > 2 * std::max<Index>(image.width - x.size, 0)) {
-    const auto between = along_columns(read, rows);
-    return along_rows({between.data(), width, y.count, 3 * width}, columns);
-  }
-  const auto between = along_rows(read, columns);
-  return along_columns({between.data(), x.count, height, 3 * x.count}, rows);
+ImageView upright(ImageView image, Index orientation) {
+  if (orientation == 2 || orientation == 3 || orientation == 7 || orientation == 8)
+    image.pixels = image.at(image.width - 1, 0), image.step_bytes *= -1;
+  if (orientation == 3 || orientation == 4 || orientation == 6 || orientation == 7)
+    image.pixels = image.at(0, image.height - 1), image.row_bytes *= -1;
+  return 5 <= orientation && orientation <= 8 ? image.transposed() : image;
 }
 
-}  // namespace lit_shift::deploy
+void resize(ImageView image, const Filter& filter, Axis x, Axis y, std::uint8_t* out) {
+  std::vector<Taps> columns = taps_of(filter, x, image.width), rows = taps_of(filter, y, image.height);
+  // Pillow 13's order of passes. It also bounds what lies between them, however tall the image is.
+  const bool is_tall = image.height - y.size > 2 * std::max<Index>(image.width - x.size, 0);
+  const auto [left, width] = trim(columns);
+  const auto [top, height] = trim(rows);
+  image.pixels = image.at(left, top), image.width = width, image.height = height;
+  std::vector<std::uint32_t> first, second;
+  if (!is_tall) image = along_rows(image, columns, first);
+  image = along_rows(image.transposed(), rows, second).transposed();
+  if (is_tall) image = along_rows(image, columns, first);
+  for (Index j = 0; j < y.count; ++j)
+    for (Index i = 0; i < x.count; ++i, out += 3) std::memcpy(out, image.at(i, j), 3);
+}
+
+}  // namespace lit_shift::cpu
