@@ -194,6 +194,17 @@ void check_lengths(std::size_t blocks, std::initializer_list<std::size_t> length
                     " blocks, but one has ", length);
 }
 
+// In a smaller plane, an offset does not tell its move.
+void check_padded(const BlockShape& shape) {
+  STD_TORCH_CHECK(kOnHost, "only the CPU's blocks can pad their shift");
+  STD_TORCH_CHECK(shape.grid.height >= 2 && shape.grid.width >= 3, "a padded shift needs a plane of 2 x 3 or more");
+  for (Index c = 0; c < shape.mid; ++c) {
+    const Index offset = shape.shift.offsets[c], width = shape.grid.width;
+    STD_TORCH_CHECK(-width - 1 <= offset && offset <= width + 1 && floor_mod(offset + 1, width) <= 2,
+                    "a padded shift moves by one pixel, got the offset ", offset);
+  }
+}
+
 // The operands that `blocks` and `blocks_grad` share.
 struct ChainOperands {
   const Tensor& x;
@@ -204,7 +215,7 @@ struct ChainOperands {
   bool use_batch_stats1, use_batch_stats2;
   double eps1, eps2;
   const PerBlock &stats1, &saved, &stats2, &z, &out;
-  bool tf32, bfloat16;
+  bool tf32, bfloat16, padded;
 };
 
 // The same, checked, and as the kernels take them.
@@ -234,7 +245,8 @@ struct Chain {
                       "a branch that is added must keep its input's shape");
       const float* scales = checked<float>(a.branch_scale, "branch_scale", {count, x.batch});
       blocks.push_back({.shape = {x.batch, x.channels, conv1.out, conv2.out, a.groups, shortcut, x.grid,
-                                  x.shift(a.offsets[i], conv1.out), a.relus[i] != 0, a.tf32, a.bfloat16},
+                                  x.shift(a.offsets[i], conv1.out), a.relus[i] != 0, a.tf32, a.bfloat16,
+                                  a.padded},
                         .x = x.data,
                         .branch_scale = scales ? scales + i * x.batch : nullptr,
                         .layer1 = layer1,
@@ -242,6 +254,7 @@ struct Chain {
                         .z = x.result(a.z[i], "z", conv2.out),
                         .out = x.result(a.out[i], "out", shortcut + conv2.out)});
       BlockOf<T>& block = blocks.back();
+      if (a.padded) check_padded(block.shape);
       block.saved_mid = attach_saved(block.layer1, a.saved[i], x, 1, block.shape.saved_mid_size());
     }
     maps.emplace_back(a.out.back(), "out");
@@ -252,11 +265,11 @@ void blocks(Tensor x, PerBlock weight1, PerBlock gamma1, PerBlock beta1, PerBloc
             PerBlock beta2, PerBlock offsets, OptionalTensor branch_scale, std::vector<Index> strides,
             std::vector<Index> relus, Index groups, bool use_batch_stats1, bool use_batch_stats2, double eps1,
             double eps2, PerBlock stats1, PerBlock saved, PerBlock stats2, PerBlock z, PerBlock out, bool tf32,
-            bool bfloat16) {
+            bool bfloat16, bool padded) {
   with_map(x, "x", 1, [&]<class T>(const FeatureMap<T>&) {
     const Chain<T> chain({x, weight1, gamma1, beta1, weight2, gamma2, beta2, offsets, branch_scale, strides, relus,
                           groups, use_batch_stats1, use_batch_stats2, eps1, eps2, stats1, saved, stats2, z, out,
-                          tf32, bfloat16});
+                          tf32, bfloat16, padded});
     device::blocks(chain.blocks);
   });
 }
@@ -266,11 +279,11 @@ void blocks_grad(Tensor grad, Tensor x, PerBlock weight1, PerBlock gamma1, PerBl
                  std::vector<Index> strides, std::vector<Index> relus, Index groups, bool use_batch_stats1,
                  bool use_batch_stats2, double eps1, double eps2, PerBlock stats1, PerBlock saved, PerBlock stats2,
                  PerBlock z, PerBlock out, PerBlock dy, PerBlock dx, PerBlock dweight1, PerBlock dgamma1, PerBlock dbeta1,
-                 PerBlock dweight2, PerBlock dgamma2, PerBlock dbeta2, bool tf32, bool bfloat16) {
+                 PerBlock dweight2, PerBlock dgamma2, PerBlock dbeta2, bool tf32, bool bfloat16, bool padded) {
   with_map(x, "x", 1, [&]<class T>(const FeatureMap<T>&) {
     const Chain<T> chain({x, weight1, gamma1, beta1, weight2, gamma2, beta2, offsets, branch_scale, strides, relus,
                           groups, use_batch_stats1, use_batch_stats2, eps1, eps2, stats1, saved, stats2, z, out,
-                          tf32, bfloat16});
+                          tf32, bfloat16, padded});
     check_lengths(strides.size(), {dy.size(), dx.size(), dweight1.size(), dgamma1.size(), dbeta1.size(),
                                    dweight2.size(), dgamma2.size(), dbeta2.size()});
     std::vector<BlockGradsOf<T>> grads;

@@ -61,6 +61,7 @@ struct BlockShape {
   bool relu;           // whether one follows the shortcut
   bool tf32 = false;
   bool bfloat16 = false;  // whether the CPU may round factors to that type
+  bool padded = false;    // on the CPU: each offset is a move by a pixel, and zeros lie around the plane
 
   constexpr Index in_at(Index n, Index channel) const { return (n * in + channel) * grid.pixels(); }
   constexpr Index branch_at(Index n, Index channel) const {

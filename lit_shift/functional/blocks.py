@@ -19,14 +19,15 @@ from torch import Tensor
 
 from lit_shift import native
 from lit_shift.functional import batch_norm as bn
+from lit_shift.functional.feature_map_shift import feature_map_shift
 from lit_shift.functional.higher_order import reference_backward
-from lit_shift.functional.shift_conv import shift_conv_reference, strided_size
+from lit_shift.functional.shift import shift_reference
+from lit_shift.functional.shift_conv import strided_size
 from lit_shift.functional.shift_plan import kernel_offsets
 
 PARAMETERS = ("weight1", "gamma1", "beta1", "weight2", "gamma2", "beta2")
 # Input channels in a group, from which reading `mid` back is faster than computing it again.
 SAVES_MID_FROM = 48
-_SETTINGS = ("rolls", "strides", "concats", "relus", "moves", "groups", "eps1", "eps2", "bfloat16")
 
 
 class Operands(NamedTuple):
@@ -51,6 +52,7 @@ class Operands(NamedTuple):
     eps1: float
     eps2: float
     bfloat16: bool = False  # whether the CPU may round the products' factors to that type
+    padded: bool = False  # a feature-map shift, with no roll, where `can_pad` holds
 
     def parameters(self) -> list[Tensor]:
         """Block by block, in the order of `PARAMETERS`."""
@@ -59,6 +61,9 @@ class Operands(NamedTuple):
     def with_inputs(self, x: Tensor, *parameters: Tensor) -> "Operands":
         """With another input, and others in place of `parameters()`."""
         return self._replace(x=x, **by_name(parameters))
+
+
+_SETTINGS = Operands._fields[Operands._fields.index("rolls") :]
 
 
 class Results(NamedTuple):
@@ -77,7 +82,7 @@ class Results(NamedTuple):
 _OPERANDS = """Tensor x, Tensor[] weight1, Tensor[] gamma1, Tensor[] beta1, Tensor[] weight2,
     Tensor[] gamma2, Tensor[] beta2, Tensor[] running_stats1, Tensor[] running_stats2,
     Tensor? branch_scale, int[] rolls, int[] strides, bool[] concats, bool[] relus, int[] moves,
-    int groups, float eps1, float eps2, bool bfloat16"""
+    int groups, float eps1, float eps2, bool bfloat16, bool padded"""
 _RESULTS = "Tensor[] stats1, Tensor[] saved, Tensor[] stats2, Tensor[] z, Tensor[] out"
 _GRADS = """Tensor dx, Tensor[] dweight1, Tensor[] dgamma1, Tensor[] dbeta1, Tensor[] dweight2,
     Tensor[] dgamma2, Tensor[] dbeta2"""
@@ -86,6 +91,11 @@ _GRADS = """Tensor dx, Tensor[] dweight1, Tensor[] dgamma1, Tensor[] dbeta1, Ten
 def by_name(parameters: Sequence[Any]) -> dict[str, Any]:
     """From the order of `Operands.parameters` to a list for each name."""
     return {name: list(parameters[i :: len(PARAMETERS)]) for i, name in enumerate(PARAMETERS)}
+
+
+def can_pad(x: Tensor, height: int, width: int) -> bool:
+    """Whether the kernels for `x` have a feature-map shift for planes of this size."""
+    return height >= 2 and width >= 3 and not native.uses_cuda_kernels(x)
 
 
 def fused_blocks(operands: Operands) -> Results:
@@ -113,7 +123,12 @@ def blocks_reference(a: Operands) -> Tensor:
         y = F.conv2d(x, a.weight1[i].to(x.dtype), groups=a.groups)
         mid = bn.batch_norm_reference(y, a.gamma1[i], a.beta1[i], stats1, a.eps1).relu()
         weight2 = a.weight2[i].to(x.dtype)
-        z = shift_conv_reference(mid, weight2, None, None, a.moves, a.rolls[i], a.groups, stride)
+        if a.padded:
+            slices = len(a.moves) // 2
+            mid = feature_map_shift(mid, a.moves, [mid.size(1) // slices] * slices)
+        else:
+            mid = shift_reference(mid, a.moves, a.rolls[i])
+        z = F.conv2d(mid, weight2, stride=stride, groups=a.groups)
         y = bn.batch_norm_reference(z, a.gamma2[i], a.beta2[i], stats2, a.eps2)
         if a.branch_scale is not None:
             y = y * a.branch_scale[i].to(y.dtype).view(-1, 1, 1, 1)
@@ -131,7 +146,7 @@ def _running_stats(a: Operands, block: int) -> list[Tensor | None]:
 
 def _saved_mid_size(a: Operands, weight1: Tensor, z: Tensor) -> int:
     """`BlockShape::saved_mid_size`, if the block is wide and each group shifts as one."""
-    if weight1.size(1) < SAVES_MID_FROM or a.groups % (len(a.moves) // 2):
+    if a.padded or weight1.size(1) < SAVES_MID_FROM or a.groups % (len(a.moves) // 2):
         return 0
     return z.size(0) * z.size(2) * z.size(3) * (weight1.size(0) + 16 * a.groups)
 
@@ -169,6 +184,7 @@ def _kernel_arguments(a: Operands, results: Results) -> dict[str, Any]:
         **results._asdict(),
         "tf32": native.allows_tf32(),
         "bfloat16": a.bfloat16,
+        "padded": a.padded,
     }
 
 

@@ -43,8 +43,10 @@ def slices_for(directions: Sequence[str], channels: int) -> tuple[list[int], lis
 
 
 def moves_for(directions: Sequence[str], channels: int) -> list[int]:
-    """Unequal slices are cut into equal ones."""
-    moves, widths = slices_for(directions, channels)
+    return in_equal_slices(*slices_for(directions, channels))
+
+
+def in_equal_slices(moves: list[int], widths: list[int]) -> list[int]:
     unit = math.gcd(*widths)
     return [
         step

@@ -13,7 +13,7 @@ from torch import Tensor
 from lit_shift import native
 from lit_shift._torch_private import tree_map_only
 from lit_shift.functional import wta_hash, wta_sample, wta_select
-from lit_shift.functional.blocks import Operands, blocks_reference, by_name, fused_blocks
+from lit_shift.functional.blocks import Operands, blocks_reference, by_name, can_pad, fused_blocks
 from lit_shift.functional.bounded_topk import RowCodes, Turn, bounded_topk, encode
 from lit_shift.functional.moves import FOUR_WAYS, moves_for
 from lit_shift.functional.row_grad import Factors
@@ -188,8 +188,10 @@ def _block_errors(
         concats=[False],
         relus=[False],
     )
-    errors = {}
-    for name, operands in (("blocks", training), ("blocks with running statistics", frozen)):
+    cases, errors = {"blocks": training, "blocks with running statistics": frozen}, {}
+    if can_pad(x, *x.shape[2:]):
+        cases["blocks with a padded shift"] = training._replace(rolls=[0, 0], padded=True)
+    for name, operands in cases.items():
         exact = tree_map_only(Tensor, _exact, operands)
         errors[name] = _error(
             lambda *t, a=operands: fused_blocks(a.with_inputs(*t)).out[-1],

@@ -15,10 +15,11 @@ from timm.layers import DropPath
 from timm.models import checkpoint_seq
 from torch import Tensor, nn
 
-from lit_shift.functional.blocks import Operands, for_pooling, fused_blocks
+from lit_shift.functional.blocks import Operands, can_pad, for_pooling, fused_blocks
+from lit_shift.functional.moves import in_equal_slices
 from lit_shift.functional.stem import stem_op
 from lit_shift.models import fusion
-from lit_shift.models.layers import Shift, check_widths
+from lit_shift.models.layers import FeatureMapShift, Shift, check_widths
 
 
 def _values_per_channel(shape: Sequence[int], stride: int) -> int:
@@ -165,7 +166,7 @@ class AddressBlock(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         if not torch.jit.is_scripting():
             if fusion.is_fusable_input(x) and self.can_fuse(x.shape, x):
-                return _run_fused([self], x)
+                return run_fused([self], x)
             x = for_pooling(x) if self.stride > 1 else x
         y = self.shift(self.act1(self.bn1(self.conv1(x))))
         y = self.drop_path(self.bn2(self.conv2(y)))
@@ -178,17 +179,10 @@ class AddressBlock(nn.Module):
 
     def can_fuse(self, shape: Sequence[int], x: Tensor) -> bool:
         """Whether the fused op does what the layers would, for an input like `x` of this shape."""
-        conv1, conv2, act2 = self.conv1, self.conv2, self.act2  # each look-up takes a microsecond
+        act2 = self.act2
         return (
-            fusion.is_fusable_conv(conv1, 1, 1, self.groups, x)
-            and fusion.is_fusable_conv(conv2, 1, self.stride, self.groups, x)
-            and shape[1] == conv1.in_channels
-            and fusion.is_fusable_norm(self.bn1, conv1, _values_per_channel(shape, 1))
-            and fusion.is_fusable_norm(self.bn2, conv2, _values_per_channel(shape, self.stride))
-            and fusion.is_unmodified(self.act1, nn.ReLU)
+            can_fuse_branch(self, shape, x)
             and (fusion.is_unmodified(act2, NoActivation) or fusion.is_unmodified(act2, nn.ReLU))
-            and fusion.is_unmodified(self.shift, Shift)
-            and fusion.is_unmodified(self.drop_path, DropPath)
             and self.has_unmodified_shortcut()
         )
 
@@ -206,10 +200,35 @@ class AddressBlock(nn.Module):
     def shared_settings(self) -> tuple:
         """What the blocks of one fused op must share."""
         bn1, bn2 = self.bn1, self.bn2
-        return (self.shift.moves, self.groups, bn1.training, bn2.training, bn1.eps, bn2.eps)
+        return (_shift_of(self), self.groups, bn1.training, bn2.training, bn1.eps, bn2.eps)
 
 
-def _run_fused(blocks: Sequence[AddressBlock], x: Tensor) -> Tensor:
+def can_fuse_branch(block: Any, shape: Sequence[int], x: Tensor) -> bool:
+    """`AddressBlock.can_fuse`, of the layers before the shortcut."""
+    conv1, conv2, shift = block.conv1, block.conv2, block.shift  # each look-up takes a microsecond
+    return (
+        fusion.is_fusable_conv(conv1, 1, 1, block.groups, x)
+        and fusion.is_fusable_conv(conv2, 1, block.stride, block.groups, x)
+        and shape[1] == conv1.in_channels
+        and fusion.is_fusable_norm(block.bn1, conv1, _values_per_channel(shape, 1))
+        and fusion.is_fusable_norm(block.bn2, conv2, _values_per_channel(shape, block.stride))
+        and fusion.is_unmodified(block.act1, nn.ReLU)
+        and fusion.is_unmodified(block.drop_path, DropPath)
+        and (
+            fusion.is_unmodified(shift, Shift)
+            or (fusion.is_unmodified(shift, FeatureMapShift) and can_pad(x, shape[2], shape[3]))
+        )
+    )
+
+
+def _shift_of(block: Any) -> tuple[list[int], bool]:
+    """The op's `moves` and `padded`."""
+    if isinstance(shift := block.shift, FeatureMapShift):
+        return in_equal_slices(shift.moves, shift.widths), True
+    return shift.moves, False
+
+
+def run_fused(blocks: Sequence[Any], x: Tensor) -> Tensor:
     """Runs consecutive blocks as one op, and updates their running statistics."""
     branch_scale = None
     if any(block.drop_path.training and block.drop_path.drop_prob > 0 for block in blocks):
@@ -218,6 +237,7 @@ def _run_fused(blocks: Sequence[AddressBlock], x: Tensor) -> Tensor:
     running1 = [fusion.running_stats(b.bn1) for b in blocks]
     running2 = [fusion.running_stats(b.bn2) for b in blocks]
     first = blocks[0]  # all have its `shared_settings`
+    moves, padded = _shift_of(first)
     operands = Operands(
         x=fusion.to_kernel_dtype(x),
         weight1=[b.conv1.weight for b in blocks],
@@ -229,15 +249,16 @@ def _run_fused(blocks: Sequence[AddressBlock], x: Tensor) -> Tensor:
         running_stats1=[stats for stats in running1 if stats is not None],
         running_stats2=[stats for stats in running2 if stats is not None],
         branch_scale=branch_scale,
-        rolls=[b.shift.roll for b in blocks],
+        rolls=[0 if padded else b.shift.roll for b in blocks],
         strides=[b.stride for b in blocks],
         concats=[b.concat for b in blocks],
         relus=[isinstance(b.act2, nn.ReLU) for b in blocks],
-        moves=first.shift.moves,
+        moves=moves,
         groups=first.groups,
         eps1=first.bn1.eps,
         eps2=first.bn2.eps,
         bfloat16=fusion.wanted_dtype(x) == torch.bfloat16,
+        padded=padded,
     )
     results, batch_stats = fused_blocks(operands), []
     for block, stats1, stats2, out in zip(
@@ -265,7 +286,7 @@ class Chain(nn.Sequential):
                 return checkpoint_seq(list(self), input)
             blocks = self._fusable_blocks(input)
             if blocks:
-                return _run_fused(blocks, input)
+                return run_fused(blocks, input)
         for module in self:
             input = module(input)
         return input

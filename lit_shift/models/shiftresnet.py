@@ -13,12 +13,14 @@ multiply-adds for them are more than those shapes give.
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from timm.layers import DropPath
 from timm.models import generate_default_cfgs, register_model
 from torch import Tensor, nn
 
 from lit_shift.functional.moves import FOUR_WAYS, NINE_WAYS
-from lit_shift.models.blocks import AddressBlock
+from lit_shift.models import fusion
+from lit_shift.models.blocks import AddressBlock, can_fuse_branch, run_fused
 from lit_shift.models.configs import CIFAR100
 from lit_shift.models.layers import FeatureMapShift
 from lit_shift.models.staged import Stage, StagedNet, create
@@ -33,6 +35,10 @@ def padded_block(*shape: Any, **options: Any) -> nn.Module:
 
 class ShiftBlock(nn.Module):
     """1×1, batch-norm, ReLU, feature-map shift, 1×1, batch-norm, ReLU, and then the shortcut."""
+
+    # To the fused op it is a concatenating block, of whose output only the branch is kept.
+    concat, groups = True, 1
+    __jit_unused_properties__ = ("stride",)
 
     def __init__(
         self,
@@ -60,7 +66,22 @@ class ShiftBlock(nn.Module):
             )
             self.shortcut.append(nn.BatchNorm2d(out_channels, **factory))
 
+    @property
+    def stride(self) -> int:
+        return getattr(self.conv2, "stride", (1,))[0]
+
+    def _can_fuse(self, x: Tensor) -> bool:
+        return (
+            fusion.is_fusable_input(x)
+            and self.stride <= 2
+            and can_fuse_branch(self, x.shape, x)
+            and fusion.is_unmodified(self.act2, nn.ReLU)
+        )
+
     def forward(self, x: Tensor) -> Tensor:
+        if not torch.jit.is_scripting():  # noqa: SIM102  (TorchScript skips only this exact form)
+            if self._can_fuse(x):
+                return run_fused([self], x)[:, x.size(1) :] + self.shortcut(x)
         y = self.shift(self.act1(self.bn1(self.conv1(x))))
         return self.drop_path(self.act2(self.bn2(self.conv2(y)))) + self.shortcut(x)
 

@@ -40,7 +40,7 @@ def test_it_catches_blocks_that_are_wrong_only_under_autocast(monkeypatch):
         self_check, "fused_blocks", lambda a: right(a._replace(x=-a.x) if a.bfloat16 else a)
     )
     faults = self_check.faults(torch.device("cpu"))
-    assert len(faults) == 4 and all("(bfloat16, " in fault for fault in faults)
+    assert len(faults) == 6 and all("(bfloat16, " in fault for fault in faults)
 
 
 def test_it_says_why_the_kernels_are_not_in_use(monkeypatch, tmp_path, capsys):

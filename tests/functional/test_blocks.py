@@ -1,3 +1,4 @@
+import math
 from unittest import mock
 
 import pytest
@@ -11,8 +12,10 @@ from lit_shift.functional.blocks import (
     blocks_op,
     blocks_reference,
     by_name,
+    can_pad,
     fused_blocks,
 )
+from lit_shift.functional.moves import NINE_WAYS, moves_for
 from lit_shift.functional.stem import stem_grad_op, stem_op, stem_reference
 from tests.support import (
     assert_matches_reference,
@@ -114,8 +117,11 @@ def test_blocks_match_reference(data, groups, height, width, moves, threads):
     operands = operands._replace(relus=[data.draw(st.booleans()) for _ in shapes])
     if data.draw(st.booleans()):
         operands = operands._replace(branch_scale=torch.randint(2, (len(shapes), batch)) * 1.25)
-    op, reference = pair(operands)
     inputs = [torch.randn(batch, channels, height, width), *operands.parameters()]
+    last = (-(-side // math.prod(operands.strides[:-1])) for side in (height, width))
+    if can_pad(inputs[0], *last) and data.draw(st.booleans()):
+        operands = operands._replace(padded=True, rolls=[0] * len(shapes))
+    op, reference = pair(operands)
     assume(clear_of_zero(reference, inputs))
     with using_threads(threads):
         assert_matches_reference(op, reference, inputs, 1e-4)
@@ -212,6 +218,20 @@ def test_threads_that_outnumber_the_samples_share_their_groups(batch, threads):
     operands = with_gapped_relus(operands, x)
     with using_threads(threads):
         assert_matches_reference(*pair(operands), [x, *operands.parameters()], 1e-4)
+
+
+@pytest.mark.cpu_kernels
+@pytest.mark.usefixtures("_each_instruction_set")
+@pytest.mark.parametrize("size", [(3, 5), (4, 6), (33, 32)])
+def test_a_padded_shift_in_nine_directions(size):
+    x, moves = torch.randn(3, 4, *size), moves_for(NINE_WAYS, 9)
+    operands = chain(4, 1, moves, [(2, 0, 1), (1, 3, 2), (2, 2, 2)])
+    operands = with_gapped_relus(operands._replace(padded=True, rolls=[0] * 3), x)
+    assert_matches_reference(*pair(operands), [x, *operands.parameters()], 1e-4)
+    with pytest.raises(RuntimeError, match="moves by one pixel"):
+        fused_blocks(operands._replace(x=x, rolls=[1] * 3))
+    with pytest.raises(RuntimeError, match="2 x 3 or more"):
+        fused_blocks(operands._replace(x=x[..., :2]))
 
 
 @pytest.mark.usefixtures("_each_instruction_set")

@@ -42,6 +42,18 @@ def test_a_training_step_is_four_ops():
     assert ops == ["stem", "blocks", "blocks_grad", "stem_grad"]
 
 
+@pytest.mark.cpu_kernels
+@pytest.mark.parametrize("name", ["shiftresnet_20", "shiftresnet_32_four", "shiftresnet_32_nine"])
+@pytest.mark.parametrize("training", [True, False])
+def test_a_padded_shift_is_fused_until_its_planes_are_too_small(name, training):
+    stages = [[12, 2, 1, 2, 2], [16, 2, 2, 2, 2]]
+    options = {"num_classes": 5, "stages": stages, "stem_width": 12, "drop_path_rate": 0.3}
+    model = scramble_norms(timm.create_model(name, **options)).train(training)
+    assert "blocks_grad" in assert_same_step(model, torch.randn(4, 3, 9, 6))
+    assert "blocks" in assert_same_step(model, torch.randn(4, 3, 9, 4))
+    assert "blocks" not in assert_same_step(model, torch.randn(4, 3, 9, 2))
+
+
 @pytest.mark.parametrize("training", [True, False])
 @pytest.mark.parametrize(
     "x",

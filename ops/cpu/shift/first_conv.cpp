@@ -50,7 +50,7 @@ void FirstConv::find_inputs(const MidTile::Segment& segment, Index first, Index 
 
 void FirstConv::find_outputs(const MidTile::Segment& segment, Index samples, float* buffer) {
   outputs_.fill(samples, segment.channels,
-                [&](Index s, Index r) { return buffer + s * size_ + segment.at + r * pixels_; });
+                [&](Index s, Index r) { return buffer + s * size_ + segment.at + r * segment.pitch; });
 }
 
 const InputRows& FirstConv::compute(const MidTile& tile, Index first, Index samples) {
@@ -64,6 +64,9 @@ const InputRows& FirstConv::compute(const MidTile& tile, Index first, Index samp
                      .bias = folded_.bias.at(segment.channel), .relu = true});
     }
   }
+  for (Index s = 0; s < samples; ++s)
+    for (const auto& line : tile.padding)
+      for (Index i = 0; i < line.count; ++i) *buffer_.at(s * size_ + line.at + i * line.step) = 0;
   rows_.fill(samples, tile.rows.size(),
              [&](Index s, Index k) { return buffer_.at(s * size_ + tile.rows[k]); });
   return rows_;

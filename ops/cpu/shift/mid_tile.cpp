@@ -10,7 +10,10 @@ namespace lit_shift::cpu {
 
 MidTile::MidTile(const BlockShape& shape, Index first_row, Index count)
     : first(first_row), overlaps(count) {
-  shape.grid.stride == 1 ? plan_whole(shape, count) : plan_strided(shape, count);
+  if (shape.grid.stride > 1) plan_strided(shape, count);
+  else if (shape.padded) plan_apart(shape, count);
+  else plan_whole(shape, count);
+  if (shape.padded) plan_padding(shape);
 }
 
 // Positions may lie before or after the sample; a plane there is that of its channel modulo mid.
@@ -33,7 +36,7 @@ void MidTile::plan_whole(const BlockShape& shape, Index count) {
     if (!segments.empty() && length == pixels && segments.back().pixels == pixels && channel % per_group)
       ++segments.back().channels;
     else
-      segments.push_back({channel, 1, from - at, length, 0, from});
+      segments.push_back({channel, 1, from - at, length, 0, from, pixels});
   }
 
   std::vector<Index> order(count);
@@ -64,7 +67,7 @@ void MidTile::plan_strided(const BlockShape& shape, Index count) {
           row * grid.out_width() + std::min(ceil_div(rest, grid.stride), grid.out_width()), outputs);
       const Index pixel = next ? split : 0, length = next ? outputs - split : split;
       const Index channel = floor_mod(floor_div(start, pixels) + next, shape.mid);
-      const Segment segment{channel, 1, pixel, length, next ? -left : pixels - left, rows[k] + pixel};
+      const Segment segment{channel, 1, pixel, length, next ? -left : pixels - left, rows[k] + pixel, outputs};
       if (length == 0) continue;
       Segment* last = segments.empty() ? nullptr : &segments.back();
       if (last && last->shift == segment.shift && last->channel + last->channels == channel &&
@@ -73,6 +76,33 @@ void MidTile::plan_strided(const BlockShape& shape, Index count) {
       else
         segments.push_back(segment);
     }
+  }
+}
+
+void MidTile::plan_apart(const BlockShape& shape, Index count) {
+  const Index pixels = shape.grid.pixels(), margin = round_up(shape.grid.width + 1, kLineWords);
+  const Index pitch = pitch_of(pixels + 2 * margin);
+  size = count * pitch;
+  segments.push_back({first, count, 0, pixels, 0, margin, pitch});
+  for (Index k = 0, plane = margin; k < count; ++k, plane += pitch) {
+    const Index offset = shape.shift.offsets[first + k];
+    rows.push_back(plane + offset);
+    if (offset > 0) unwritten.push_back({plane, plane + offset});
+    if (offset < 0) unwritten.push_back({plane + pixels + offset, plane + pixels});
+  }
+}
+
+// The gradient needs nothing more, since a ReLU passes none where its output is zero.
+void MidTile::plan_padding(const BlockShape& shape) {
+  const Grid grid = shape.grid;
+  const Index height = grid.out_height(), width = grid.out_width();
+  for (std::size_t k = 0; k < rows.size(); ++k) {
+    const Index offset = shape.shift.offsets[first + k];
+    const Index dy = floor_div(offset + 1, grid.width), dx = offset - dy * grid.width;
+    if (dy < 0) padding.push_back({rows[k], width, 1});
+    if (dx < 0) padding.push_back({rows[k], height, width});
+    if ((height - 1) * grid.stride + dy == grid.height) padding.push_back({rows[k] + (height - 1) * width, width, 1});
+    if ((width - 1) * grid.stride + dx == grid.width) padding.push_back({rows[k] + width - 1, height, width});
   }
 }
 

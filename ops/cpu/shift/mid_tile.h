@@ -5,6 +5,8 @@
 // pixels by which address shift spills into their neighbours. Both shifts are then offsets into the
 // buffer. At stride 2 only a quarter of those pixels is ever read. So the shifts move to the loads of the
 // first convolution, and the tile holds just that quarter.
+//
+// A padded shift keeps the planes apart, so that nothing spills, and zeroes what a row reads beyond its plane.
 #pragma once
 
 #include <vector>
@@ -18,16 +20,20 @@ struct MidTile {
   // At stride 2 they count on the output grid, and are read `shift` floats further on.
   struct Segment {
     Index channel, channels, pixel, pixels, shift;
-    Index at;  // where the first of them sits in the buffer
+    Index at, pitch;  // where the first of them sits in the buffer, and how far on the next
   };
   struct Range {
     Index begin, end;
+  };
+  struct Line {
+    Index at, count, step;
   };
 
   Index first;  // the first of the second convolution's input rows
   Index size;
   std::vector<Index> rows;  // where each of them starts in the buffer
   std::vector<Segment> segments;
+  std::vector<Line> padding;
 
   // For the gradient: rows that overlap another must add, the others may overwrite, and
   // `unwritten` is everything that those others leave out.
@@ -39,6 +45,8 @@ struct MidTile {
  private:
   void plan_whole(const BlockShape&, Index count);
   void plan_strided(const BlockShape&, Index count);
+  void plan_apart(const BlockShape&, Index count);
+  void plan_padding(const BlockShape&);
 };
 
 // Tiles that cover `mid`, `parts` to each group of the second convolution.

@@ -11,6 +11,7 @@ constexpr Index kWide = 48;
 bool fills_vectors(Index channels) { return 8 * channels >= 7 * round_up(channels, kernels().lanes); }
 
 bool is_suitable(const BlockShape& shape) {
+  if (shape.padded) return false;
   const Index depth = shape.mid / shape.groups;
   for (Index c = 0; c < shape.mid; ++c)
     if (shape.shift.offsets[c] != shape.shift.offsets[c - c % depth]) return false;
