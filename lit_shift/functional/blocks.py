@@ -100,7 +100,7 @@ def can_pad(x: Tensor, height: int, width: int) -> bool:
 
 def fused_blocks(operands: Operands) -> Results:
     if torch.compiler.is_compiling() or not torch.is_grad_enabled():
-        return Results(*blocks_op(*operands))
+        return _forward(operands)
     found: list[Results] = []
     out = _Blocks.apply(operands, found, operands.x, *operands.parameters())
     results = found.pop()
@@ -188,14 +188,20 @@ def _kernel_arguments(a: Operands, results: Results) -> dict[str, Any]:
     }
 
 
-@torch.library.custom_op(
-    "lit_shift::blocks", mutates_args=(), schema=f"({_OPERANDS}) -> ({_RESULTS})"
-)
-def blocks_op(*operands: Any) -> tuple:
+def _run_kernel(*operands: Any) -> tuple:
     a = Operands(*operands)
     results = _allocate_results(a)
     native.kernels(a.x).blocks(**_kernel_arguments(a, results))
     return tuple(results)
+
+
+blocks_op = torch.library.custom_op(
+    "lit_shift::blocks", _run_kernel, mutates_args=(), schema=f"({_OPERANDS}) -> ({_RESULTS})"
+)
+
+
+def _forward(a: Operands) -> Results:
+    return Results(*(blocks_op if native.is_recorded(a.x) else _run_kernel)(*a))
 
 
 @blocks_op.register_fake
@@ -203,12 +209,7 @@ def _(*operands: Any) -> tuple:
     return tuple(_allocate_results(Operands(*operands)))
 
 
-@torch.library.custom_op(
-    "lit_shift::blocks_grad",
-    mutates_args=(),
-    schema=f"(Tensor grad, {_RESULTS}, {_OPERANDS}) -> ({_GRADS})",
-)
-def blocks_grad_op(
+def _run_grad_kernel(
     grad: Tensor,
     stats1: list[Tensor],
     saved: list[Tensor],
@@ -233,6 +234,14 @@ def blocks_grad_op(
         **{f"d{name}": own for name, own in by_name(grads).items()},
     )
     return map_grads[0], *by_name(bn.cast_each(grads, [p.dtype for p in parameters])).values()
+
+
+blocks_grad_op = torch.library.custom_op(
+    "lit_shift::blocks_grad",
+    _run_grad_kernel,
+    mutates_args=(),
+    schema=f"(Tensor grad, {_RESULTS}, {_OPERANDS}) -> ({_GRADS})",
+)
 
 
 @blocks_grad_op.register_fake
@@ -274,7 +283,8 @@ def _input_grads(a: Operands, results: Results, grad: Tensor | None) -> Sequence
         return reference_backward(
             lambda *inputs: blocks_reference(a.with_inputs(*inputs)), [a.x, *a.parameters()], grad
         )
-    dx, *grads = blocks_grad_op(grad, *results, *a)
+    op = blocks_grad_op if native.is_recorded(grad) else _run_grad_kernel
+    dx, *grads = op(grad, *results, *a)
     return [dx, *chain(*zip(*grads, strict=True))]
 
 
@@ -298,7 +308,7 @@ class _Blocks(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, a: Operands, found: list[Results], *inputs: Tensor) -> Tensor:
-        found.append(results := Results(*blocks_op(*a)))
+        found.append(results := _forward(a))
         _save(ctx, a, results)
         return results.out[-1]
 

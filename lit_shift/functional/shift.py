@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from lit_shift import native
-from lit_shift._torch_private import has_dispatch_mode
 from lit_shift.functional.moves import (
     FOUR_WAYS,
     channel_offsets,
@@ -71,9 +70,7 @@ def check_map(x: Tensor) -> None:
 def shift(x: Tensor, moves: list[int], roll: int) -> Tensor:
     if not native.has_kernels(x) or x.dtype != native.compute_dtype(x, x.dtype):
         return shift_reference(x, moves, roll)
-    # The op's wrappers take as long as copying a megabyte, and serve only those who record it.
-    is_recorded = torch.compiler.is_compiling() or has_dispatch_mode() or type(x) is not Tensor
-    if is_recorded or (x.requires_grad and torch.is_grad_enabled()):
+    if native.is_recorded(x) or (x.requires_grad and torch.is_grad_enabled()):
         return shift_op(x, moves, roll)
     return _run_kernel(x, moves, roll)
 

@@ -51,8 +51,8 @@ def shift_conv(
             x = x.to(native.compute_dtype(x, dtype))
             shortcut = None if shortcut is None else shortcut.to(x.dtype)
             bias = None if bias is None else bias.float()
-            out = shift_conv_op(x, weight.float(), bias, shortcut, moves, roll, groups, stride)
-            return out.to(dtype)
+            op = shift_conv_op if native.is_recorded(x) else _ShiftConv.apply
+            return op(x, weight.float(), bias, shortcut, moves, roll, groups, stride).to(dtype)
     return shift_conv_reference(x, weight, bias, shortcut, moves, roll, groups, stride)
 
 
@@ -88,8 +88,7 @@ def _allocate(*inputs: Any) -> Tensor:
     return x.new_empty(x.size(0), channels, *strided_size(x, stride))
 
 
-@torch.library.custom_op("lit_shift::shift_conv", mutates_args=())
-def shift_conv_op(
+def _run_kernel(
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None,
@@ -117,11 +116,11 @@ def shift_conv_op(
     return out
 
 
+shift_conv_op = torch.library.custom_op("lit_shift::shift_conv", _run_kernel, mutates_args=())
 shift_conv_op.register_fake(_allocate)
 
 
-@torch.library.custom_op("lit_shift::shift_conv_grad", mutates_args=())
-def shift_conv_grad_op(
+def _run_grad_kernel(
     grad: Tensor,
     x: Tensor,
     weight: Tensor,
@@ -141,6 +140,11 @@ def shift_conv_grad_op(
     dx = x.new_empty(x.shape)
     kernels.shift_conv_input_grad(grad, weight.contiguous(), *settings, dx, tf32)
     return dx
+
+
+shift_conv_grad_op = torch.library.custom_op(
+    "lit_shift::shift_conv_grad", _run_grad_kernel, mutates_args=()
+)
 
 
 @shift_conv_grad_op.register_fake
@@ -170,11 +174,23 @@ def _backward(ctx: Any, grad: Tensor) -> tuple:
         inputs = (x, weight.to(x.dtype), None, None, *ctx.settings)
         dx, dw, *_ = reference_backward(shift_conv_reference, inputs, own)
     else:
+        op = shift_conv_grad_op if native.is_recorded(grad) else _run_grad_kernel
         grad = grad.contiguous()
-        dx = shift_conv_grad_op(grad, x, weight, *ctx.settings, False) if want_x else None
-        dw = shift_conv_grad_op(grad, x, weight, *ctx.settings, True) if want_weight else None
+        dx = op(grad, x, weight, *ctx.settings, False) if want_x else None
+        dw = op(grad, x, weight, *ctx.settings, True) if want_weight else None
     dbias = own.sum((0, 2, 3), dtype=weight.dtype) if want_bias else None
     return dx, dw, dbias, shortcut_grad if want_shortcut else None, None, None, None, None
 
 
 shift_conv_op.register_autograd(_backward, setup_context=_save)
+
+
+class _ShiftConv(torch.autograd.Function):
+    """The op without its wrappers."""
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> Tensor:
+        _save(ctx, inputs, out := _run_kernel(*inputs))
+        return out
+
+    backward = staticmethod(_backward)  # type: ignore[assignment]

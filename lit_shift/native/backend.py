@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from lit_shift._errors import KernelError
-from lit_shift._torch_private import is_exporting, is_transforming
+from lit_shift._torch_private import has_dispatch_mode, is_exporting, is_transforming
 from lit_shift.native import loaders
 from lit_shift.native.loaders import INSTRUCTION_SETS, setting
 
@@ -104,6 +104,14 @@ def allows_tf32() -> bool:
 def is_tracing(x: Tensor) -> bool:
     """Whether ops on `x` are being recorded by FX, a trace or an export."""
     return isinstance(x, torch.fx.Proxy) or torch.jit.is_tracing() or is_exporting()
+
+
+def is_recorded(x: Tensor) -> bool:
+    """Whether a compiler, a mode or a subclass sees the ops on `x`.
+
+    Only those need a custom op's wrappers, which take as long as copying a megabyte.
+    """
+    return torch.compiler.is_compiling() or has_dispatch_mode() or type(x) is not Tensor
 
 
 def has_kernels(x: Tensor) -> bool:
