@@ -87,7 +87,8 @@ class ImageFolderDataModule(RecipeDataModule):
         skip_corrupt: Whether unreadable images are named and left out, in place of an error.
         jpeg_quality: Stores the training images of prepared files as JPEG. By default they are
             raw, as the other splits always are.
-        num_workers: For each device; by default its share of the cores, up to 16.
+        num_workers: For each device; by default its share of the cores, up to 16. When up to
+            four cores also train, the default ones are threads that read between the steps.
         loader: `ffcv`, `torch`, or `auto`, which takes FFCV where it is installed.
         splits: The training, validation and test folders in `root`, as many as there are. Empty if
             `root` holds the classes. By default the folders' contents and names decide.

@@ -16,7 +16,7 @@ from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 
 from lit_shift._errors import InputError
 from lit_shift.data import ffcv_import, folders, prepared
-from lit_shift.data.reading import share_of_cores
+from lit_shift.data.reading import MOST_THREADS, share_of_cores
 from lit_shift.data.samples import Samples
 from lit_shift.data.sampling import EpochSampler
 from lit_shift.data.torch_loader import torch_loader
@@ -296,6 +296,11 @@ class RecipeDataModule(LightningDataModule):
             rank_zero_info("lit_shift: there is no test split, so the validation split is scored")
         return self._loader("val")
 
+    def _reads_between_steps(self, samples: int, workers: int) -> bool:
+        """Forked workers would have one batch to read, or take a few cores from the training."""
+        is_on_host = self.trainer is not None and self.trainer.strategy.root_device.type == "cpu"
+        return samples <= self.batch_size or (is_on_host and workers <= MOST_THREADS)
+
     def _loader(self, split: str) -> Any:
         trainer = self.trainer
         world_size, rank = (trainer.world_size, trainer.global_rank) if trainer else (1, 0)
@@ -331,8 +336,8 @@ class RecipeDataModule(LightningDataModule):
         sampler.set_epoch(trainer.current_epoch if trainer else 0)
         sampler.repeats = bool(getattr(trainer, "overfit_batches", 0))
         workers = self._workers(trainer.num_devices if trainer else 1)
-        if not folder and self.num_workers is None and size <= self.batch_size:
-            workers = 0  # one of them would read the only batch, after all had been forked
+        if not folder and self.num_workers is None and self._reads_between_steps(size, workers):
+            make, workers = partial(make, threads=workers), 0
         loader = make(source, self.transform(), sampler, self.batch_size // world_size, workers)
         loader.ids, loader.overlap = ids, stated  # for `HeldOutCheck`
         loader.may_reside = self.may_reside

@@ -6,6 +6,7 @@ import signal
 import sys
 import threading
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from lit_shift._errors import InputError
 from lit_shift.data.delivery import Batch, Delivering
 from lit_shift.data.samples import Samples, read_with_excess
 from lit_shift.data.sampling import EpochSampler
+from lit_shift.preprocessing.threads import on_threads
 from lit_shift.preprocessing.transforms import Transform
 
 PIECE = 4096  # samples
@@ -24,8 +26,11 @@ PIECE = 4096  # samples
 class Batches(Dataset):
     """Turns an `EpochSampler`'s pairs into a model's float32 input and its labels."""
 
-    def __init__(self, samples: Samples, transform: Transform, augment: bool) -> None:
+    def __init__(
+        self, samples: Samples, transform: Transform, augment: bool, threads: int = 1
+    ) -> None:
         self.samples, self.transform, self.augment = samples, transform, augment
+        self.threads = threads  # that read a batch
         self.is_staged = False  # whether the transform's second half is left to a device
 
     def __len__(self) -> int:
@@ -36,11 +41,20 @@ class Batches(Dataset):
         stored, excess = read_with_excess(self.samples, torch.tensor([index]))
         return self.transform(stored, None, excess)[0], self.samples.labels[index]
 
+    def _read(self, indices: Tensor) -> tuple[Tensor, Tensor]:
+        read = partial(read_with_excess, self.samples)
+        if self.threads < 2:
+            return read(indices)
+        stored, excess = zip(
+            *on_threads(read, indices.chunk(self.threads), self.threads), strict=True
+        )
+        return torch.cat(stored), torch.cat(excess)
+
     def __getitems__(self, pairs: list[tuple[int, int]]) -> Batch | InputError:
         """An error is handed back, because DataLoader would bury a worker's in a traceback."""
         indices, draws = torch.tensor(pairs).unbind(1)
         try:
-            stored, excess = read_with_excess(self.samples, indices)
+            stored, excess = self._read(indices)
         except InputError as error:
             return error
         given, labels = (stored, draws if self.augment else None, excess), self.samples.labels
@@ -90,10 +104,15 @@ def _outlive_sigterm(worker: int) -> None:
 
 
 def torch_loader(
-    samples: Samples, transform: Transform, sampler: EpochSampler, batch_size: int, workers: int
+    samples: Samples,
+    transform: Transform,
+    sampler: EpochSampler,
+    batch_size: int,
+    workers: int,
+    threads: int = 1,
 ) -> DataLoader:
     loader = TorchLoader(
-        Batches(samples, transform, augment=sampler.shuffle),
+        Batches(samples, transform, sampler.shuffle, threads),
         batch_size,
         sampler=sampler,
         collate_fn=default_convert,

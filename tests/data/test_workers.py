@@ -4,11 +4,15 @@ import multiprocessing
 import os
 import signal
 import time
+import warnings
+from types import SimpleNamespace
 
 import pytest
+import torch
 
 from lit_shift._errors import InputError
-from lit_shift.data import reading, torch_loader
+from lit_shift.data import ImageFolderDataModule, reading, torch_loader
+from tests.samples import write_photos
 
 
 @pytest.mark.parametrize(
@@ -52,3 +56,26 @@ def test_a_worker_whose_parent_is_a_fork_server_ends_when_its_loader_says_so(mon
     os.kill(worker.pid, signal.SIGTERM)
     worker.join()
     assert worker.exitcode == 0
+
+
+@pytest.mark.parametrize(
+    ("cores", "device", "asked", "processes"),
+    [(3, "cpu", None, 0), (3, "cpu", 2, 2), (8, "cpu", None, 8), (3, "cuda", None, 3)],
+)
+def test_a_few_cores_that_train_read_between_the_steps(
+    tmp_path, monkeypatch, cores, device, asked, processes
+):
+    monkeypatch.setattr(reading, "cores", lambda: cores)
+    options = {"root": write_photos(tmp_path), "batch_size": 4, "image_size": 8, "crop_size": 6}
+    data = ImageFolderDataModule(**options, loader="torch", num_workers=asked)
+    strategy = SimpleNamespace(root_device=torch.device(device))
+    data.trainer = SimpleNamespace(
+        strategy=strategy, world_size=1, global_rank=0, num_devices=1, current_epoch=0
+    )
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # that this machine has fewer cores
+        loader = data.train_dataloader()
+    assert loader.num_workers == processes
+    if not processes:
+        alone = ImageFolderDataModule(**options, loader="torch", num_workers=0)
+        torch.testing.assert_close([*loader], [*alone.train_dataloader()], rtol=0, atol=0)
