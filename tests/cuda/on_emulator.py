@@ -129,7 +129,7 @@ def test_planted_faults_reach_the_first_use_checks_verdict(monkeypatch, capsys):
 
     tests/native/test_first_use.py has what follows from a verdict.
     """
-    right_grad, right_codes = blocks.blocks_grad_op, self_check.encode
+    right_grad, right_codes = blocks._run_grad_kernel, self_check.encode
 
     def wrong_grad(*arguments):
         dx, *others = right_grad(*arguments)
@@ -139,7 +139,7 @@ def test_planted_faults_reach_the_first_use_checks_verdict(monkeypatch, capsys):
         codes, *others = right_codes(*arguments)
         return codes.roll(1, 1), *others
 
-    monkeypatch.setattr(blocks, "blocks_grad_op", wrong_grad)
+    monkeypatch.setattr(blocks, "_run_grad_kernel", wrong_grad)
     monkeypatch.setattr(self_check, "encode", wrong_codes)
     monkeypatch.setattr(first_use, "CHECKS", [self_check.faults])
     kept = {name: self_check.PRECISIONS[name] for name in ("tf32", "float16")}
