@@ -20,7 +20,9 @@ cudaStream_t stream();
 [[noreturn]] void fail_argument(const char* message);
 
 inline void check(cudaError_t status) {
-  if (status != cudaSuccess) fail("lit_shift's CUDA kernels: ", cudaGetErrorString(status));
+  if (status == cudaSuccess) return;
+  cudaGetLastError();  // clears it, or torch's next launch would report it again
+  fail("lit_shift's CUDA kernels: ", cudaGetErrorString(status));
 }
 
 // From torch's caching allocator. It may be dropped while kernels on the stream still use it.

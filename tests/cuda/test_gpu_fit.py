@@ -5,10 +5,12 @@
 
 import pytest
 import torch
+import torch.distributed as dist
 from lightning.pytorch import Callback, Trainer
 from torch.nn.utils import parameters_to_vector
 from torch.utils.data import DataLoader, TensorDataset
 
+from lit_shift import HashedSGD, WTAHashHead, shard_head
 from lit_shift.data import CIFAR100DataModule, delivery
 from lit_shift.training import Classifier
 from lit_shift.training.replay import graph as graphs
@@ -56,6 +58,25 @@ def test_fit_does_not_wait_between_logging_steps(cifar_folders, monkeypatch, hea
     trainer = Trainer(accelerator="cuda", devices=1, max_epochs=1, **options)
     trainer.fit(module, CIFAR100DataModule(cifar_folders, 2))
     assert trainer.global_step == 12
+
+
+@pytest.mark.parametrize("shards", [False, True])
+def test_a_hashed_step_does_not_wait_under_nccl(shards):
+    dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        head = WTAHashHead(64, 40_000, rehash_every=2).cuda()
+        head = shard_head(head) if shards else head
+        optimizer = HashedSGD(head, momentum=0.9, max_grad_norm=1, process_group=dist.group.WORLD)
+        x, y = torch.randn(8, 64).cuda(), torch.arange(8).cuda()
+        for step in range(8):
+            torch.cuda.set_sync_debug_mode("error" if step >= 4 else "default")
+            head.loss(x, y).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        assert optimizer.state[head.weight]
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+        dist.destroy_process_group()
 
 
 @pytest.fixture

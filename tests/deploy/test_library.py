@@ -41,6 +41,7 @@ NETWORKS = {
         "stem_width": 16,
     },
     "address_mobilenet_025": {},
+    "shiftresnet_20": {"stages": [[12, 1, 1, 2, 2], [16, 1, 2, 2, 2]], "stem_width": 12},
 }
 QEMU = ("qemu-aarch64", "-L", "/usr/aarch64-linux-gnu")
 

@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 import os
+import time
 from datetime import timedelta
 from functools import partial
 
@@ -22,8 +23,9 @@ pytestmark = pytest.mark.cpu_kernels
 
 
 def connect():
-    """What a group under NCCL does in its first exchange, which needs values."""
-    hosts._hosts[dist.group.WORLD] = hosts._connect(dist.group.WORLD)
+    """The group passes for one without a CPU back end. Its first exchange needs values."""
+    dist.get_backend_config = lambda _: "cuda:gloo"
+    assert hosts.gather_numbers(dist.group.WORLD, dist.get_rank()) == [[0, 1]]
     return dist.group.WORLD, dist.get_rank()
 
 
@@ -59,6 +61,17 @@ def step_without_waiting():
 
 def test_a_sharded_head_and_the_exchange_of_factors_wait_for_nothing(tmp_path):
     run(2, tmp_path, step_without_waiting)
+
+
+def wait_for_a_late_process():
+    hosts.TIME_TO_CONNECT = timedelta(seconds=1)
+    group, rank = connect()
+    time.sleep(1.5 * rank)
+    assert hosts.gather_numbers(group, rank) == [[0, 1]]
+
+
+def test_an_exchange_waits_as_long_as_its_group_would(tmp_path):
+    run(2, tmp_path, wait_for_a_late_process)
 
 
 def exchange_without_gloo():

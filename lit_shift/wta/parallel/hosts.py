@@ -12,7 +12,7 @@ import torch.distributed as dist
 from lit_shift._torch_private import timeout_of
 
 TIME_TO_CONNECT = timedelta(seconds=30)
-# For each group, the same processes under Gloo; None if it needs none, or they could not connect.
+# For each group of GPUs, the same processes under Gloo; None if they could not connect.
 _hosts: weakref.WeakKeyDictionary[dist.ProcessGroup, Any] = weakref.WeakKeyDictionary()
 
 
@@ -24,10 +24,11 @@ def device_of(group: dist.ProcessGroup) -> torch.device:
 
 
 def _gather(group: dist.ProcessGroup, hosts: Any, *numbers: int) -> list[list[int]]:
-    """Through the group itself, if there are no `hosts`."""
-    device, options = device_of(group), dist.distributed_c10d.AllgatherOptions()
-    options.timeout = timeout_of(group)
-    own = torch.tensor(numbers, dtype=torch.int64, device="cpu" if hosts else device)
+    """Without `hosts`, through the group's device."""
+    options = dist.distributed_c10d.AllgatherOptions()
+    if hosts and hosts is not group:
+        options.timeout = timeout_of(group)  # their own is the time to connect
+    own = torch.tensor(numbers, dtype=torch.int64, device="cpu" if hosts else device_of(group))
     rows = own.new_empty(group.size(), len(own))
     (hosts or group).allgather([[*rows]], [own], options).wait()
     return rows.T.tolist()
@@ -58,6 +59,8 @@ def _connect(group: dist.ProcessGroup) -> Any:
 
 def gather_numbers(group: dist.ProcessGroup, *numbers: int) -> list[list[int]]:
     """Gives each number by rank. All processes of the group call it together."""
+    if "cpu:" in dist.get_backend_config(group):
+        return _gather(group, group, *numbers)
     if group not in _hosts:
-        _hosts[group] = None if device_of(group).type == "cpu" else _connect(group)
+        _hosts[group] = _connect(group)
     return _gather(group, _hosts[group], *numbers)
