@@ -12,8 +12,6 @@
 #define LIT_SHIFT_ZIP_LOW 0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23
 #define LIT_SHIFT_ZIP_HIGH 8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30, 15, 31
 #elif LIT_SHIFT_LANES == 8
-#define LIT_SHIFT_EVENS 0, 2, 4, 6, 8, 10, 12, 14
-#define LIT_SHIFT_ODDS 1, 3, 5, 7, 9, 11, 13, 15
 #define LIT_SHIFT_SLIDE 7, 8, 9, 10, 11, 12, 13, 14
 #define LIT_SHIFT_ZIP_LOW 0, 8, 1, 9, 2, 10, 3, 11
 #define LIT_SHIFT_ZIP_HIGH 4, 12, 5, 13, 6, 14, 7, 15
@@ -31,6 +29,16 @@
 #define LIT_SHIFT_SHUFFLE(a, b, order) __builtin_shuffle(a, b, IntVec{order})
 #endif
 
+// The even or the odd lanes of two vectors. For AVX2, GCC would cross each one's halves, which is slow on Zen.
+template <bool kOdd, class V>
+LIT_SHIFT_INLINE V alternate(V a, V b) {
+#if LIT_SHIFT_LANES == 8
+  return V(_mm256_permute4x64_pd(__m256d(_mm256_shuffle_ps(Vec(a), Vec(b), kOdd ? 0xdd : 0x88)), 0xd8));
+#else
+  return kOdd ? LIT_SHIFT_SHUFFLE(a, b, LIT_SHIFT_ODDS) : LIT_SHIFT_SHUFFLE(a, b, LIT_SHIFT_EVENS);
+#endif
+}
+
 // Access to two vectors in a row, of which `count` floats exist.
 template <class Low, class High = Low>
 struct VectorPair {
@@ -39,7 +47,7 @@ struct VectorPair {
   LIT_SHIFT_INLINE explicit VectorPair(Index count) : low(count), high(count - kLanes) {}
 
   LIT_SHIFT_INLINE Vec load_evens(const float* p) const {
-    return LIT_SHIFT_SHUFFLE(low.load(p), high.load(p + kLanes), LIT_SHIFT_EVENS);
+    return alternate<false>(low.load(p), high.load(p + kLanes));
   }
 
   LIT_SHIFT_INLINE void store(float* p, Vec evens, Vec odds) const {
@@ -121,8 +129,7 @@ LIT_SHIFT_INLINE void pool_rows(const float* x, const float* padding, Grid grid,
           low += Word::channel(pair.low.load(x + row * width + 2 * i), c);
           high += Word::channel(pair.high.load(x + row * width + 2 * i + kLanes), c);
         }
-        const Sum evens = LIT_SHIFT_SHUFFLE(low, high, LIT_SHIFT_EVENS);
-        const Sum odds = LIT_SHIFT_SHUFFLE(low, high, LIT_SHIFT_ODDS);
+        const Sum evens = alternate<false>(low, high), odds = alternate<true>(low, high);
         const Sum before = LIT_SHIFT_SHUFFLE(earlier[c], odds, LIT_SHIFT_SLIDE);
         Sum total = before + evens + odds;
         if constexpr (std::is_same_v<Sum, IntVec>) {
