@@ -9,7 +9,8 @@ from lit_shift.native.backend import has_built_cpu_kernels
 
 
 def suits_kernel(file: Image.Image) -> bool:
-    is_jpeg = isinstance(file, JpegImagePlugin.JpegImageFile)
+    # Pillow 13 opens a file that ends before its pixels, and refuses it only if it has no memory.
+    is_jpeg = isinstance(file, JpegImagePlugin.JpegImageFile) and bool(file.tile)
     return is_jpeg and file.mode == "RGB" and has_built_cpu_kernels()
 
 

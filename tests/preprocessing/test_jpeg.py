@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import ExifTags, Image, ImageCms
 
+from lit_shift._errors import InputError
 from lit_shift.native import backend, loaders
 from lit_shift.preprocessing.resize import CROP_MODES, INTERPOLATIONS, Resize
 from tests.samples import swapping_profile
@@ -49,6 +50,14 @@ def test_a_colour_profile_is_applied_to_the_square(tmp_path, orientation):
     expected = ImageCms.profileToProfile(Image.fromarray(stored.numpy()), str(profile), srgb)
     for source in (path, Image.open(path)):
         assert np.array_equal(Resize(9)(source)[0].permute(1, 2, 0), expected)
+
+
+def test_a_file_that_ends_before_its_pixels_is_refused(tmp_path):
+    backend.kernels()
+    whole = (path := save(tmp_path / "a.jpg")).read_bytes()
+    path.write_bytes(whole[: whole.index(b"\xff\xda")])
+    with pytest.raises(InputError, match="cannot read the image"):
+        Resize(9)(path)
 
 
 def test_no_photo_has_the_kernels_compiled(tmp_path, monkeypatch):
