@@ -95,6 +95,14 @@ def is_transforming() -> bool:
     return torch._C._are_functorch_transforms_active() or forward_mode
 
 
+def is_batched(grad: Tensor) -> bool:
+    """Whether `vmap` or `is_grads_batched` made it, though the forward pass was an ordinary one."""
+    tests = torch._C._functorch
+    return not torch.compiler.is_compiling() and (
+        tests.is_batchedtensor(grad) or tests.is_legacy_batchedtensor(grad)
+    )
+
+
 @torch.compiler.assume_constant_result
 def is_compiling_one_graph() -> bool:
     """Whether Dynamo, which must be tracing, was given `fullgraph=True`."""

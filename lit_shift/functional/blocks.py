@@ -18,6 +18,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lit_shift import native
+from lit_shift._torch_private import is_batched
 from lit_shift.functional import batch_norm as bn
 from lit_shift.functional.feature_map_shift import feature_map_shift
 from lit_shift.functional.higher_order import reference_backward
@@ -279,7 +280,7 @@ def _input_grads(a: Operands, results: Results, grad: Tensor | None) -> Sequence
     """Of `x`, and then of `parameters()`."""
     if grad is None:
         return [None] * (1 + len(a.parameters()))
-    if torch.is_grad_enabled():
+    if torch.is_grad_enabled() or is_batched(grad):
         return reference_backward(
             lambda *inputs: blocks_reference(a.with_inputs(*inputs)), [a.x, *a.parameters()], grad
         )

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lit_shift import native
+from lit_shift._torch_private import is_batched
 from lit_shift.functional.higher_order import reference_backward
 from lit_shift.functional.shift import check_map, shift_reference
 from lit_shift.functional.shift_plan import kernel_offsets
@@ -174,7 +175,9 @@ def _backward(ctx: Any, grad: Tensor) -> tuple:
         inputs = (x, weight.to(x.dtype), None, None, *ctx.settings)
         dx, dw, *_ = reference_backward(shift_conv_reference, inputs, own)
     else:
-        op = shift_conv_grad_op if native.is_recorded(grad) else _run_grad_kernel
+        op = (
+            shift_conv_grad_op if native.is_recorded(grad) or is_batched(grad) else _run_grad_kernel
+        )
         grad = grad.contiguous()
         dx = op(grad, x, weight, *ctx.settings, False) if want_x else None
         dw = op(grad, x, weight, *ctx.settings, True) if want_weight else None

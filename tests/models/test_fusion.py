@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from functools import partial
 
 import pytest
 import timm
@@ -11,6 +12,7 @@ from timm.utils import freeze
 from torch import nn
 from torch.nn.utils import prune
 
+from lit_shift import ShiftConv2d
 from tests.samples import TINY
 from tests.support import OpLog, assert_near, scramble_norms, using_backend
 
@@ -206,6 +208,19 @@ def test_gradients_of_the_image_and_function_transforms():
         dual = torch.autograd.forward_ad.make_dual(x.detach(), torch.ones_like(x))
         tangent = torch.autograd.forward_ad.unpack_dual(model(dual)).tangent
     assert_near(tangent.sum(), expected.sum())
+
+
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+@pytest.mark.parametrize("name", ["addressnet_20", "shiftresnet_20"])
+def test_a_batch_of_backward_passes(name):
+    options = {"num_classes": 0, "global_pool": "", "stages": [[12, 1, 1, 2, 2]], "stem_width": 12}
+    model = nn.Sequential(timm.create_model(name, **options), ShiftConv2d(12, 4))
+    out, grads = model(torch.randn(2, 3, 5, 5)), torch.randn(3, 2, 4, 5, 5)
+    backward = partial(torch.autograd.grad, out, list(model.parameters()), retain_graph=True)
+    expected = [torch.stack(each) for each in zip(*map(backward, grads), strict=True)]
+    for actual in (backward(grads, is_grads_batched=True), torch.vmap(backward)(grads)):
+        for a, b in zip(actual, expected, strict=True):
+            assert_near(a, b, 2e-4)
 
 
 @pytest.mark.slow
