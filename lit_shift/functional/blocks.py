@@ -202,7 +202,7 @@ blocks_op = torch.library.custom_op(
 
 
 def _forward(a: Operands) -> Results:
-    return Results(*(blocks_op if native.is_recorded(a.x) else _run_kernel)(*a))
+    return Results(*(blocks_op if native.is_recorded(a.x, *a.parameters()) else _run_kernel)(*a))
 
 
 @blocks_op.register_fake
@@ -284,7 +284,7 @@ def _input_grads(a: Operands, results: Results, grad: Tensor | None) -> Sequence
         return reference_backward(
             lambda *inputs: blocks_reference(a.with_inputs(*inputs)), [a.x, *a.parameters()], grad
         )
-    op = blocks_grad_op if native.is_recorded(grad) else _run_grad_kernel
+    op = blocks_grad_op if native.is_recorded(grad, results.out[-1]) else _run_grad_kernel
     dx, *grads = op(grad, *results, *a)
     return [dx, *chain(*zip(*grads, strict=True))]
 

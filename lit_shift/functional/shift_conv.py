@@ -52,7 +52,9 @@ def shift_conv(
             x = x.to(native.compute_dtype(x, dtype))
             shortcut = None if shortcut is None else shortcut.to(x.dtype)
             bias = None if bias is None else bias.float()
-            op = shift_conv_op if native.is_recorded(x) else _ShiftConv.apply
+            op = (
+                shift_conv_op if native.is_recorded(x, weight, bias, shortcut) else _ShiftConv.apply
+            )
             return op(x, weight.float(), bias, shortcut, moves, roll, groups, stride).to(dtype)
     return shift_conv_reference(x, weight, bias, shortcut, moves, roll, groups, stride)
 
@@ -175,9 +177,8 @@ def _backward(ctx: Any, grad: Tensor) -> tuple:
         inputs = (x, weight.to(x.dtype), None, None, *ctx.settings)
         dx, dw, *_ = reference_backward(shift_conv_reference, inputs, own)
     else:
-        op = (
-            shift_conv_grad_op if native.is_recorded(grad) or is_batched(grad) else _run_grad_kernel
-        )
+        is_wrapped = native.is_recorded(grad, x, weight) or is_batched(grad)
+        op = shift_conv_grad_op if is_wrapped else _run_grad_kernel
         grad = grad.contiguous()
         dx = op(grad, x, weight, *ctx.settings, False) if want_x else None
         dw = op(grad, x, weight, *ctx.settings, True) if want_weight else None

@@ -15,6 +15,7 @@ from lit_shift.native import loaders
 from lit_shift.native.loaders import INSTRUCTION_SETS, setting
 
 BACKENDS = ("auto", "native", "reference")
+PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter, type(None)})
 LOADERS: dict[str, loaders.Loader] = {"cpu": loaders.CpuLoader(), "cuda": loaders.CudaLoader()}
 
 
@@ -106,12 +107,14 @@ def is_tracing(x: Tensor) -> bool:
     return isinstance(x, torch.fx.Proxy) or torch.jit.is_tracing() or is_exporting()
 
 
-def is_recorded(x: Tensor) -> bool:
-    """Whether a compiler, a mode or a subclass sees the ops on `x`.
+def is_recorded(*operands: Tensor | None) -> bool:
+    """Whether a compiler, a mode or a subclass sees an op on these.
 
     Only those need a custom op's wrappers, which take as long as copying a megabyte.
     """
-    return torch.compiler.is_compiling() or has_dispatch_mode() or type(x) is not Tensor
+    if torch.compiler.is_compiling() or has_dispatch_mode():
+        return True
+    return not PLAIN_TYPES.issuperset(map(type, operands))
 
 
 def has_kernels(x: Tensor) -> bool:

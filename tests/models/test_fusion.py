@@ -188,6 +188,17 @@ def test_a_removed_hook_restores_the_fused_path():
     assert step(model, torch.randn(2, 3, 4, 4), "native")[1].count("blocks") == 1
 
 
+def test_a_weights_subclass_reaches_the_output():
+    class Marked(torch.Tensor):
+        pass
+
+    block, conv = tiny().stages[0][0], ShiftConv2d(12, 4)
+    for module, layer in ((block, block.conv1), (conv, conv)):
+        layer.weight = nn.Parameter(layer.weight.detach().as_subclass(Marked))
+        with torch.no_grad():
+            assert type(module(torch.randn(2, layer.in_channels, 4, 4))) is Marked
+
+
 def test_copies_are_independent():
     model, x = tiny().eval(), torch.randn(2, 3, 6, 6)
     expected = model(x)
