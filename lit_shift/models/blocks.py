@@ -216,7 +216,11 @@ def can_fuse_branch(block: Any, shape: Sequence[int], x: Tensor) -> bool:
         and fusion.is_unmodified(block.drop_path, DropPath)
         and (
             fusion.is_unmodified(shift, Shift)
-            or (fusion.is_unmodified(shift, FeatureMapShift) and can_pad(x, shape[2], shape[3]))
+            or (
+                fusion.is_unmodified(shift, FeatureMapShift)
+                and -1 <= min(shift.moves) <= max(shift.moves) <= 1
+                and can_pad(x, shape[2], shape[3])
+            )
         )
     )
 

@@ -68,7 +68,8 @@ class ShiftBlock(nn.Module):
 
     @property
     def stride(self) -> int:
-        return getattr(self.conv2, "stride", (1,))[0]
+        stride = getattr(self.conv2, "stride", 1)
+        return stride if isinstance(stride, int) else stride[0]
 
     def _can_fuse(self, x: Tensor) -> bool:
         return (

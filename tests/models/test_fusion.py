@@ -180,6 +180,16 @@ def test_a_changed_layer_takes_effect(change):
     assert assert_same_step(changed, torch.randn(4, 3, 6, 6)).count("blocks") == 1
 
 
+@pytest.mark.parametrize("change", ["stride", "moves"])
+def test_a_reconfigured_shiftresnet_block_runs_its_layers(change):
+    block = timm.create_model("shiftresnet_20").stages[0][0]
+    if change == "stride":
+        block.conv2.stride = 1
+    else:
+        block.shift.moves = [2 * step for step in block.shift.moves]
+    assert not assert_same_step(block, torch.randn(2, 16, 5, 5))
+
+
 def test_a_removed_hook_restores_the_fused_path():
     model, seen = tiny(), []
     with nn.modules.module.register_module_forward_hook(lambda m, *_: seen.append(m)):
