@@ -63,6 +63,16 @@ def test_a_sharded_head_and_the_exchange_of_factors_wait_for_nothing(tmp_path):
     run(2, tmp_path, step_without_waiting)
 
 
+def exchange_while_compiled():
+    group, rank = dist.group.WORLD, dist.get_rank()
+    gather = torch.compile(lambda x: x + hosts.gather_numbers(group, rank)[0][1], backend="eager")
+    assert gather(torch.ones(1)) == 2
+
+
+def test_a_compiled_function_may_exchange(tmp_path):
+    run(2, tmp_path, exchange_while_compiled)
+
+
 def wait_for_a_late_process():
     hosts.TIME_TO_CONNECT = timedelta(seconds=1)
     group, rank = connect()

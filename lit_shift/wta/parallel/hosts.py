@@ -57,6 +57,7 @@ def _connect(group: dist.ProcessGroup) -> Any:
     return None
 
 
+@torch.compiler.disable
 def gather_numbers(group: dist.ProcessGroup, *numbers: int) -> list[list[int]]:
     """Gives each number by rank. All processes of the group call it together."""
     if "cpu:" in dist.get_backend_config(group):
