@@ -63,7 +63,13 @@ class CpuLoader(Loader):
         # With that variable, torch no longer says what the processor has.
         self.builds_all = "ATEN_CPU_CAPABILITY" in os.environ
         self.load = _Once(self._load, "kernels are unavailable")
-        self.was_built = cache(lambda: os.path.exists(self._choice()[0].path()))
+        self.was_built = cache(self._was_built)
+
+    def _was_built(self) -> bool:
+        try:
+            return self._choice()[0].path().exists()
+        except (OSError, RuntimeError):  # a cache that we may not enter, or a user without a home
+            return False
 
     def _choice(self) -> tuple[build.Library, int]:
         """The library, and the widest instruction set to take from it."""

@@ -1,5 +1,7 @@
 """The kernel scales a JPEG to the bytes that Pillow gives."""
 
+from unittest.mock import Mock
+
 import numpy as np
 import pytest
 import torch
@@ -66,6 +68,13 @@ def test_no_photo_has_the_kernels_compiled(tmp_path, monkeypatch):
     monkeypatch.setenv("LIT_SHIFT_CACHE", str(tmp_path / "empty"))
     monkeypatch.setitem(backend.LOADERS, "cpu", loaders.CpuLoader())
     assert torch.equal(Resize(9)(path)[0], expected) and not (tmp_path / "empty").exists()
+
+
+@pytest.mark.parametrize("error", [PermissionError, RuntimeError])
+def test_a_photo_is_read_without_a_cache(tmp_path, monkeypatch, error):
+    monkeypatch.setattr(loaders.build, "cache_root", Mock(side_effect=error))
+    monkeypatch.setitem(backend.LOADERS, "cpu", loaders.CpuLoader())
+    assert Resize(9)(save(tmp_path / "a.jpg"))[0].shape == (3, 9, 9)
 
 
 @pytest.mark.parametrize(
