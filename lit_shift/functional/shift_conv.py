@@ -178,7 +178,7 @@ def _backward(ctx: Any, grad: Tensor) -> tuple:
         dx, dw, *_ = reference_backward(shift_conv_reference, inputs, own)
     else:
         is_wrapped = native.is_recorded(grad, x, weight) or is_batched(grad)
-        op = shift_conv_grad_op if is_wrapped else _run_grad_kernel
+        op: Any = shift_conv_grad_op if is_wrapped else _run_grad_kernel
         grad = grad.contiguous()
         dx = op(grad, x, weight, *ctx.settings, False) if want_x else None
         dw = op(grad, x, weight, *ctx.settings, True) if want_weight else None
@@ -197,4 +197,4 @@ class _ShiftConv(torch.autograd.Function):
         _save(ctx, inputs, out := _run_kernel(*inputs))
         return out
 
-    backward = staticmethod(_backward)  # type: ignore[assignment]
+    backward = staticmethod(_backward)
