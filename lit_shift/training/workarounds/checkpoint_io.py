@@ -1,9 +1,11 @@
-"""Checkpoint files that are replaced in one step, and checked before they are loaded."""
+"""Checkpoint files that are replaced in one step, and checked as they are loaded."""
 
 import os
+import threading
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import torch
 from fsspec.implementations.local import LocalFileSystem
@@ -13,13 +15,26 @@ from lightning.pytorch.plugins import TorchCheckpointIO
 from lit_shift.storage.integrity import check_local_file, weights_are_finite
 from lit_shift.training.callbacks.divergence import DivergenceError
 
+FLUSH_EVERY = 0.02  # seconds
+
+
+def _keep_flushing(file: BinaryIO, is_written: threading.Event) -> None:
+    """So that the disk works while torch computes checksums, and not only afterwards."""
+    while not is_written.wait(FLUSH_EVERY):
+        os.fsync(file.fileno())
+
 
 def _replace(path: Path, checkpoint: dict[str, Any]) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".draft-{uuid.uuid4().hex}")
     try:
-        with draft.open("xb") as file:
-            torch.save(checkpoint, file)
+        with draft.open("xb") as file, ThreadPoolExecutor(1) as other:
+            flushing = other.submit(_keep_flushing, file, is_written := threading.Event())
+            try:
+                torch.save(checkpoint, file)
+            finally:
+                is_written.set()
+            flushing.result()  # the system reports a failed write only once
             file.flush()
             os.fsync(file.fileno())
         draft.replace(path)
@@ -58,5 +73,9 @@ class AtomicCheckpointIO(TorchCheckpointIO):
             raise OSError(cause.errno, cause.strerror, str(path)) from error
 
     def load_checkpoint(self, path: str | Path, *args: Any, **kwargs: Any) -> dict[str, Any]:
-        check_local_file(path)
-        return super().load_checkpoint(path, *args, **kwargs)
+        with ThreadPoolExecutor(1) as other:
+            checking = other.submit(check_local_file, path)
+            try:
+                return super().load_checkpoint(path, *args, **kwargs)
+            finally:
+                checking.result()
