@@ -1,4 +1,4 @@
-"""Checkpoint files that are replaced in one step, and checked as they are loaded."""
+"""Checkpoint files that are replaced in one step, and checked before they are loaded."""
 
 import os
 import threading
@@ -73,9 +73,5 @@ class AtomicCheckpointIO(TorchCheckpointIO):
             raise OSError(cause.errno, cause.strerror, str(path)) from error
 
     def load_checkpoint(self, path: str | Path, *args: Any, **kwargs: Any) -> dict[str, Any]:
-        with ThreadPoolExecutor(1) as other:
-            checking = other.submit(check_local_file, path)
-            try:
-                return super().load_checkpoint(path, *args, **kwargs)
-            finally:
-                checking.result()
+        check_local_file(path)
+        return super().load_checkpoint(path, *args, **kwargs)
