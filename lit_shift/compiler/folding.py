@@ -9,6 +9,7 @@ from timm.models import FeatureDictNet, FeatureListNet
 from torch import Tensor, nn
 
 from lit_shift._errors import InputError
+from lit_shift.functional.moves import in_equal_slices
 from lit_shift.models.addressnet import SlidingBlock
 from lit_shift.models.blocks import AddressBlock, Chain, NoActivation, Stem
 from lit_shift.models.fusion import is_unmodified
@@ -84,9 +85,7 @@ def identity(channels: int) -> Conv:
 
 
 def _padded(shift: FeatureMapShift) -> list[ShiftedRead]:
-    pairs = zip(shift.moves[::2], shift.moves[1::2], shift.widths, strict=True)
-    moves = [step for dy, dx, width in pairs for step in (dy, dx) * width]
-    return shifted(sum(shift.widths), moves)
+    return shifted(sum(shift.widths), in_equal_slices(shift.moves, shift.widths))
 
 
 def fold(model: nn.Module) -> FoldedNetwork:
