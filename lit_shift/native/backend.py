@@ -61,9 +61,7 @@ def available(device_type: str, index: int | None = None) -> bool:
 
 def has_built_cpu_kernels() -> bool:
     """For work that is as right without them, and would not repay compiling them."""
-    loader: Any = LOADERS["cpu"]
-    is_built = isinstance(loader, loaders.CpuLoader) and (loader.load.done or loader.was_built())  # type: ignore[attr-defined]
-    return is_built and available("cpu")
+    return LOADERS["cpu"].has_cpu_build() and available("cpu")
 
 
 @torch.compiler.assume_constant_result

@@ -5,7 +5,7 @@ import hashlib
 import os
 import threading
 from collections.abc import Callable
-from functools import cache, partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -55,16 +55,25 @@ class Loader:
     def make_ready(self, index: int | None = None) -> None:
         self.load()
 
+    def has_cpu_build(self) -> bool:
+        """Whether it serves ops/cpu/, and `load` would compile nothing."""
+        return False
+
 
 class CpuLoader(Loader):
     """Builds only the instruction set that it will use, unless `builds_all` is set beforehand."""
+
+    load: _Once
 
     def __init__(self) -> None:
         # With that variable, torch no longer says what the processor has.
         self.builds_all = "ATEN_CPU_CAPABILITY" in os.environ
         self.load = _Once(self._load, "kernels are unavailable")
-        self.was_built = cache(self._was_built)
 
+    def has_cpu_build(self) -> bool:
+        return self.load.done or self._was_built
+
+    @cached_property
     def _was_built(self) -> bool:
         try:
             return self._choice()[0].path().exists()
